@@ -1,7 +1,9 @@
 """The share of a job's time that goes to lasting steps, with a worker killed every minute on average.
 
-Goodput is what the steps would have taken undisturbed and without saves, over what they took. Each tool
-saves at the interval that Young's formula gives for the cost of its own saves.
+Goodput is what the steps would have taken undisturbed and without saves, over what they took. A machine's
+speed drifts by more than the losses, so the undisturbed time comes from the same job's quiet steps: those
+late in a save interval and long after a kill. Each tool saves at the interval that Young's formula gives for
+the measured cost of its own saves.
 """
 
 import math
@@ -12,18 +14,38 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from itertools import dropwhile, islice, pairwise
 from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
 
 from benchmarks.common import scratch, verdict
 from benchmarks.launchers import ENVIRONMENT, LAUNCHERS
 
 MEAN_TIME_BETWEEN_KILLS = 60
-KILLS = int(os.environ.get("BENCH_KILLS", 5))
-TRIAL_SECONDS, TRIAL_INTERVAL = 20, 10
+KILLS = int(os.environ.get("BENCH_KILLS", 6))
+TRIAL_SAVES, TRIAL_INTERVAL = 25, 16
+SETTLING = 25  # Seconds after a start, in which standbys may still be importing.
 
 
-def seconds_per_step(tool, interval, gaps):
-    """There is a kill after each of the `gaps` but the last."""
+class Step(NamedTuple):
+    number: int
+    pid: int
+    ended: float
+    age: float
+    """Of its process, since the first step."""
+
+
+@contextmanager
+def steps_of(tool, interval):
+    def read(lines):
+        began = {}
+        for line in lines:
+            if found := re.search(r"step (\d+) pid (\d+) at (\S+)", line):
+                number, pid, ended = int(found[1]), int(found[2]), float(found[3])
+                yield Step(number, pid, ended, ended - began.setdefault(pid, ended))
+
     with scratch() as folder:
         script = [Path(__file__).with_name("goodput_job.py"), tool, folder, str(interval)]
         job = subprocess.Popen(
@@ -33,39 +55,54 @@ def seconds_per_step(tool, interval, gaps):
             stderr=subprocess.DEVNULL,
             text=True,
         )
-        steps = (
-            map(int, found.groups())
-            for line in job.stdout
-            if (found := re.search(r"step (\d+) pid (\d+)", line))
-        )
         try:
-            first = next(step for step, _ in steps if step >= 3 * TRIAL_INTERVAL)
-            started, dead = time.monotonic(), None
-            for number in range(len(gaps)):
-                due = started + sum(gaps[: number + 1])
-                last, dead = next(
-                    (step, pid) for step, pid in steps if pid != dead and time.monotonic() >= due
-                )
-                if number < len(gaps) - 1:
-                    os.kill(dead, signal.SIGKILL)
-            return (time.monotonic() - started) / (last - first)
+            yield dropwhile(lambda step: step.age < SETTLING, read(job.stdout))
         finally:
             job.terminate()
             job.communicate()
 
 
-draws = [random.Random(seed).uniform(0.25, 1.75) for seed in range(KILLS)]
-gaps = [MEAN_TIME_BETWEEN_KILLS * KILLS * each / sum(draws) for each in draws]
-gaps = [gaps[0] / 2, *gaps[1:], gaps[0] / 2]
-lost = {}
-for tool in "reknit", "torchrun":
-    bare = seconds_per_step("torchrun", 0, [TRIAL_SECONDS])
-    cost = max(0.01, TRIAL_INTERVAL * (seconds_per_step(tool, TRIAL_INTERVAL, [TRIAL_SECONDS]) - bare))
-    interval = max(1, round(math.sqrt(2 * cost * MEAN_TIME_BETWEEN_KILLS) / bare))
-    disturbed = seconds_per_step(tool, interval, gaps)
-    bare = (bare + seconds_per_step("torchrun", 0, [TRIAL_SECONDS])) / 2
-    lost[tool] = 1 - bare / disturbed
-    print(f"{tool}: a step takes {bare:.3f} s and a save {cost:.3f} s, so it saves every {interval} steps")
-    print(f"{tool}: goodput {1 - lost[tool]:.1%}", flush=True)
-verdict("reknit's goodput, %", 100 * (1 - lost["reknit"]), at_least=95)
-verdict("lost time, reknit / torchrun with DCP", lost["reknit"] / lost["torchrun"], at_most=0.5)
+def seconds_per_step(steps, interval):
+    """Of a quiet step, and of a lasting one with all that was lost."""
+    quiet = mean(
+        step.ended - before.ended
+        for before, step in pairwise(steps)
+        if step.age >= SETTLING and step.number % interval >= interval / 2
+    )
+    return quiet, (steps[-1].ended - steps[0].ended) / (steps[-1].number - steps[0].number)
+
+
+def best_interval(tool):
+    with steps_of(tool, TRIAL_INTERVAL) as steps:
+        quiet, actual = seconds_per_step([*islice(steps, TRIAL_SAVES * TRIAL_INTERVAL + 1)], TRIAL_INTERVAL)
+    cost = TRIAL_INTERVAL * (actual - quiet)
+    # Any shorter, and a save's background work could reach the steps that count as quiet.
+    interval = max(TRIAL_INTERVAL, round(math.sqrt(2 * max(0, cost) * MEAN_TIME_BETWEEN_KILLS) / quiet))
+    print(f"{tool}: a step takes {quiet:.3f} s and a save {cost:.3f} s, so it saves every {interval} steps")
+    return interval
+
+
+def lost_share(tool, interval):
+    # Spread evenly over the save interval, so that luck does not decide how much work the kills undo.
+    phases = [int((each + 0.5) / KILLS * interval) for each in range(KILLS)]
+    random.Random(0).shuffle(phases)
+    with steps_of(tool, interval) as steps:
+        seen = [next(steps)]
+
+        def run_until(share, phase=None):
+            due = seen[0].ended + share * MEAN_TIME_BETWEEN_KILLS
+            while time.monotonic() < due or phase not in (None, seen[-1].number % interval):
+                seen.append(next(steps))
+
+        for number, phase in enumerate(phases):
+            run_until(number + 0.25, phase)
+            os.kill(seen[-1].pid, signal.SIGKILL)
+        run_until(KILLS)
+    quiet, actual = seconds_per_step(seen, interval)
+    print(f"{tool}: goodput {quiet / actual:.1%}, with quiet steps of {quiet:.3f} s", flush=True)
+    return 1 - quiet / actual
+
+
+ours, theirs = (lost_share(tool, best_interval(tool)) for tool in ("reknit", "torchrun"))
+verdict("reknit's goodput, %", 100 * (1 - ours), at_least=95)
+verdict("lost time, reknit / torchrun with DCP", ours / theirs, at_most=0.5)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -41,7 +42,7 @@ def steps_with_dcp():
         set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
     for step in range(first, 10**9):
         yield step
-        if interval and (step + 1) % interval == 0:
+        if (step + 1) % interval == 0:
             if pending:
                 pending.result()
             for old in whole()[:-2] if os.environ["RANK"] == "0" else ():
@@ -57,4 +58,4 @@ for step in steps_with_reknit() if tool == "reknit" else steps_with_dcp():
     (model(inputs) - inputs).square().mean().backward()
     optimizer.step()
     if os.environ["RANK"] == "1":
-        print(f"step {step} pid {os.getpid()}", flush=True)
+        print(f"step {step} pid {os.getpid()} at {time.monotonic()}", flush=True)
