@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from reknit.errors import (
     CheckpointError,
     ConfigError,
+    DataError,
     PeerError,
     ReknitError,
     StateError,
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from reknit import tensorflow as tensorflow
     from reknit import torch as torch
     from reknit.checkpoint import Checkpoints, Keep
-    from reknit.records import DataError, Records
+    from reknit.records import Records
     from reknit.worker.run import Run
 
 __all__ = [
@@ -40,7 +41,6 @@ __all__ = [
 
 _HOMES = {
     "Checkpoints": "reknit.checkpoint",
-    "DataError": "reknit.records",
     "Keep": "reknit.checkpoint",
     "Records": "reknit.records",
     "Run": "reknit.worker.run",

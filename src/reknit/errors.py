@@ -35,5 +35,9 @@ class PeerError(ReknitError):
     """Another rank did not answer by the deadline, or disagrees with this one."""
 
 
+class DataError(ReknitError):
+    """Input is damaged, is not in the format that was named, or did not arrive by the deadline."""
+
+
 def exit_status(error: ReknitError) -> int:
     return EXIT_USAGE if isinstance(error, ConfigError) else EXIT_FAILED

@@ -1,44 +1,10 @@
-"""Durations, sizes and lists, as people write and read them."""
+"""Durations, sizes and lists, as people read them."""
 
 import difflib
-import math
-import re
 from collections.abc import Iterable, Mapping
-
-from reknit.errors import ConfigError
 
 KIB = 1 << 10
 MIB = 1 << 20
-
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_TERM = r"(\d+\.?\d*|\.\d+) *(ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?) *"
-
-
-def parse_duration(value: float | str, what: str) -> float:
-    """Seconds in `value`: a number of them, or text such as "90s", "5m" or "1h30m"."""
-    text = str(value).strip().lower()
-    if re.fullmatch(f"(?:{_TERM})+", text):
-        terms = re.findall(_TERM, text)
-        seconds = sum(float(number) * _SECONDS[unit if unit == "ms" else unit[0]] for number, unit in terms)
-    else:
-        try:
-            seconds = float(text)
-        except ValueError:
-            seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise ConfigError(f'{what} must be a positive duration such as "90s", "5m" or "2h", not {value!r}.')
-    return seconds
-
-
-def parse_interval(value: int | str, what: str) -> tuple[int | None, float | None]:
-    """Tell a number of steps from a duration. Returns (steps, seconds), one of them None."""
-    if isinstance(value, str) and not value.strip().isdecimal():
-        return None, parse_duration(value, what)
-    if isinstance(value, bool | float) or int(value) < 1:
-        raise ConfigError(
-            f'{what} must be a whole number of steps from 1 up, or a duration such as "5m", not {value!r}.'
-        )
-    return int(value), None
 
 
 def duration(seconds: float) -> str:

@@ -6,12 +6,14 @@ from hypothesis import strategies as st
 
 from reknit.agent import causes
 from reknit.agent.causes import Failure
+from reknit.agent.environment import environment_of
 from reknit.agent.notices import Exited, Vitals
 from reknit.agent.orders import Start
 from reknit.agent.plan import Plan
 from reknit.agent.policy import RestartPolicy
+from reknit.agent.stragglers import Stragglers
 from reknit.agent.watchdog import Watchdog
-from reknit.cluster.assignment import Reading
+from reknit.cluster.gauge import Reading
 from reknit.cluster.job import Job
 from reknit.cluster.roster import Roster
 from reknit.events import types
@@ -54,13 +56,13 @@ def test_a_stall_is_reported_once_and_then_ended(slowest, reported_at):
     ("slow_ranks", "named"), [([1] * 6, [1]), ([0, 1] * 3, []), ([1, 1, None, 1, 1], [])]
 )
 def test_only_a_persistent_straggler_is_named_and_once(slow_ranks, named):
-    watchdog = Watchdog(2, 600, expects_run=True)
+    stragglers = Stragglers(2)
     paces = [
         types.Pace(1, None, 1, {}, {}, 0 if rank == slow else 0.6, rank=rank)
         for slow in slow_ranks
         for rank in (0, 1)
     ]
-    assert [found[0] for found in map(watchdog.straggler, paces) if found] == named
+    assert [found[0] for found in map(stragglers.note, paces) if found] == named
 
 
 def test_the_first_cause_is_the_first_that_is_no_echo():
@@ -78,7 +80,7 @@ def test_each_worker_gets_its_gpus(launch, monkeypatch, framework, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     plan = Plan.of(Job(str(launch.script(f"import {framework}")), workers_per_host=2), Roster())
     start = Start("job", 0, ["127.0.0.1"], [[1, 2, 3]], 4, "board")
-    assert [plan.environment(rank, start)["CUDA_VISIBLE_DEVICES"] for rank in range(2)] == visible
+    assert [environment_of(plan, rank, start)["CUDA_VISIBLE_DEVICES"] for rank in range(2)] == visible
 
 
 def test_an_exception_is_forgotten_once_the_run_is_past_it():

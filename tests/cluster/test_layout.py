@@ -3,6 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reknit.agent.environment import environment_of
 from reknit.agent.orders import Start
 from reknit.agent.plan import Plan
 from reknit.cluster.job import Job
@@ -26,7 +27,7 @@ def test_only_workers_and_the_evaluator_get_gpus(launch, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     job = Job(str(launch.script("")), workers_per_host=2, ps_per_host=1, evaluator=True)
     plan, start = Plan.of(job, Roster()), Start("job", 0, ["127.0.0.1"], [[1, 2, 3, 4, 5, 6]], 7, "board")
-    environments = {plan.layout.name(rank): plan.environment(rank, start) for rank in plan.own_ranks}
+    environments = {plan.layout.name(rank): environment_of(plan, rank, start) for rank in plan.own_ranks}
     visible = {name: each["CUDA_VISIBLE_DEVICES"] for name, each in environments.items()}
     assert visible == {"chief": "", "worker 0": "4", "worker 1": "5", "ps 0": "", "evaluator": "6"}
     assert str(parse_tf_config(environments["ps 0"]["TF_CONFIG"]).me) == "ps 0 (127.0.0.1:4)"

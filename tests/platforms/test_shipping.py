@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from reknit.cli import jobs
+from reknit.cli import run as run_command
 from reknit.cluster.job_file import read_job_file
 from reknit.platforms import bootstrap, jobset
-from reknit.platforms.choice import PLATFORMS
 from reknit.platforms.package import Package
+from reknit.platforms.registry import PLATFORMS
 from reknit.platforms.submission import Submission
 
 SECTIONS = {
@@ -189,10 +189,10 @@ def test_the_agent_opens_storage_with_the_jobs_variables(command, project, monke
         monkeypatch.setenv(name, "shell")
 
     def check_storage(job, patience):
-        yield jobs.Finding("error", " ".join(os.environ[name] for name in env))
+        yield run_command.Finding("error", " ".join(os.environ[name] for name in env))
 
-    monkeypatch.setattr(jobs.preflight, "check_storage", check_storage)
-    monkeypatch.setattr(jobs, "PREEMPTION", ())  # This process keeps its own signal handlers.
+    monkeypatch.setattr(run_command.preflight, "check_storage", check_storage)
+    monkeypatch.setattr(run_command, "PREEMPTION", ())  # This process keeps its own signal handlers.
     assert "job job job shell" in command(*verb, project.write(env=env), status=2)
 
 

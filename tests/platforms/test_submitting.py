@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from reknit.cluster.job_file import read_job_file, write_job
 from reknit.errors import ConfigError
 from reknit.platforms import bootstrap, package
+from reknit.platforms.onlooker import verdict
 from reknit.platforms.outpost import Report
-from reknit.platforms.ssh import verdict
 from reknit.platforms.submission import Submission
 from reknit.platforms.transcript import Transcript
 

@@ -6,15 +6,13 @@ from dataclasses import dataclass, replace
 
 from reknit import units
 from reknit.agent.notices import Exited, Lost, Raised
-from reknit.cluster.tf_config import Task
+from reknit.cluster.tasks import Task
 from reknit.errors import EXIT_FAILED, EXIT_USAGE
 
 _FOLLOW_ON = re.compile(
-    r"Connection (closed|reset) by (peer|remote)|gloo/transport|remote process "
-    r"exited|Dist(Network|Store|Backend)Error"
-    r"|ncclRemoteError|\b(PS)?(Unavailable|Aborted|Cancelled)Error|[Cc]oordination ?[Ss]ervice|Collective "
-    r"ops is aborted"
-    r"|PeerError: (Rank \d+ failed with|Lost contact)"
+    r"Connection (closed|reset) by (peer|remote)|gloo/transport|remote process exited|ncclRemoteError"
+    r"|Dist(Network|Store|Backend)Error|\b(PS)?(Unavailable|Aborted|Cancelled)Error"
+    r"|[Cc]oordination ?[Ss]ervice|Collective ops is aborted|PeerError: (Rank \d+ failed with|Lost contact)"
 )
 _HOPELESS = {"ConfigError": EXIT_USAGE} | dict.fromkeys(
     ("StateError", "CheckpointError", "SupersededError", "Refused"), EXIT_FAILED
@@ -39,19 +37,12 @@ class Failure:
 
 def from_exception(raised: Raised, step: int | None) -> Failure:
     cause = f"{raised.kind}: {raised.message}" if raised.message else raised.kind
-    is_follow_on = bool(_FOLLOW_ON.search(cause))
+    is_follow_on, exception = bool(_FOLLOW_ON.search(cause)), (raised.kind, raised.place)
     if raised.is_ours:
-        return Failure(
-            raised.rank,
-            step,
-            raised.message,
-            "",
-            is_follow_on,
-            (raised.kind, raised.place),
-            _HOPELESS.get(raised.kind),
-        )
+        final = _HOPELESS.get(raised.kind)
+        return Failure(raised.rank, step, raised.message, "", is_follow_on, exception, final)
     first_line = cause.strip().partition("\n")[0][:300]
-    return Failure(raised.rank, step, first_line, raised.traceback, is_follow_on, (raised.kind, raised.place))
+    return Failure(raised.rank, step, first_line, raised.traceback, is_follow_on, exception)
 
 
 def from_exit(exited: Exited, step: int | None) -> Failure:

@@ -15,6 +15,7 @@ STDOUT = 1
 STDERR = 2
 
 _BACKLOG = 64 << 20
+_BEHIND = b"reknit: The screen is behind. See the logs for the rest.\n"
 _READER_GONE_AFTER = 5.0
 _LONGEST_LINE = 64 * 1024
 _SHOW_UNFINISHED_AFTER = 5.0
@@ -98,10 +99,7 @@ class _Outbox:
     def put(self, fd: int, data: bytes) -> None:
         was_dropping, self._is_dropping = self._is_dropping, self._given - self._written > _BACKLOG
         if self._is_dropping:
-            fd, data = (
-                STDERR,
-                b"" if was_dropping else b"reknit: The screen is behind. See the logs for the rest.\n",
-            )
+            fd, data = STDERR, b"" if was_dropping else _BEHIND
         if data:
             self._given += len(data)
             self._queue.put((fd, data))

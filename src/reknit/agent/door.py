@@ -52,10 +52,10 @@ class Door:
         """The address at which the other hosts reach this one."""
         self._roster = roster
         self._inbox = inbox
+        self._server: Server | None = None
         try:
-            self._server = roster.hosts and Server(
-                roster.listening_ip, roster.me.port, roster.secret, self._serve
-            )
+            if roster.hosts:
+                self._server = Server(roster.listening_ip, roster.me.port, roster.secret, self._serve)
         except OSError as error:
             raise ConfigError(f"Cannot listen on port {roster.me.port}: {error.strerror}.") from None
 

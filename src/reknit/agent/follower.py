@@ -88,9 +88,8 @@ class Follower:
         station.obey(orders.Mute())
         loss = types.Failed(self._leader.host, station.host.step, causes.lost(self._leader, reason))
         station.console.say(f"{loss}.")
-        if not (
-            (memory and memory.uses_run) or station.plan.layout.is_async
-        ):  # Such a script may have something to save.
+        uses_run = (memory and memory.uses_run) or station.plan.layout.is_async
+        if not uses_run:  # Such a script may have something to save.
             self._let_workers_end()
         station.obey(orders.Clear())
         if memory:

@@ -15,8 +15,9 @@ import psutil
 
 from reknit.agent.children import Child, python_command
 from reknit.agent.console import Console
-from reknit.agent.memory import oom_kills
+from reknit.agent.environment import environment_of
 from reknit.agent.notices import Exited, Imported, Pulse, Raised, Signalled, Started, WentCold
+from reknit.agent.oom import oom_kills
 from reknit.agent.orders import Start
 from reknit.agent.plan import Plan
 from reknit.agent.reaper import Reaper, adopt_orphans
@@ -37,7 +38,7 @@ class Host:
 
     def __init__(self, plan: Plan, console: Console, log_dir: Path, bell: int) -> None:
         """A `poll` also returns when `bell` is readable."""
-        self.watches_start_up = False
+        self.watches_computing = False
         self._workers: dict[int, Worker] = {}
         self._plan = plan
         self._console = console
@@ -77,7 +78,7 @@ class Host:
             assignment, command = plan.assignment(rank, start, disks), plan.command(rank)
             name = plan.layout.name(rank)
             worker = Worker(next(self._desks), rank, name, assignment, self._console, self._log_dir)
-            environment = self._environments[rank] = plan.environment(rank, start)
+            environment = self._environments[rank] = environment_of(plan, rank, start)
             environment |= {desk.JOB: self._mark, desk.DESK: str(worker.desk)}
             if rank in self._standbys and self._can_fork:
                 worker.pid = self._standbys[rank].fork(command, environment)
@@ -110,7 +111,7 @@ class Host:
             notices += self._take_signals() if source is None else self._pump(source)
         if time.monotonic() >= self._next_pulse:
             self._next_pulse = time.monotonic() + PULSE_EVERY
-            is_watched = self.watches_start_up
+            is_watched = self.watches_computing
             notices.append(
                 Pulse({rank: self._workers[rank].tick(is_watched=is_watched) for rank in self.alive})
             )

@@ -15,6 +15,7 @@ from reknit.agent.narrator import Narrator
 from reknit.agent.plan import Plan
 from reknit.agent.staff import Staff
 from reknit.agent.stalls import diagnose
+from reknit.agent.stragglers import Stragglers
 from reknit.agent.watchdog import Alarm, Watchdog
 from reknit.cluster.board import Board
 from reknit.errors import EXIT_PREEMPTED
@@ -55,13 +56,14 @@ class Launch:
         self._narrator = narrator
         self._on_event = on_event
         self._watchdog = Watchdog(plan.layout.world_size, job.stall_timeout, expects_run=expects_run)
+        self._stragglers = Stragglers(plan.layout.world_size)
         self._staff = Staff(plan, crew, narrator, start, board.post, self._fail)
         self._started = self._last_pulse = time.monotonic()
         self._alive = set(range(plan.layout.world_size))
         self._starts: list[notices.Started] = []
         self._steps: dict[int, int] = {}
         self._has_entered_run = False
-        self._watches_start_up: bool | None = None
+        self._watches_computing: bool | None = None
         self._signalled: set[int] = set()
         self._in_run: set[int] = set()
         self._resumed: set[int] = set()
@@ -130,7 +132,7 @@ class Launch:
             case types.Left():
                 self._in_run.discard(rank)
                 self._endings[rank] = notice.ending
-            case types.Pace() if found := self._watchdog.straggler(notice):
+            case types.Pace() if not self._watchdog.is_in_phase and (found := self._stragglers.note(notice)):
                 self._narrator.warn(
                     f"Rank {found[0]} is a straggler: the others wait for it {found[1]:.0%} of the time."
                 )
@@ -205,9 +207,9 @@ class Launch:
         vitals = {rank: each for rank, each in pulse.vitals.items() if rank < self._plan.layout.world_size}
         self._steps |= {rank: each.reading.step for rank, each in vitals.items() if rank in self._alive}
         self._staff.tick(elapsed, pulse.vitals)
-        if self._watches_start_up != self._watchdog.is_armed:
-            self._watches_start_up = self._watchdog.is_armed
-            self._crew.order(orders.WatchStartUp(self._watches_start_up))
+        if self._watches_computing != self._watchdog.is_armed:
+            self._watches_computing = self._watchdog.is_armed
+            self._crew.order(orders.WatchComputing(self._watches_computing))
         if self._failures or self._request:  # A stopped worker would use up the whole grace period.
             self._send((rank for rank, each in vitals.items() if each.is_stopped), signal.SIGCONT)
             return
@@ -229,29 +231,18 @@ class Launch:
         if not (dumps := {rank: dumps[rank] for rank in sorted(dumps) if rank in steps}):
             return
         culprit, verdict, stacks = diagnose(dumps, steps)
-        what = (
-            f"the phase {alarm.phase!r} has run"
-            if alarm.phase
-            else "no step"
-            if self._watchdog.is_stepping
-            else "no progress in start-up"
-        )
+        if alarm.phase:
+            what = f"the phase {alarm.phase!r} has run"
+        else:
+            what = "no step" if self._watchdog.is_stepping else "no progress in start-up"
         problem = f"{what} for {units.duration(round(alarm.seconds))}"
         if alarm.kind == "slow":
             self._crew.say(f"{problem.capitalize()}. Every rank's stack:\n{stacks}")
             self._narrator.warn(f"{problem.capitalize()}. {verdict}.")
         else:
             step = steps[min(steps) if culprit is None else culprit]
-            self._fail(
-                Failure(
-                    culprit,
-                    step,
-                    f"stalled, with {problem}. {verdict}"
-                    if not alarm.phase
-                    else f"stalled: {problem}. {verdict}",
-                    stacks,
-                )
-            )
+            stalled = "stalled:" if alarm.phase else "stalled, with"
+            self._fail(Failure(culprit, step, f"{stalled} {problem}. {verdict}", stacks))
 
     def _fail(self, failure: Failure) -> None:
         if not self._cause:
@@ -268,15 +259,12 @@ class Launch:
         may_yet_tell = self._alive - {failure.rank for failure in self._failures}
         is_unclear = all(failure.is_follow_on for failure in self._failures)
         is_someone_dying = "failed" in (self._endings.get(rank) for rank in may_yet_tell)
-        if (
-            is_unclear
-            and may_yet_tell
-            and time.monotonic() - self.failed_at < _WAIT_FOR_FIRST_CAUSE * (1 + 3 * is_someone_dying)
-        ):
+        patience = _WAIT_FOR_FIRST_CAUSE * (4 if is_someone_dying else 1)
+        if is_unclear and may_yet_tell and time.monotonic() - self.failed_at < patience:
             return
         self._cause = causes.first_cause(self._failures, self._finished)
         raisers = {self._cause.rank} if self._cause.exception else set()
-        others = {rank for rank in self._alive if rank not in raisers}
+        others = self._alive - raisers
         # With a rank gone, `Run` can save nothing. Other scripts may, and get the full grace period.
         if self._watchdog.is_armed or self._in_run:
             self._kill(others)

@@ -46,10 +46,9 @@ def lend(store: Store, roster: Roster, timeout: float) -> None:
 
         news.put(link.listen(bool, end))
 
+    service = DiskService(store, is_read_only=True)
     with (
-        closing(
-            Server(ip, 0, derive(roster.secret, name), DiskService(store, is_read_only=True).serve)
-        ) as disk,
+        closing(Server(ip, 0, derive(roster.secret, name), service.serve)) as disk,
         closing(Server(ip, roster.me.port, roster.secret, serve)),
     ):
         try:

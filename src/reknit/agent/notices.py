@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import msgspec
 
-from reknit.cluster.assignment import Reading
+from reknit.cluster.gauge import Reading
 from reknit.events.types import AnyEvent, Event
 
 

@@ -81,7 +81,7 @@ class WarmUp(Order):
     ranks: list[int]
 
 
-class WatchStartUp(Order):
+class WatchComputing(Order):
     """Whether pulses say who is computing, which costs a walk over all processes."""
 
     is_on: bool
@@ -105,6 +105,6 @@ class Dismiss(Order):
 
 
 AnyOrder = (
-    Print | ShowProgress | Memory | Convene | Tend | Prepare | Start | Signal | Kill | WarmUp | WatchStartUp
+    Print | ShowProgress | Memory | Convene | Tend | Prepare | Start | Signal | Kill | WarmUp | WatchComputing
     | DoChores | Mute | DumpStacks | Clear | Dismiss
 )  # fmt: skip

@@ -1,6 +1,5 @@
-"""The plan: each worker's devices and environment, worked out before anything starts."""
+"""The plan: each process's role, devices and command, worked out before anything starts."""
 
-import ast
 import os
 import shlex
 import shutil
@@ -16,19 +15,15 @@ from pathlib import Path
 from reknit import units
 from reknit.agent.causes import Failure
 from reknit.agent.orders import Start
-from reknit.cluster import reach
+from reknit.agent.script import names_in
 from reknit.cluster.assignment import Assignment, Disks
 from reknit.cluster.job import Job
 from reknit.cluster.layout import Layout
 from reknit.cluster.roster import Roster
-from reknit.cluster.tf_config import Cluster, Task
 from reknit.cluster.wire import Invitation, derive
 from reknit.events import types
 from reknit.storage import is_bucket
 from reknit.threads import usable_cores
-from reknit.units import KIB
-
-_LONGEST_VARIABLE = 127 * KIB  # Linux starts no process with a longer one.
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class Plan:
 
     @classmethod
     def of(cls, job: Job, roster: Roster) -> "Plan":
-        names, tasks = _names_in(job), roster.roles or ["worker"] * roster.size
+        names, tasks = names_in(job), roster.roles or ["worker"] * roster.size
         layout = Layout.plan(tasks, job.workers_per_host, job.ps_per_host, evaluator=job.evaluator)
         is_tensorflow = bool(names & {"tensorflow", "keras", "tf_keras"}) and "torch" not in names
         uses_run = {"reknit", "Run"} <= names and roster.roles != ("evaluator",)
@@ -59,18 +54,18 @@ class Plan:
         return self.layout.on_host(self.roster.index)
 
     @cached_property
-    def _own_workers(self) -> list[int]:
+    def own_workers(self) -> list[int]:
         """Those that compute, and so share the cores and the GPUs."""
         workers = [rank for rank in self.own_ranks if self.layout.posts[rank].role == "worker"]
         return workers or [rank for rank in self.own_ranks if self.layout.posts[rank].role == "evaluator"]
 
     @property
     def cores_each(self) -> int:
-        return max(1, usable_cores() // max(1, len(self._own_workers)))
+        return max(1, usable_cores() // max(1, len(self.own_workers)))
 
     @property
     def shares_gpus(self) -> bool:
-        return len(self.gpus) < len(self._own_workers)
+        return len(self.gpus) < len(self.own_workers)
 
     @property
     def settings(self) -> dict[str, str]:
@@ -122,7 +117,7 @@ class Plan:
 
     def gpus_of(self, rank: int) -> list[int]:
         """Positions in `gpus`. A TensorFlow worker can drive several, and spare workers share."""
-        workers, count = self._own_workers, len(self.gpus)
+        workers, count = self.own_workers, len(self.gpus)
         # The evaluator gets a GPU that no worker needs, so that it cannot take their memory.
         if self.layout.evaluator in set(self.own_ranks) - set(workers) and count > len(workers):
             count -= 1
@@ -151,66 +146,16 @@ class Plan:
             layout.world_size if rank < layout.world_size else 1,
             self.job.dir,
             board,
-            [] if self._hides_gpus(rank) else self.gpus_of(rank),
+            [] if self.hides_gpus(rank) else self.gpus_of(rank),
             disks,
             post.role,
             len(layout.ranks("ps")),
             layout.evaluator is not None,
         )
 
-    def environment(self, rank: int, start: Start) -> dict[str, str]:
-        layout = self.layout
-        defaults = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(self.cores_each))
-        defaults |= {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-        if self.shares_gpus:
-            defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
-        # Left alone, gloo advertises what the host's name resolves to, and NCCL guesses.
-        if self.roster.hosts and (interface := reach.interface_of(start.ips[self.roster.index])):
-            defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-        own: dict[str, object] = {
-            **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
-            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), layout.world_size),
-            "LOCAL_RANK": self.own_ranks.index(rank),
-            "LOCAL_WORLD_SIZE": len(self._own_workers),
-            "GROUP_RANK": self.roster.index,
-            "GROUP_WORLD_SIZE": self.host_of(layout.world_size - 1) + 1,
-            "ROLE_NAME": "default",
-            "MASTER_ADDR": start.ips[0],
-            "MASTER_PORT": start.ports[0][-1],
-            "TORCHELASTIC_RESTART_COUNT": start.restarts,
-            "TORCHELASTIC_MAX_RESTARTS": self.job.max_restarts,
-            "TORCHELASTIC_RUN_ID": start.job,
-            "TORCHELASTIC_USE_AGENT_STORE": False,
-        }
-        if layout.is_async or layout.posts[rank].role == "evaluator":  # A world of its own, to PyTorch.
-            own |= dict.fromkeys(("RANK", "ROLE_RANK", "LOCAL_RANK", "GROUP_RANK"), 0)
-            own |= dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"), 1)
-            own |= {"ROLE_NAME": layout.posts[rank].role, "MASTER_ADDR": "127.0.0.1"}
-            own["MASTER_PORT"] = reach.free_ports(1)[0]
-        tf_config = self._cluster(rank, start).to_json()
-        own["TF_CONFIG"] = tf_config if self.is_tensorflow or len(tf_config) < _LONGEST_VARIABLE else ""
-        if self._hides_gpus(rank) and self.gpus:
-            own["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[index] for index in self.gpus_of(rank))
-        return (
-            defaults
-            | dict(os.environ)
-            | self.job.environment
-            | {name: str(value) for name, value in own.items()}
-        )
-
-    def _hides_gpus(self, rank: int) -> bool:
+    def hides_gpus(self, rank: int) -> bool:
         """TensorFlow takes every GPU that it sees. PyTorch's workers pick theirs by LOCAL_RANK."""
         return self.is_tensorflow or rank == self.layout.evaluator
-
-    def _cluster(self, rank: int, start: Start) -> Cluster:
-        if self.layout.posts[rank].role == "evaluator":
-            return Cluster((), None, is_evaluator=True)
-        tasks = tuple(
-            Task(role, position, *self.address_of(each, start))
-            for each, (role, position, _) in enumerate(self.layout.posts)
-            if role != "evaluator"
-        )
-        return Cluster(tasks, tasks[rank])
 
 
 def _visible_gpus(job: Job) -> list[str]:
@@ -226,22 +171,3 @@ def _visible_gpus(job: Job) -> list[str]:
         for name in (visible or "").partition("-1,")[0].split(",")
         if name.strip() not in ("", "-1")
     ]
-
-
-def _names_in(job: Job) -> set[str]:
-    """The packages that the script imports, and the names that it takes from anything."""
-    stem = Path(*job.module.split(".")) if job.module else None
-    names: set[str] = set()
-    for path in [stem.with_suffix(".py"), stem / "__main__.py"] if stem else [Path(job.script or "")]:
-        with suppress(OSError, SyntaxError, ValueError):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    names |= {
-                        name.partition(".")[0]
-                        for name in (getattr(node, "module", None) or "", *(a.name for a in node.names))
-                    }
-                elif isinstance(node, ast.Attribute) and ast.unparse(node).endswith(
-                    (".Run", "tensorflow.fit")
-                ):
-                    names.add("Run")
-    return names

@@ -20,9 +20,9 @@ from reknit.checkpoint.catalog import Catalog
 from reknit.cluster import reach
 from reknit.cluster.job import Job
 from reknit.cluster.roster import TOKEN, Roster
-from reknit.cluster.tf_config import Cluster
+from reknit.cluster.tasks import Cluster
 from reknit.errors import ReknitError, StorageError
-from reknit.storage import Missing, RetryingStore, Store, is_bucket, open_store
+from reknit.storage import Missing, RetryingStore, Store, is_bucket, open_store, split_url
 
 _LITTLE_SPACE = 100e6
 _SHORT_SECRET = 16
@@ -138,8 +138,7 @@ def _check_directory(store: Store) -> Iterator[Finding]:
 def _check_bucket_input(name: str, location: str, patience: float) -> Iterator[Finding]:
     from reknit.storage.bucket import BucketStore
 
-    scheme, _, path = location.partition("://")
-    bucket, _, pattern = path.partition("/")
+    scheme, bucket, pattern = split_url(location)
     store = BucketStore(f"{scheme}://{bucket}")
     if RetryingStore(store, patience).retry("list", lambda: store.has_match(pattern)):
         yield Finding("ok", f"The input {name!r} is there.")

@@ -92,7 +92,7 @@ class Staff:
         self._post({board.TRAINING_IS_OVER: b""})
         if self._alive:
             self._crew.say("Waiting for the evaluator to score the last checkpoint.")
-            self._crew.order(orders.WatchStartUp(True))
+            self._crew.order(orders.WatchComputing(True))
         scored_at = busy_at = last_pulse = time.monotonic()
         while self._alive and not self._crew.signals:
             for notice in self._crew.poll():

@@ -54,8 +54,8 @@ class Station:
                 host.kill(order.ranks)
             case orders.WarmUp():
                 host.warm_up(order.ranks)
-            case orders.WatchStartUp():
-                host.watches_start_up = order.is_on
+            case orders.WatchComputing():
+                host.watches_computing = order.is_on
             case orders.Mute():
                 host.mute()
             case orders.DumpStacks():

@@ -1,16 +1,14 @@
-"""`Watchdog`: tells a stall, a stopped worker and a straggler from a slow but healthy job. Pure."""
+"""`Watchdog`: tells a stall and a stopped worker from a slow but healthy job. Pure."""
 
-import statistics
 from typing import Literal, NamedTuple
 
 from reknit.agent.notices import Vitals
 from reknit.events import types
 
 _REPORT_AFTER = 30.0
+_REPORT_PHASE_AFTER = 600.0
 _STOPPED_FOR = 5.0
 _LONGEST_BUSY_START = 3600.0
-_STRAGGLER_GAP = 0.3
-_STRAGGLER_STREAK = 3
 
 
 class Alarm(NamedTuple):
@@ -45,11 +43,13 @@ class Watchdog:
         self._quiet = 0.0
         self._has_reported = False
         self._gone: set[int | None] = set()
-        self._steps: dict[int, int] = {}
+        self._beats: dict[int, int] = {}
         self._phases: dict[int | None, types.Phase] = {}
         self._stops = Stops()
-        self._waiting: dict[int | None, float] = {}
-        self._suspects: list[int | None] = []
+
+    @property
+    def is_in_phase(self) -> bool:
+        return bool(self._phases)
 
     def note(self, event: types.Event) -> None:
         match event:
@@ -74,41 +74,21 @@ class Watchdog:
         self._quiet += seconds
         if stopped := self._stops.tick(seconds, vitals):
             return Alarm("stopped", stopped[1], stopped[0])
-        steps = {rank: each.reading.steps_taken for rank, each in vitals.items()}
+        beats = {rank: each.reading.beats for rank, each in vitals.items()}
         # Importing and compiling are progress, but a spinning collective looks the same, hence the limit.
         is_starting = not self.is_stepping and not self._phases and self._uptime < _LONGEST_BUSY_START
-        if steps != self._steps or (is_starting and any(each.is_computing for each in vitals.values())):
-            self._steps = steps
+        if beats != self._beats or (is_starting and any(each.is_computing for each in vitals.values())):
+            self._beats = beats
             self._note_progress()
-        return (
-            self._judge(max((each.reading.slowest_step for each in vitals.values()), default=0))
-            if self.is_armed
-            else None
-        )
-
-    def straggler(self, pace: types.Pace) -> tuple[int | None, float] | None:
-        """Once for each streak: the rank that hardly waits, and how much of the time the others do."""
-        if self._phases or not pace.steps_per_second:
-            return None
-        self._waiting[pace.rank] = pace.waiting
-        if len(self._waiting) < max(2, self._size):
-            return None
-        (rank, least), *others = sorted(self._waiting.items(), key=lambda entry: entry[1])
-        self._waiting = {}
-        typical = statistics.median(share for _, share in others)
-        is_suspect = typical - least >= _STRAGGLER_GAP
-        self._suspects = [rank] * (self._suspects.count(rank) + 1) if is_suspect else []
-        self._suspects = self._suspects[: _STRAGGLER_STREAK + 1]
-        return (rank, typical) if len(self._suspects) == _STRAGGLER_STREAK else None
+        slowest_step = max((each.reading.slowest_step for each in vitals.values()), default=0)
+        return self._judge(slowest_step) if self.is_armed else None
 
     def _judge(self, slowest_step: float) -> Alarm | None:
         limit, patience, phase = self._stall_timeout, max(_REPORT_AFTER, 10 * slowest_step), None
         if self._phases:
             phase = max(self._phases.values(), key=lambda each: each.timeout or float("inf"))
-            limit, patience = (
-                phase.timeout or float("inf"),
-                phase.timeout or max(patience, self._stall_timeout, 600),
-            )
+            limit = phase.timeout or float("inf")
+            patience = phase.timeout or max(patience, self._stall_timeout, _REPORT_PHASE_AFTER)
         name = phase.name if phase else None
         if self._quiet >= limit:
             return Alarm("stalled", self._quiet, phase=name)

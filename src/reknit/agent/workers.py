@@ -13,7 +13,8 @@ from reknit.agent.children import Child
 from reknit.agent.console import STDERR, STDOUT, Console, Labeller
 from reknit.agent.notices import Imported, Vitals
 from reknit.cluster import desk
-from reknit.cluster.assignment import Assignment, Gauge
+from reknit.cluster.assignment import Assignment
+from reknit.cluster.gauge import Gauge
 from reknit.cluster.job import Job
 from reknit.errors import ConfigError
 from reknit.storage import is_bucket
@@ -70,9 +71,7 @@ class Worker(Child):
         for labeller in self._screen.values():
             labeller.tick()
         reading = self.gauge.read()
-        return Vitals(
-            reading, self.is_stopped, is_watched and not reading.steps_taken and self._is_computing()
-        )
+        return Vitals(reading, self.is_stopped, is_watched and not reading.beats and self._is_computing())
 
     def give_way(self) -> None:
         """To training, for a core and when memory runs out."""

@@ -7,10 +7,10 @@ import msgspec
 
 from reknit import units
 from reknit.checkpoint import manifest, names
-from reknit.checkpoint.manifest import LARGEST_MANIFEST, Damage, Manifest, Mode, Spread
+from reknit.checkpoint.manifest import LARGEST_MANIFEST, Damage, Manifest, Mode
 from reknit.checkpoint.names import Commit
 from reknit.checkpoint.retention import Summary, ranked
-from reknit.checkpoint.spread import placement
+from reknit.checkpoint.shelf import Shelf, seats_in
 from reknit.errors import CheckpointError
 from reknit.storage import Missing, Store
 
@@ -51,9 +51,8 @@ class Catalog:
         size = self.size_of(commit) if size is None else size
         if size > LARGEST_MANIFEST:
             raise CheckpointError(
-                f"{where} has {units.size(size)}, "
-                f"and no manifest has over {LARGEST_MANIFEST // units.MIB} MiB. "
-                "Move it out of the directory."
+                f"{where} has {units.size(size)}, and no manifest has over "
+                f"{LARGEST_MANIFEST // units.MIB} MiB. Move it out of the directory."
             )
         try:
             data = self.store.read(commit.key, 0, size)
@@ -78,9 +77,8 @@ class Catalog:
         found = []
         for commit in commits:
             try:
-                found.append(
-                    self.with_scores(self._summaries.get(commit) or self.remember(self.load(commit)))
-                )
+                summary = self._summaries.get(commit) or self.remember(self.load(commit))
+                found.append(self.with_scores(summary))
             except Damage as damage:
                 self.damaged[commit] = str(damage)
         return found
@@ -99,64 +97,21 @@ class Catalog:
             return summary._replace(evaluation="begun")
         return summary._replace(evaluation="awaited") if notes or self._expects_scores else summary
 
-    def whole(self, summaries: list[Summary], packs: dict[str, int]) -> list[Summary]:
-        """Those with no known damage, and with every pack in the listing `packs` or on an absent disk."""
+    def whole(self, summaries: list[Summary], shelf: Shelf) -> list[Summary]:
+        """Those with no known damage, and with every pack on the `shelf` or on an absent disk."""
         for each in summaries:
-            if each.commit in self.damaged:
-                continue
-            away = self.away(each, packs)
-            if lost := self.lost({key: size for key, size in each.packs.items() if key not in away}, packs):
-                self.damaged[each.commit] = f"{self.store.location}/{lost} is missing or truncated."
+            if each.commit not in self.damaged and (damage := shelf.damage(each)):
+                self.damaged[each.commit] = damage
         return [each for each in summaries if each.commit not in self.damaged]
 
     def restorable(self) -> list[Summary]:
-        summaries, packs = self.summaries(self.commits()), self.store.list(names.PACKS)
-        return [each for each in self.whole(summaries, packs) if not self.away(each, packs)]
-
-    def seats(self, attempt: int) -> set[int]:
-        """Which of that attempt's disks are here."""
-        return {disk for number, disk in self._all_seats() if number == attempt}
-
-    def spread_of(self, summary: Summary) -> tuple[int, Spread] | None:
-        """The attempt whose disks got a commit's packs. One from before they were spread may be on any."""
-        if summary.spread:
-            return summary.commit.attempt, summary.spread
-        for seat in self._all_seats():
-            with suppress(Missing, msgspec.DecodeError, UnicodeDecodeError):
-                if seat[0] > summary.commit.attempt:
-                    data = self.store.read(names.seat_key(*seat), 0, units.MIB)
-                    hosts = msgspec.json.decode(data, type=list[str])
-                    return seat[0], Spread(hosts, len(hosts))
-        return None
-
-    def away(self, summary: Summary, listing: dict[str, int]) -> dict[str, frozenset[int]]:
-        """The packs that are not here but may well be on disks that are not either, and those disks."""
-        lacking = [key for key, size in summary.packs.items() if listing.get(key, 0) < size]
-        if not (found := lacking and self.spread_of(summary)):
-            return {}
-        present = self.seats(found[0])
-        holders = {key: placement.holders(key, found[1]) - present for key in lacking}
-        return {key: disks for key, disks in holders.items() if disks}
-
-    def needs(self, summary: Summary, listing: dict[str, int]) -> str | None:
-        """What must be brought here to make a spread commit whole, as in "the disk of a or b"."""
-        if not (found := (away := self.away(summary, listing)) and self.spread_of(summary)):
-            return None
-        hosts, groups = found[1].hosts, placement.fewest(away.values())
-        wanted = [" or ".join(hosts[disk] for disk in group) for group in groups[:8]]
-        return f"the disk of {', and of '.join(wanted)}{', and more' * (len(groups) > 8)}"
-
-    def lost_here(self, summary: Summary, listing: dict[str, int]) -> str | None:
-        """A copy that this disk was given and no longer has, while another disk may."""
-        for key, disks in self.away(summary, listing).items():
-            if summary.spread and disks != placement.holders(key, summary.spread):
-                return f"{self.store.location}/{key} is missing or truncated."
-        return None
+        summaries, shelf = self.summaries(self.commits()), Shelf(self.store)
+        return [each for each in self.whole(summaries, shelf) if not shelf.away(each)]
 
     def check_is_here(self, summary: Summary) -> None:
         """An absent disk is no proof of damage, so this never leads to an older checkpoint."""
-        was_spread = summary.spread or self._all_seats()
-        if was_spread and (needs := self.needs(summary, self.store.list(names.PACKS))):
+        was_spread = summary.spread or seats_in(self.store)
+        if was_spread and (needs := Shelf(self.store).needs(summary)):
             whole = [each.commit.step for each in self.restorable() if each.commit < summary.commit]
             older = f"Step {whole[-1]} is whole here." if whole else "No older step is whole here."
             raise CheckpointError(
@@ -165,16 +120,6 @@ class Catalog:
                 "or collect the step with `reknit checkpoints gather`. If the disk is gone for good, "
                 f"give the step up by deleting {summary.commit.key} on every host. {older}"
             )
-
-    def lost(self, wanted: dict[str, int], listing: dict[str, int]) -> str | None:
-        """The first pack that is confirmed to be absent or short. A listing alone may be stale."""
-        for key, size in wanted.items():
-            try:
-                if listing.get(key, 0) < size and not self.store.read(key, size - 1, 1):
-                    return key
-            except Missing:
-                return key
-        return None
 
     def candidates(self, step: Step, best: tuple[str, Mode] | None = None) -> list[Commit]:
         """The commits that could serve as `step`, in the order in which to try them."""
@@ -195,9 +140,6 @@ class Catalog:
         raise CheckpointError(
             f"{self.store.location} has no checkpoint of step {step}. Its newest steps: {steps}."
         )
-
-    def _all_seats(self) -> list[tuple[int, int]]:
-        return sorted(filter(None, map(names.parse_seat, self.store.list(names.SEATS))))
 
     def _best_first(self, summaries: list[Summary], best: tuple[str, Mode] | None) -> list[Commit]:
         best = best or next((each.notes.best for each in reversed(summaries) if each.notes.best), None)

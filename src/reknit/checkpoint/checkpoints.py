@@ -8,16 +8,17 @@ from concurrent.futures import Future, wait
 from types import TracebackType
 from typing import Any, Self
 
-from reknit import units
+from reknit.arguments import parse_duration, whole_step
 from reknit.checkpoint import following
 from reknit.checkpoint.catalog import Step
-from reknit.checkpoint.engine import Engine, finite_metrics, whole_step
+from reknit.checkpoint.engine import Engine
 from reknit.checkpoint.names import Commit
 from reknit.checkpoint.retention import Keep
 from reknit.checkpoint.saving import Saved
 from reknit.checkpoint.selection import Patterns, Report, Selection
 from reknit.errors import EXIT_FAILED, ReknitError
 from reknit.state.inventory import State
+from reknit.state.scalars import finite_metrics
 from reknit.storage import DEFAULT_TIMEOUT, Location
 
 log = logging.getLogger("reknit")
@@ -100,8 +101,8 @@ class Checkpoints:
         Ends when nothing has been committed for `timeout`, or after the commit of `Run.stop`. In a job's
         evaluator it goes by what has no score yet, and ends after the last checkpoint of training.
         """
-        patience = float("inf") if timeout is None else units.parse_duration(timeout, "timeout")
-        for commit in following.follow(self._engine.catalog, units.parse_duration(every, "every"), patience):
+        patience = float("inf") if timeout is None else parse_duration(timeout, "timeout")
+        for commit in following.follow(self._engine.catalog, parse_duration(every, "every"), patience):
             self._followed = commit
             yield commit.step
 

@@ -1,14 +1,11 @@
 """`Engine`: one directory as one rank sees it. `Checkpoints` and `Run` are its two faces."""
 
 import functools
-import math
-import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
 
-from reknit import units
+from reknit.arguments import parse_duration, whole_step
 from reknit.checkpoint.catalog import Catalog, Step
 from reknit.checkpoint.manifest import Notes
 from reknit.checkpoint.restoring import Restore, Restored
@@ -16,14 +13,13 @@ from reknit.checkpoint.retention import Keep
 from reknit.checkpoint.saving import Saved, Saver
 from reknit.checkpoint.selection import Selection
 from reknit.checkpoint.servers import Servers
-from reknit.checkpoint.snapshot import Source, collect
+from reknit.checkpoint.sources import Source, collect
 from reknit.checkpoint.spread.store import SpreadStore
 from reknit.cluster.assignment import current_assignment
 from reknit.cluster.discovery import is_evaluator, join_group
 from reknit.cluster.group import Group
 from reknit.errors import ConfigError, PeerError, StorageError
 from reknit.state.inventory import Inventory, State
-from reknit.state.scalars import read_later
 from reknit.storage import Location, RetryingStore, open_store, resolve
 
 
@@ -39,10 +35,12 @@ class Engine:
         solo: bool = False,
         global_generators: bool = False,
     ) -> None:
-        seconds = units.parse_duration(timeout, "timeout")
+        seconds = parse_duration(timeout, "timeout")
         self.store, self._spread = open_directory(directory, seconds)
-        job = current_assignment()
-        self.catalog = Catalog(self.store, expects_scores=bool(job and job.has_evaluator) or is_evaluator())
+        assignment = current_assignment()
+        self.catalog = Catalog(
+            self.store, expects_scores=bool(assignment and assignment.has_evaluator) or is_evaluator()
+        )
         self.replaced: set[str] = set()
         """Names that a new launch will have as plain values, whatever they hold by the time of a save."""
         self._keep = keep if isinstance(keep, Keep | None) else Keep(keep)
@@ -61,10 +59,10 @@ class Engine:
 
     @functools.cached_property
     def _servers(self) -> Servers | None:
-        job = current_assignment()
-        if self._solo or not (job and job.role == "chief"):
+        assignment = current_assignment()
+        if self._solo or not (assignment and assignment.role == "chief"):
             return None
-        return Servers(job, self.store.location, self.store.timeout)
+        return Servers(assignment, self.store.location, self.store.timeout)
 
     def claim(self, *, wait_for_ranks: float = 0) -> None:
         if not self.saver.has_claimed:
@@ -136,26 +134,8 @@ class Engine:
 
 def open_directory(directory: Location, timeout: float) -> tuple[RetryingStore, SpreadStore | None]:
     """It is spread if it is the job's own, and the agents have found their disks to be private."""
-    job, location = current_assignment(), resolve(directory)
-    if job and job.disks and job.is_at(location):
-        spread = SpreadStore.open(location, job.disks)
+    assignment, location = current_assignment(), resolve(directory)
+    if assignment and assignment.disks and assignment.is_at(location):
+        spread = SpreadStore.open(location, assignment.disks)
         return RetryingStore(spread, timeout), spread
     return open_store(directory, timeout=timeout), None
-
-
-def whole_step(step: Any) -> int:
-    try:
-        number = operator.index(step)
-    except TypeError:
-        number = -1
-    if isinstance(step, bool) or not 0 <= number < 2**63:
-        raise ConfigError(f"A step is a whole number from 0 up, not {step!r}.")
-    return number
-
-
-def finite_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    """JSON has no NaN, and no checkpoint is the best by one."""
-    if not isinstance(metrics, Mapping | None):
-        raise ConfigError(f'`metrics` must be a dict, such as {{"loss": 0.5}}, not {metrics!r}.')
-    numbers = {str(name): read_later(name, value)() for name, value in (metrics or {}).items()}
-    return {name: number for name, number in numbers.items() if math.isfinite(number)}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,35 +19,34 @@ from reknit.checkpoint.manifest import Damage, Notes
 from reknit.checkpoint.reading import Reader
 from reknit.checkpoint.saving import Saved, Saver
 from reknit.checkpoint.servers import Share
-from reknit.checkpoint.snapshot import Source
+from reknit.checkpoint.sources import Source
 from reknit.cluster.assignment import Assignment
-from reknit.cluster.board import Board, RemoteBoard
-from reknit.cluster.group import Group
+from reknit.cluster.board import IDLE_WAIT, Board, RemoteBoard
+from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, Group, Topic
 from reknit.errors import ReknitError, StorageError
 from reknit.state.dtypes import ITEMSIZES, Array, dtype_named
 from reknit.state.tensor import ArrayTensor, Partitioned
 
-_IDLE_WAIT = 3600.0
-_LEFT_TO_THE_WATCHDOG = 7 * 86400.0  # The chief is in every round, and has a deadline of its own.
+T = TypeVar("T")
 
 
-def run_errands(job: Assignment, scratch: Path) -> NoReturn:
-    board, directories, number = RemoteBoard(job.board, "the agent"), {}, 0
+def run_errands(assignment: Assignment, scratch: Path) -> NoReturn:
+    board, directories, number = RemoteBoard(assignment.board, "the agent"), {}, 0
     while True:
-        for letter in board.take([servers.errand_key(job.rank, number)], _IDLE_WAIT).values():
+        for letter in board.take([servers.errand_key(assignment.rank, number)], IDLE_WAIT).values():
             errand: servers.AnyErrand = msgspec.msgpack.decode(letter, type=servers.AnyErrand)
             number += 1
             if isinstance(errand, servers.Open):
-                directories[errand.channel] = _Directory(errand, job, board, scratch / errand.channel)
+                directories[errand.channel] = _Directory(errand, assignment, board, scratch / errand.channel)
             with suppress(ReknitError):  # The round has told the chief, which decides.
                 directories[errand.channel].do(errand)
 
 
 class _Directory:
-    def __init__(self, opening: servers.Open, job: Assignment, board: Board, scratch: Path) -> None:
-        writers = Group(board, 1 + job.rank, 1 + job.servers, opening.channel)
+    def __init__(self, opening: servers.Open, assignment: Assignment, board: Board, scratch: Path) -> None:
+        writers = Group(board, 1 + assignment.rank, 1 + assignment.servers, opening.channel)
         self._turns = writers.branch("turns")
-        self._own_directory = job.directory or ""
+        self._own_directory = assignment.directory or ""
         self._store, spread = open_directory(opening.directory or self._own_directory, opening.timeout)
         self._saver = Saver(self._store, Catalog(self._store), writers, None, spread, world_size=1)
         self._scratch = scratch
@@ -58,13 +57,7 @@ class _Directory:
         match errand:
             case servers.Open():
                 self._scratch.mkdir()
-                self._turns.agree(
-                    servers.OPENED,
-                    "open the directory",
-                    self._scratch.__str__,
-                    _follow,
-                    _LEFT_TO_THE_WATCHDOG,
-                )
+                self._answer(servers.OPENED, "open the directory", lambda: str(self._scratch))
             case servers.Claim():
                 self._saver.claim()
             case servers.Save():
@@ -74,17 +67,20 @@ class _Directory:
                 finally:
                     self._empty_scratch()
             case servers.Fill():
-                activity = f"read step {errand.manifest.step}"
-                self._turns.agree(
-                    servers.FILLED, activity, lambda: self._fill(errand), _follow, _LEFT_TO_THE_WATCHDOG
-                )
+                self._answer(servers.FILLED, f"read step {errand.manifest.step}", lambda: self._fill(errand))
+            case servers.Hurry(is_on=True):
+                self._hurry.enter_context(self._store.hurried())
             case servers.Hurry():
-                self._hurry.enter_context(self._store.hurried()) if errand.is_on else self._hurry.close()
+                self._hurry.close()
             case servers.Tidy():
                 self._empty_scratch()
-                self._turns.agree(servers.TIDIED, "tidy up", lambda: None, _follow, _LEFT_TO_THE_WATCHDOG)
+                self._answer(servers.TIDIED, "tidy up", lambda: None)
             case servers.Release():
                 self._saver.release()
+
+    def _answer(self, topic: Topic[T, None], activity: str, report: Callable[[], T]) -> None:
+        """The chief decides each round, and has the deadline."""
+        self._turns.agree(topic, activity, report, lambda reports: None, LEFT_TO_THE_WATCHDOG)
 
     def _empty_scratch(self) -> None:
         for file in self._scratch.iterdir():
@@ -141,7 +137,3 @@ def _new_file(path: Path, nbytes: int) -> Array:
         if sys.platform == "linux":
             os.posix_fallocate(file.fileno(), 0, nbytes)  # Or a full disk would be a crash.
     return np.memmap(path, mode="r+")
-
-
-def _follow(reports: object) -> NoReturn:
-    raise AssertionError("the chief leads")

@@ -56,8 +56,8 @@ def _choose(summaries: list[Summary], seen: Commit | None) -> Summary | None:
 
 
 def _watch_for_the_end(catalog: Catalog) -> Callable[[], bool]:
-    if (job := current_assignment()) and job.has_evaluator:
-        agent = board.RemoteBoard(job.board, "the agent")
+    if (assignment := current_assignment()) and assignment.has_evaluator:
+        agent = board.RemoteBoard(assignment.board, "the agent")
         return lambda: agent.has_any([board.TRAINING_IS_OVER])
     read_at = time.monotonic()  # Not at once: a finished run may be about to go on.
 

@@ -65,8 +65,8 @@ class Match:
     def check(self, where: str) -> None:
         if self._problems:
             raise StateError(
-                f"The state does not match step {self._manifest.step} in "
-                f"{where}:{units.bullets(self._problems)}\n"
+                f"The state does not match step {self._manifest.step} in {where}:"
+                f"{units.bullets(self._problems)}\n"
                 "Nothing was changed. Restore a part with `only`, `skip` or `rename`, "
                 "or use another directory."
             )
@@ -143,10 +143,10 @@ class Match:
                 f"{name}: {_KINDS.get(holder.kind, 'a generator')} in the state, {_describe(item)}"
             )
         elif item.kind == "iterator" and self._is_resized:
+            ranks = units.count(self._manifest.world_size, "rank")
             self._problems.append(
-                f"{name}: this iterator's position belongs to a job of "
-                f"{units.count(self._manifest.world_size, 'rank')}"
-                f", and cannot be resharded. Pass skip={name!r} to start it afresh"
+                f"{name}: this iterator's position belongs to a job of {ranks}, and cannot be resharded. "
+                f"Pass skip={name!r} to start it afresh"
             )
         else:
             try:

@@ -106,9 +106,6 @@ def is_pack(key: str) -> bool:
 def written_by(key: str) -> Order | None:
     """The save that wrote a pack, or that left a half-written pack or manifest behind."""
     leftover = _LEFTOVER.fullmatch(key)
-    match = (
-        (_PACK.fullmatch(leftover[1]) or _MANIFEST.fullmatch(leftover[1]))
-        if leftover
-        else _PACK.fullmatch(key)
-    )
+    name = leftover[1] if leftover else key
+    match = _PACK.fullmatch(name) or (leftover and _MANIFEST.fullmatch(name))
     return (int(match[1]), int(match[2])) if match else None

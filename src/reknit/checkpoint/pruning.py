@@ -7,6 +7,7 @@ from reknit.checkpoint import names
 from reknit.checkpoint.catalog import Catalog
 from reknit.checkpoint.names import Commit, Order
 from reknit.checkpoint.retention import Keep, Summary, retained
+from reknit.checkpoint.shelf import Shelf
 from reknit.storage import Store
 from reknit.threads import for_each
 
@@ -20,14 +21,14 @@ def find_garbage(catalog: Catalog, keep: Keep | None, up_to: Order, pinned: Iter
     """Among what saves `up_to` that one wrote. With no `keep`, every commit stays."""
     commits = [commit for commit in catalog.commits() if commit.order <= up_to]
     summaries = catalog.summaries(commits)
-    listing = catalog.store.list(names.PACKS)
-    kept = survivors(catalog, keep, commits, summaries, listing).union(pinned)
+    shelf = Shelf(catalog.store)
+    kept = survivors(catalog, keep, commits, summaries, shelf).union(pinned)
     needed = {key for each in summaries if each.commit in kept for key in each.packs}
     unreadable = {commit.order for commit in kept - {each.commit for each in summaries}}
     beside_manifests = catalog.store.list(names.MANIFESTS)
     objects = {
         key: size
-        for key, size in (listing | beside_manifests).items()
+        for key, size in (shelf.sizes | beside_manifests).items()
         if key not in needed
         and (order := names.written_by(key))
         and order <= up_to
@@ -41,13 +42,9 @@ def find_garbage(catalog: Catalog, keep: Keep | None, up_to: Order, pinned: Iter
 
 
 def survivors(
-    catalog: Catalog,
-    keep: Keep | None,
-    commits: list[Commit],
-    summaries: list[Summary],
-    packs: dict[str, int],
+    catalog: Catalog, keep: Keep | None, commits: list[Commit], summaries: list[Summary], shelf: Shelf
 ) -> set[Commit]:
-    if not (keep and (whole := catalog.whole(summaries, packs))):
+    if not (keep and (whole := catalog.whole(summaries, shelf))):
         return set(commits)
     # A damaged commit takes no place among the kept, but stays for repair until it is as old as they.
     oldest_recent = whole[-keep.last :][0].commit

@@ -11,6 +11,7 @@ from reknit.checkpoint.catalog import Catalog, Step
 from reknit.checkpoint.manifest import Damage, Manifest, Mode
 from reknit.checkpoint.matching import Match
 from reknit.checkpoint.names import Commit
+from reknit.checkpoint.patience import patience
 from reknit.checkpoint.reading import Reader
 from reknit.checkpoint.retention import Summary
 from reknit.checkpoint.saving import not_shared
@@ -20,8 +21,6 @@ from reknit.cluster.group import Group, Topic
 from reknit.errors import CheckpointError
 from reknit.state.inventory import Inventory
 from reknit.threads import gc_paused
-
-_SLOWEST_LINK = 1e6  # Bytes a second.
 
 log = logging.getLogger("reknit")
 
@@ -65,7 +64,7 @@ class Restore:
 
     def into(self, take_stock: Callable[[], Inventory], selection: Selection) -> Restored | None:
         def has_commits() -> bool:
-            return not (self._group.is_leader or self._is_spread) and bool(self._catalog.commits())
+            return not (self._group.is_chief or self._is_spread) and bool(self._catalog.commits())
 
         while choice := self._group.agree(
             _CHOOSE, f"restore {self._step!r}", has_commits, self._choose, self._timeout
@@ -92,8 +91,8 @@ class Restore:
                 else "Nothing was changed."
             )
             raise CheckpointError(
-                f"No checkpoint in {location} that could serve as {self._step!r} is "
-                f"whole:{units.bullets(damaged)}\n"
+                f"No checkpoint in {location} that could serve as {self._step!r} is whole:"
+                f"{units.bullets(damaged)}\n"
                 f"{effect} Put the files back from a backup, or start afresh in another directory."
             )
         if any(others_have_commits):
@@ -113,20 +112,19 @@ class Restore:
             except Damage as damage:
                 return _Outcome(str(damage), sees_manifest=commit in catalog.commits())
             summary, reader = catalog.remember(manifest), Reader(catalog.store, manifest)
-            if self._group.is_leader:
+            if self._group.is_chief:
                 catalog.check_is_here(summary)
             match = Match(manifest, reader, take_stock(), selection, self._group.rank, self._group.size)
             match.check(catalog.store.location)
             prepared.append((manifest, summary, reader, match))
             return _Outcome(generators=match.generator_states())
 
-        first_rank = self._together(commit, "compare its state with", prepare, 3 * self._timeout)
+        first_rank = self._together(commit, "compare its state with", prepare, patience(self._timeout))
         if first_rank is None:
             return None
         [(manifest, summary, reader, match)] = prepared
         generators = match.generator_states()
         self._has_written = True
-        patience = 3 * self._timeout + summary.nbytes / _SLOWEST_LINK
 
         def read() -> None:
             targets = list(match.targets.values())
@@ -134,7 +132,7 @@ class Restore:
                 self._servers.fill(catalog.store.location, manifest, targets) if self._servers else targets
             )
 
-        if not self._together(commit, "read", read, patience):
+        if not self._together(commit, "read", read, patience(self._timeout, summary.nbytes)):
             return None
         for warning in match.warnings:
             log.warning("%s", warning)

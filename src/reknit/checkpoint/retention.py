@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from reknit import units
+from reknit.arguments import one_of, parse_interval
 from reknit.checkpoint.manifest import Manifest, Mode, Notes, Spread
 from reknit.checkpoint.names import Commit
 from reknit.errors import ConfigError
@@ -26,13 +26,12 @@ class Keep:
                 f"keep must be a Keep, or a number of checkpoints from 1 up, not {self.last!r}."
             )
         if self.every is not None:
-            units.parse_interval(self.every, "Keep's every")
+            parse_interval(self.every, "Keep's every")
         if not isinstance(self.best, str | None):
             raise ConfigError(
                 f'Keep\'s best must be the name of a metric, such as "loss", not {self.best!r}.'
             )
-        if self.mode not in ("min", "max"):
-            raise ConfigError(f'Keep\'s mode must be "min" or "max", not {self.mode!r}.')
+        one_of(self.mode, get_args(Mode), "Keep's mode")
 
 
 class Summary(NamedTuple):
@@ -91,7 +90,7 @@ def ranked(summaries: Sequence[Summary], metric: str, mode: Mode) -> list[Summar
 
 def _milestones(summaries: list[Summary], every: int | str) -> list[Summary]:
     """The first of each period, so that a later save never changes the choice."""
-    steps, seconds = units.parse_interval(every, "every")
+    steps, seconds = parse_interval(every, "every")
     firsts: dict[float, Summary] = {}
     for each in summaries:
         if seconds:

@@ -1,5 +1,6 @@
 """The save protocol: snapshot, share out the writing, write packs, commit, prune."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -15,8 +16,11 @@ from reknit.checkpoint.catalog import Catalog
 from reknit.checkpoint.manifest import Item, Manifest, Notes, Pack, Spread
 from reknit.checkpoint.merging import Part
 from reknit.checkpoint.names import Commit
+from reknit.checkpoint.patience import patience
 from reknit.checkpoint.retention import Keep, Summary
-from reknit.checkpoint.snapshot import Arena, Slot, Snapshot, Source, replicated_fingerprint
+from reknit.checkpoint.shelf import Shelf
+from reknit.checkpoint.snapshot import Arena, Slot, Snapshot
+from reknit.checkpoint.sources import Source, replicated_fingerprint
 from reknit.checkpoint.spread.store import SpreadStore
 from reknit.cluster.assignment import current_assignment
 from reknit.cluster.group import Group, Topic
@@ -25,7 +29,6 @@ from reknit.storage import Full, RetryingStore, Store, Unavailable
 from reknit.threads import for_each, gc_paused, in_background
 
 _WRITERS = 8
-_SLOWEST_LINK = 1e6  # Bytes a second. Ranks wait for a peer that writes at least this fast.
 
 log = logging.getLogger("reknit")
 
@@ -97,18 +100,18 @@ class Saver:
         return bool(self._attempt)
 
     def claim(self, *, wait_for_ranks: float = 0) -> None:
-        job = current_assignment()
+        assignment = current_assignment()
 
         def take_number(_: list[None]) -> int:
             self._was_ever_spread = bool(self._spread or self._store.list(names.SEATS))
-            if job and job.restarts:
-                return self._store.retry("claim", lambda: _claim_again(self._store, job.job))
-            return attempts.claim(self._store, job.job if job else "")
+            if assignment and assignment.restarts:
+                return self._store.retry("claim", lambda: _claim_again(self._store, assignment.job_id))
+            return attempts.claim(self._store, assignment.job_id if assignment else "")
 
         timeout = max(self._store.timeout, wait_for_ranks)
         attempt = self._group.agree(_CLAIM, "start saving", lambda: None, take_number, timeout)
         if self._group.size > 1:
-            sees_it = lambda: attempts.exists(self._store, attempt)  # noqa: E731
+            sees_it = functools.partial(attempts.exists, self._store, attempt)
             self._group.agree(_SEE_CLAIM, "look at the directory", sees_it, self._check_shared, timeout)
         self._attempt = attempt
 
@@ -137,27 +140,27 @@ class Saver:
 
     def _finish(self, commit: Commit, snapshot: Snapshot, notes: Notes) -> Saved:
         self._may_have_committed = False
-        patience = 3 * self._store.timeout  # A peer may need its retries for several requests in a row.
+        timeout = self._store.timeout
         try:
             orders = self._group.share_out(
                 _PLAN,
                 f"describe step {commit.step}",
                 lambda: Part(*snapshot.describe(), notes),
                 self._plan,
-                patience,
+                patience(timeout),
             )
             return self._group.agree(
                 _COMMIT,
                 f"write its part of step {commit.step}",
                 lambda: self._write(commit, snapshot, orders.hashes),
                 lambda written: self._commit(commit, written),
-                patience + orders.largest_share / _SLOWEST_LINK,
+                patience(timeout, orders.largest_share),
             )
         except ReknitError as error:
             # A write that was given up may still be reading the snapshot, and must not see the next one.
             self._arena.release()
             if (
-                self._group.is_leader
+                self._group.is_chief
                 and not self._may_have_committed
                 and not isinstance(error, SupersededError)
             ):
@@ -172,12 +175,11 @@ class Saver:
         needed = merging.hashes_in(items)
         reused = merging.reusable(self._previous, needed)
         if reused:
-            listing = self._store.list(names.PACKS)
-            scarce = self._short_of_copies(reused)
+            shelf, scarce = Shelf(self._store), self._short_of_copies(reused)
             reused = {
                 key: pack
                 for key, pack in reused.items()
-                if key not in scarce and not self._catalog.lost({key: pack.size}, listing)
+                if key not in scarce and not shelf.lost({key: pack.size})
             }
         self._draft = _Draft(items, merging.merge_notes(parts), reused)
         shares = merging.assign_writers(parts, needed.difference(*(pack.pieces for pack in reused.values())))
@@ -214,13 +216,13 @@ class Saver:
         record = Manifest(
             manifest.VERSION, *commit, time.time(), self._world_size, has_nan, notes, items, packs
         )
-        listing = self._store.list(names.PACKS)
-        lost = self._catalog.lost({key: pack.size for key, pack in packs.items()}, listing)
+        shelf = Shelf(self._store)
+        lost = shelf.lost({key: pack.size for key, pack in packs.items()})
         lost = lost or min(self._short_of_copies(packs), default=None)
         if self._spread:
             record.spread = Spread(self._spread.hosts, self._spread.replicas)
         if self._was_ever_spread:
-            record.retained = self._retained_after(record, listing)
+            record.retained = self._retained_after(record, shelf)
         data = manifest.encode(record)
         attempts.check_current(self._store, commit.attempt)
         if lost:
@@ -242,12 +244,11 @@ class Saver:
         sizes = {key: pack.size for key, pack in packs.items()}
         return self._spread.short_of_copies(sizes) if self._spread else set()
 
-    def _retained_after(self, record: Manifest, listing: dict[str, int]) -> set[names.Order]:
+    def _retained_after(self, record: Manifest, shelf: Shelf) -> set[names.Order]:
         earlier = [commit for commit in self._catalog.commits() if commit < record.commit]
         summaries = [*self._catalog.summaries(earlier), self._catalog.with_scores(Summary.of(record))]
-        return {
-            each.order for each in pruning.survivors(self._catalog, self._keep, earlier, summaries, listing)
-        }
+        kept = pruning.survivors(self._catalog, self._keep, earlier, summaries, shelf)
+        return {each.order for each in kept}
 
     def _prune(self, commit: Commit, keep: Keep | None) -> None:
         garbage = pruning.find_garbage(self._catalog, keep, commit.order)
@@ -272,10 +273,10 @@ class Saver:
             raise not_shared(self._store.location, blind)
 
 
-def _claim_again(store: Store, job: str) -> int:
+def _claim_again(store: Store, assignment: str) -> int:
     """Training would have gone on with a full disk, so a restart waits for room and does not end the job."""
     try:
-        return attempts.claim(store, job, is_restart=True)
+        return attempts.claim(store, assignment, is_restart=True)
     except Full as error:
         raise Unavailable(str(error)) from None
 

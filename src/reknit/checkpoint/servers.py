@@ -10,15 +10,14 @@ from contextlib import contextmanager
 import msgspec
 
 from reknit.checkpoint.manifest import Damage, Item, Manifest
-from reknit.checkpoint.snapshot import Source
+from reknit.checkpoint.patience import patience
+from reknit.checkpoint.sources import Source
 from reknit.cluster.assignment import Assignment
 from reknit.cluster.board import RemoteBoard
 from reknit.cluster.group import Group, Topic
 from reknit.state.box import Box, Shape
 from reknit.state.dtypes import ITEMSIZES
 from reknit.state.tensor import ServedTensor, Tensor
-
-_SLOWEST_LINK = 1e6  # Bytes a second.
 
 
 class Share(msgspec.Struct):
@@ -88,12 +87,12 @@ def errand_key(server: int, number: int) -> str:
 class Servers:
     """They join the chief's saves as further writers, each from a file that the chief has it make."""
 
-    def __init__(self, job: Assignment, directory: str, timeout: float) -> None:
+    def __init__(self, assignment: Assignment, directory: str, timeout: float) -> None:
         self._channel = channel = secrets.token_hex(8)
-        self.writers = Group(RemoteBoard(job.board, "the agent"), 0, 1 + job.servers, channel)
+        self.writers = Group(RemoteBoard(assignment.board, "the agent"), 0, 1 + assignment.servers, channel)
         self._turns = self.writers.branch("turns")
-        self._job = job
-        self._count = job.servers
+        self._assignment = assignment
+        self._count = assignment.servers
         self._timeout = timeout
         self._scratches: list[str] = []
         self._send([Open(channel, self._as_known(directory), timeout)] * self._count)
@@ -134,8 +133,8 @@ class Servers:
         )
         nbytes = sum(math.prod(tensor.shape) * ITEMSIZES[tensor.dtype] for _, tensor in served.values())
         damages: list[str | None] = []
-        patience = 3 * self._timeout + nbytes / _SLOWEST_LINK
-        self._turns.agree(FILLED, f"read step {manifest.step}", lambda: None, damages.extend, patience)
+        timeout = patience(self._timeout, nbytes)
+        self._turns.agree(FILLED, f"read step {manifest.step}", lambda: None, damages.extend, timeout)
         for own, scratch in zip(held, self._scratches, strict=True) if not any(damages) else ():
             for number, part in enumerate(part for _, _, parts in own for part in parts):
                 part.take_in(f"{scratch}/{number}")
@@ -161,7 +160,7 @@ class Servers:
         self._send([Release(self._channel)] * self._count)
 
     def _as_known(self, directory: str) -> str | None:
-        return None if self._job.is_at(directory) else directory
+        return None if self._assignment.is_at(directory) else directory
 
     def _send(self, errands: Sequence[Errand]) -> None:
         number = next(_numbers)

@@ -3,19 +3,15 @@
 import weakref
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from reknit.checkpoint.manifest import PACK_BYTES, Item, Pack, Piece, digest
-from reknit.errors import StateError
-from reknit.state import values
+from reknit.checkpoint.sources import Source
 from reknit.state.box import Box
 from reknit.state.dtypes import ITEMSIZES, Array, dtype_named, has_nan
-from reknit.state.holder import Kind
-from reknit.state.inventory import Inventory, naming
-from reknit.state.tensor import ArrayTensor, Device, Tensor
+from reknit.state.tensor import Device, Tensor
 from reknit.storage import ALIGNMENT, aligned_buffer
 from reknit.threads import for_each, usable_cores
 from reknit.units import KIB, MIB
@@ -25,13 +21,6 @@ _SMALLEST_SHARD_PIECE = 64 * KIB
 _SMALL = 64 * KIB
 _PIECE_ALIGNMENT = 16
 _CORES = min(8, usable_cores())
-
-
-class Source(NamedTuple):
-    tensor: Tensor
-    kind: Kind = "tensor"
-    owner: str | None = None
-    home: tuple[str, Any] | None = None
 
 
 @dataclass(slots=True)
@@ -133,30 +122,6 @@ class Snapshot:
         """The id of one chunk for each of the `hashes`."""
         chunks = (chunk for slot in reversed(self.slots) for chunk in slot.chunks)
         return set({chunk.hash: id(chunk) for chunk in chunks if chunk.hash in hashes}.values())
-
-
-def collect(inventory: Inventory) -> dict[str, Source]:
-    """Everything in the state as a tensor: values become their JSON."""
-    sources = {name: Source(tensor) for name, tensor in inventory.tensors.items()}
-    for name, holder in inventory.holders.items():
-        with naming(name):
-            value, tensors = holder.dump()
-            home = inventory.homes.get(name) if holder.kind == "plain" else None
-            encoded = ArrayTensor(np.frombuffer(msgspec.json.encode(value), np.uint8))
-            parts = {f"{name}/{path}": Source(tensor, owner=name) for path, tensor in tensors.items()}
-            parts[name] = Source(encoded, holder.kind, home=home and (home[0], values.encode(home[1])))
-            if clash := parts.keys() & sources.keys():
-                raise StateError(f"two parts of the state are named {min(clash)!r}. Rename one.")
-            sources |= parts
-    return sources
-
-
-def replicated_fingerprint(sources: dict[str, Source]) -> str:
-    """Ranks can split the replicated tensors among them only if all hold the same ones."""
-    found = [
-        (n, s.tensor.dtype, s.tensor.shape) for n, s in sources.items() if s.tensor.placement == "replicated"
-    ]
-    return digest(msgspec.json.encode(sorted(found)))
 
 
 def _cut(sources: dict[str, Source], rank: int, sharers: int) -> dict[int, list[_Chunk]]:

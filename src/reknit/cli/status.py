@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 
 from reknit import units
-from reknit.checkpoint import names
 from reknit.checkpoint.catalog import Catalog
+from reknit.checkpoint.shelf import Shelf
 from reknit.cli.display import AsJson, Directory, clock, open_existing, print_json, print_table
 from reknit.errors import ConfigError
 from reknit.events import types
@@ -27,14 +27,14 @@ def status(directory: Directory, as_json: AsJson = False) -> None:
 
 def sum_up(store: Store, events: list[types.Event]) -> Status:
     catalog = Catalog(store)
-    summaries, listing = catalog.summaries(catalog.commits()), store.list(names.PACKS)
-    checkpoints = catalog.whole(summaries, listing)
+    summaries, shelf = catalog.summaries(catalog.commits()), Shelf(store)
+    checkpoints = catalog.whole(summaries, shelf)
     if not events and not checkpoints:
         raise ConfigError(f"{store.location} holds no run. Give the directory that the run saves to.")
     summary = summarize(events, time.time())
     if checkpoints:
         summary.checkpoint_step, summary.checkpoint_time = checkpoints[-1].commit.step, checkpoints[-1].time
-        summary.checkpoint_needs = catalog.needs(checkpoints[-1], listing)
+        summary.checkpoint_needs = shelf.needs(checkpoints[-1])
     return summary
 
 
@@ -56,13 +56,8 @@ def facts(summary: Status) -> Iterator[tuple[str, str]]:
         yield "metrics", units.metrics(summary.metrics)
     if summary.score:
         yield "evaluator", f"step {summary.score[0]}: {units.metrics(summary.score[1])}"
-    has_checkpoint = summary.checkpoint_time is not None
-    yield (
-        "checkpoint",
-        f"step {summary.checkpoint_step}, {_when(summary.checkpoint_time or 0)}"
-        if has_checkpoint
-        else "none",
-    )
+    saved_at = summary.checkpoint_time
+    yield "checkpoint", "none" if saved_at is None else f"step {summary.checkpoint_step}, {_when(saved_at)}"
     if summary.checkpoint_needs:
         yield "", f"It is spread over hosts. Beside this disk it needs {summary.checkpoint_needs}."
     yield "restarts", str(summary.restarts)

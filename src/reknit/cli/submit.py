@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 from reknit.agent import preflight
-from reknit.cluster.job import Job, one_of
+from reknit.arguments import refuse
+from reknit.cluster.job import Job
 from reknit.cluster.job_file import read_job_file, unexpanded
+from reknit.cluster.settings import choice
 from reknit.errors import EXIT_INTERRUPTED, ConfigError
-from reknit.platforms.choice import PLATFORMS
-from reknit.platforms.submission import Submission, refuse
+from reknit.platforms.registry import PLATFORMS
+from reknit.platforms.submission import Submission
 from reknit.platforms.transcript import say
 
 
@@ -31,7 +33,7 @@ def submit(
     """Start a job on every host of a platform, and follow its output."""
     if dry_run + detach + follow + stop > 1:
         raise ConfigError("Give only one of --dry-run, --detach, --follow and --stop.")
-    on = one_of(*PLATFORMS)(on, "--on")
+    on = choice(*PLATFORMS)(on, "--on")
     settings, problems = read_job_file(file)
     refuse(problems)
     submission = Submission.of(file, settings, on)

@@ -1,10 +1,7 @@
-"""What an agent tells a worker that it starts, and the gauge on which the worker shows its progress."""
+"""What an agent tells a worker that it starts."""
 
-import mmap
 import os
-import struct
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -30,7 +27,7 @@ class Disks(msgspec.Struct, frozen=True):
 
 
 class Assignment(msgspec.Struct, frozen=True):
-    job: str
+    job_id: str
     restarts: int
     rank: int
     world_size: int
@@ -51,29 +48,3 @@ class Assignment(msgspec.Struct, frozen=True):
 def current_assignment() -> Assignment | None:
     desk = current_desk()
     return msgspec.json.decode(Path(desk, "assignment").read_bytes(), type=Assignment) if desk else None
-
-
-class Reading(NamedTuple):
-    step: int = 0
-    steps_taken: int = 0
-    slowest_step: float = 0.0
-
-
-class Gauge:
-    """A worker's progress in shared memory: free to update, and readable after a `kill -9`."""
-
-    _LAYOUT = struct.Struct("qqd")
-
-    def __init__(self, desk: str | Path | None) -> None:
-        if desk is None:
-            self._memory = mmap.mmap(-1, self._LAYOUT.size)
-            return
-        with open(Path(desk, "gauge"), "a+b") as file:
-            file.truncate(self._LAYOUT.size)
-            self._memory = mmap.mmap(file.fileno(), self._LAYOUT.size)
-
-    def set(self, step: int, steps_taken: int, slowest_step: float) -> None:
-        self._memory[:] = self._LAYOUT.pack(step, steps_taken, slowest_step)
-
-    def read(self) -> Reading:
-        return Reading(*self._LAYOUT.unpack(self._memory))

@@ -15,6 +15,8 @@ TRAINING_IS_OVER = "agent/training-is-over"
 LOST_SERVERS = "agent/lost-servers"
 """For the chief: the addresses of the workers whose hosts are gone."""
 
+IDLE_WAIT = 3600.0
+"""For a listener that expects nothing in particular, and asks again."""
 _LARGEST_MESSAGE = 1024 * MIB
 _ANSWER_WITHIN = 120  # Rank 0 may be serving, while its script holds the GIL.
 

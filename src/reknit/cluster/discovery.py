@@ -1,4 +1,4 @@
-"""Finds this process's peers: through the agent, or else through the framework that connects them."""
+"""Finds this process's rank and its peers: through the agent, or else through its framework."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ from reknit.cluster import reach
 from reknit.cluster.assignment import current_assignment
 from reknit.cluster.board import Board, BoardServer, RemoteBoard
 from reknit.cluster.group import Group
-from reknit.cluster.tf_config import parse_tf_config
+from reknit.cluster.tf_config import current_cluster, parse_tf_config
 from reknit.cluster.wire import Invitation
 from reknit.errors import ConfigError, PeerError
 
@@ -63,6 +63,20 @@ def join_group(timeout: float) -> Group:
     return Group.solo()
 
 
+def rank_and_size() -> tuple[int, int]:
+    """Asks no other rank, so that one of them alone may read files."""
+    if distributed := _torch_distributed():
+        return distributed.get_rank(), distributed.get_world_size()
+    if (size := os.environ.get("WORLD_SIZE", "1")) != "1":
+        rank = os.environ.get("RANK", "")
+        if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+            raise ConfigError(f"RANK is {rank!r} and WORLD_SIZE is {size!r}. RANK must be a number below it.")
+        return int(rank), int(size)
+    cluster = current_cluster()
+    is_alone = bool(cluster.servers)  # With servers, the chief reads for all.
+    return (0, 1) if cluster.rank is None or is_alone else (cluster.rank, len(cluster.trainers))
+
+
 def is_evaluator() -> bool:
     if assignment := current_assignment():
         return assignment.role == "evaluator"
@@ -97,9 +111,16 @@ def _open_board(framework: _Framework, timeout: float) -> Board:
     raise PeerError(f"Rank 0 did not join within {units.duration(timeout)}. {problem}")
 
 
-def _torch() -> _Framework | None:
+def _torch_distributed() -> Any:
+    """The module, if the script has connected its ranks."""
     distributed: Any = sys.modules.get("torch.distributed")
-    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+    return (
+        distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+    )
+
+
+def _torch() -> _Framework | None:
+    if not (distributed := _torch_distributed()):
         return None
     store, size = distributed.distributed_c10d._get_default_store(), distributed.get_world_size()
     is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
@@ -116,7 +137,7 @@ def _tensorflow() -> _Framework | None:
     contexts: Any = sys.modules.get("tensorflow.python.eager.context")
     if not (contexts and os.environ.get("TF_CONFIG", "").strip()):
         return None
-    cluster = parse_tf_config(os.environ["TF_CONFIG"])
+    cluster = current_cluster()
     if cluster.rank is None or cluster.servers or len(cluster.trainers) == 1:
         return None
     context = contexts.context()

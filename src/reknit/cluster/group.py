@@ -15,6 +15,8 @@ from reknit.errors import PeerError, ReknitError
 T = TypeVar("T")
 R = TypeVar("R")
 
+LEFT_TO_THE_WATCHDOG = 7 * 86400.0
+"""The timeout of a round that the agent watches, since it can tell a slow rank from a hung one."""
 _FAREWELL = 5.0
 _LOOK_FOR_EXCUSES_EVERY = 5.0
 
@@ -50,7 +52,7 @@ class Group:
         return cls(MemoryBoard(), 0, 1, "solo")
 
     @property
-    def is_leader(self) -> bool:
+    def is_chief(self) -> bool:
         return self.rank == 0
 
     def branch(self, name: str) -> "Group":
@@ -95,7 +97,7 @@ class Group:
             raise PeerError(f"Cannot {activity}, since the ranks are out of step. {self._broken}")
         prefix = f"{self.channel}/{next(self._rounds)}"
         try:
-            if self.is_leader:
+            if self.is_chief:
                 return self._lead(topic, activity, prefix, report, decide, timeout)
             return self._follow(topic, activity, prefix, report, timeout)
         except PeerError as error:

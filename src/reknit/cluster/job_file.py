@@ -12,7 +12,8 @@ import yaml
 
 from reknit import units
 from reknit.cluster.document import Document, Entry, text_of
-from reknit.cluster.job import SCALARS, Section, check_variable
+from reknit.cluster.job import Section, check_variable
+from reknit.cluster.settings import SCALARS
 from reknit.cluster.targets import TARGETS, Channel, Lines
 from reknit.cluster.tf_config import parse_tf_config
 from reknit.errors import ConfigError

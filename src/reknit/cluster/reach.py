@@ -1,4 +1,4 @@
-"""Live checks of a cluster's addresses."""
+"""Ports and addresses: opening this host's, and trying the others'."""
 
 import errno
 import ipaddress
@@ -10,7 +10,7 @@ from functools import partial
 
 import psutil
 
-from reknit.cluster.tf_config import Cluster, Task
+from reknit.cluster.tasks import Cluster, Task
 from reknit.threads import in_background
 
 _CONNECT_WITHIN = 3.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from reknit import units
 from reknit.cluster import reach
-from reknit.cluster.tf_config import Cluster, Task, split_address
+from reknit.cluster.tasks import Cluster, Task, split_address
 from reknit.cluster.wire import Invitation
 from reknit.errors import ConfigError
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from reknit.cluster.job import flag, matching, one_of, whole
+from reknit.cluster.settings import choice, flag, matching, whole
 from reknit.errors import ConfigError
 from reknit.storage import resolve
 
@@ -46,7 +46,7 @@ class Slurm:
 @dataclass(frozen=True)
 class Channel:
     source: S3Url
-    mode: Annotated[str, one_of("File", "FastFile", "Pipe")] = "File"
+    mode: Annotated[str, choice("File", "FastFile", "Pipe")] = "File"
     sharded: Annotated[bool, flag] = False
     content_type: str = ""
     gzip: Annotated[bool, flag] = False

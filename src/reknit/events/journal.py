@@ -73,9 +73,8 @@ class Journal:
             if self._store_events():
                 last_event = now
             # Soon at first and seldom later, so that a run of weeks leaves few files.
-            if is_last or now - last_metrics >= min(
-                max(HEARTBEAT, (now - started) / 10), _SLOWEST_METRICS_FLUSH
-            ):
+            pause = min(max(HEARTBEAT, (now - started) / 10), _SLOWEST_METRICS_FLUSH)
+            if is_last or now - last_metrics >= pause:
                 last_metrics = now
                 if any(not isinstance(event, Resumed) for event in self._metrics.copy()):
                     _flush(self._metrics, lambda events: write_metrics(self._store, events))

@@ -13,6 +13,7 @@ from contextlib import suppress
 import google_crc32c
 import numpy as np
 
+from reknit.crc import masked
 from reknit.events.types import Measured, Resumed, Scored
 from reknit.storage import Store
 
@@ -104,6 +105,4 @@ def _varint(number: int) -> bytes:
 
 
 def _checked(data: bytes) -> bytes:
-    """With TFRecord's masked checksum."""
-    crc = google_crc32c.value(data)
-    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+    return data + struct.pack("<I", masked(google_crc32c.value(data)))

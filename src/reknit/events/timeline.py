@@ -43,10 +43,8 @@ class Timeline:
         return timeline
 
     def _extend(self, stretch: Stretch) -> None:
-        if self.stretches and (self.stretches[-1].kind, self.stretches[-1].end) == (
-            stretch.kind,
-            stretch.start,
-        ):
+        last = self.stretches[-1] if self.stretches else None
+        if last and (last.kind, last.end) == (stretch.kind, stretch.start):
             stretch = stretch._replace(start=self.stretches.pop().start)
         self.stretches.append(stretch)
 

@@ -25,9 +25,8 @@ class JobStarted(Event):
     """Of the hosts, if there are several."""
 
     def __post_init__(self) -> None:
-        self.command = [
-            os.fsencode(part).decode(errors="replace") for part in self.command
-        ]  # Any bytes may be there.
+        # A command may hold any bytes, and JSON may not.
+        self.command = [os.fsencode(part).decode(errors="replace") for part in self.command]
 
 
 class Waiting(Event):

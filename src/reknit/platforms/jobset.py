@@ -112,9 +112,7 @@ def _pod(submission: Submission, maps: list[Object]) -> Object:
         PARTS: {
             "projected": {"sources": [{"configMap": {"name": each["metadata"]["name"]}} for each in maps]}
         },
-        "/dev/shm": {
-            "emptyDir": {"medium": "Memory"}
-        },  # The default of 64 MB is too little for data loaders.
+        "/dev/shm": {"emptyDir": {"medium": "Memory"}},  # The default, 64 MB, is too little for loaders.
         **{path: {"persistentVolumeClaim": {"claimName": claim}} for claim, path in target.volumes.items()},
     }
     mounts = [{"name": f"volume-{n}", "mountPath": path} for n, path in enumerate(volumes)]

@@ -1,40 +1,29 @@
 """`--on kubernetes`: a JobSet, through `kubectl` and the user's own configuration."""
 
 import json
-import os
 import secrets
 import shlex
-import subprocess
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
 import yaml
 
 from reknit import units
+from reknit.arguments import refuse
 from reknit.cluster.targets import Kubernetes
 from reknit.errors import EXIT_DONE, EXIT_FAILED, EXIT_PREEMPTED, ConfigError
 from reknit.platforms import bootstrap, jobset
 from reknit.platforms.jobset import LABEL, Object
 from reknit.platforms.package import Package
-from reknit.platforms.submission import (
-    HIDDEN,
-    PlatformError,
-    Submission,
-    already_running,
-    never_submitted,
-    refuse,
-)
+from reknit.platforms.pods import Logs, conditions_of, is_alive
+from reknit.platforms.submission import HIDDEN, PlatformError, Submission, already_running, never_submitted
 from reknit.platforms.tools import call
 from reknit.platforms.transcript import WIND_DOWN, Transcript, poll, say
 from reknit.storage import is_bucket
-from reknit.threads import in_background
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
-_INDEX = "batch.kubernetes.io/job-completion-index"
 _STOPPED = "reknit/stopped"
 _ASK_EVERY = 3.0
-_LAST_LINES_WITHIN = 10.0
 _REMEDIES = {
     "doesn't have a resource type": "The cluster has no JobSet controller. Install it first.",
     "localhost:8080": "kubectl has no cluster to talk to. Set KUBECONFIG, or `context` under `kubernetes:`.",
@@ -54,10 +43,7 @@ class OnKubernetes:
         return [*Package(self._submission).warnings(), *self._warnings()]
 
     def describe(self) -> str:
-        package, job = (
-            Package(self._submission),
-            os.fsdecode(self._submission.masked().job_file(is_moved=True)),
-        )
+        package, job = Package(self._submission), self._submission.shown_job_file()
         objects = jobset.objects(self._submission, package.runnable(), HIDDEN)
         for parts in (each["binaryData"] for each in objects if "binaryData" in each):
             parts |= {key: f"<{units.size(len(data) * 3 / 4)} of the package>" for key, data in parts.items()}
@@ -98,14 +84,14 @@ class OnKubernetes:
     def follow(self) -> int:
         if not self._jobset():
             raise never_submitted(self._name, "Kubernetes")
-        logs = _Logs(self._command, transcript := Transcript())
+        logs = Logs(self._command, transcript := Transcript())
 
         def look() -> int | None:
             found, pods = self._jobset(), self._pods()
             for pod in pods:
                 logs.follow(pod)
             status = _status(found) if found else EXIT_FAILED
-            if status is None or any(map(_is_alive, pods)):
+            if status is None or any(map(is_alive, pods)):
                 return None
             logs.await_last_lines()
             transcript.note("state", f"Kubernetes: {_ending(found) if found else 'The JobSet was deleted.'}")
@@ -147,7 +133,7 @@ class OnKubernetes:
         return list(json.loads(self._kubectl("get", "pods", self._own, "--output=json"))["items"])
 
     def _living_pods(self) -> list[Object]:
-        return list(filter(_is_alive, self._pods()))
+        return list(filter(is_alive, self._pods()))
 
     def _kubectl(self, *arguments: str, given: Any = None) -> str:
         try:
@@ -160,56 +146,8 @@ class OnKubernetes:
             raise
 
 
-class _Logs:
-    """One `kubectl logs` for each pod, which goes on from its last line if it is cut off."""
-
-    def __init__(self, command: list[str], transcript: Transcript) -> None:
-        self._command, self._transcript = command, transcript
-        self._streams: dict[str, tuple[subprocess.Popen[bytes], Future[None]]] = {}
-        self._shown_until: dict[str, bytes] = {}
-        self._complete: set[str] = set()
-
-    def follow(self, pod: Object) -> None:
-        name, host = pod["metadata"]["name"], f"pod {pod['metadata'].get('annotations', {}).get(_INDEX, '?')}"
-        if pod["status"].get("phase") == "Pending":
-            self._transcript.note(name, f"{name} is pending. {_why_pending(pod)}".strip())
-        elif name not in self._complete and (name not in self._streams or self._streams[name][1].done()):
-            if not _is_alive(pod):
-                self._complete.add(name)
-            since = [f"--since-time={self._shown_until[name].decode()}"] if name in self._shown_until else []
-            command = [
-                *self._command,
-                "logs",
-                name,
-                f"--container={jobset.CONTAINER}",
-                "--follow",
-                "--timestamps",
-                *since,
-            ]
-            stream = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-            )
-            self._streams[name] = stream, in_background(lambda: self._relay(name, host, stream))
-
-    def await_last_lines(self) -> None:
-        wait([relay for _, relay in self._streams.values()], _LAST_LINES_WITHIN)
-
-    def close(self) -> None:
-        for stream, _ in self._streams.values():
-            stream.kill()
-
-    def _relay(self, name: str, host: str, stream: subprocess.Popen[bytes]) -> None:
-        shown_until = self._shown_until.get(name, b"")  # --since-time counts only whole seconds.
-        with stream:
-            for line in stream.stdout or ():
-                when, _, text = line.partition(b" ")
-                if when > shown_until:
-                    self._shown_until[name] = when
-                    self._transcript.show(host, text)
-
-
 def _status(found: Object) -> int | None:
-    conditions = {each["type"] for each in _conditions(found, "True")}
+    conditions = {each["type"] for each in conditions_of(found, "True")}
     if conditions & {"Completed", "Failed"}:
         return EXIT_DONE if "Completed" in conditions else EXIT_FAILED
     # A queue such as Kueue suspends a JobSet too, until it is admitted.
@@ -218,20 +156,5 @@ def _status(found: Object) -> int | None:
 
 
 def _ending(found: Object) -> str:
-    said = [f"{each['type']}. {each.get('message', '')}".strip() for each in _conditions(found, "True")]
+    said = [f"{each['type']}. {each.get('message', '')}".strip() for each in conditions_of(found, "True")]
     return " ".join(said) or "Suspended."
-
-
-def _conditions(found: Object, status: str) -> list[Object]:
-    return [each for each in found.get("status", {}).get("conditions", ()) if each["status"] == status]
-
-
-def _is_alive(pod: Object) -> bool:
-    return pod["status"].get("phase") not in ("Succeeded", "Failed")
-
-
-def _why_pending(pod: Object) -> str:
-    waiting = [each["state"].get("waiting", {}) for each in pod["status"].get("containerStatuses", ())]
-    return next(
-        (str(each["message"]) for each in (*waiting, *_conditions(pod, "False")) if each.get("message")), ""
-    )

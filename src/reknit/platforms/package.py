@@ -10,10 +10,11 @@ from importlib import metadata
 from pathlib import Path
 
 from reknit import units
+from reknit.arguments import refuse
 from reknit.errors import ConfigError
 from reknit.platforms import bootstrap
 from reknit.platforms.requirements import without_reknit
-from reknit.platforms.submission import Submission, refuse
+from reknit.platforms.submission import Submission
 from reknit.storage import is_bucket
 
 LARGEST = 256_000_000

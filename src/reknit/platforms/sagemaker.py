@@ -9,12 +9,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from reknit import units
+from reknit.arguments import refuse
+from reknit.cluster.sagemaker import BASE
 from reknit.cluster.targets import Channel, SageMaker
 from reknit.errors import EXIT_DONE, EXIT_FAILED, EXIT_PREEMPTED, ConfigError
 from reknit.platforms import bootstrap
-from reknit.platforms.inside.sagemaker import BASE, PACKAGE_CHANNEL
-from reknit.platforms.staged import Progress, Staged, split_url
-from reknit.platforms.submission import PlatformError, Submission, missing_extra, refuse
+from reknit.platforms.inside.sagemaker import PACKAGE_CHANNEL
+from reknit.platforms.staged import Progress, Staged
+from reknit.platforms.submission import PlatformError, Submission, missing_extra
+from reknit.storage import split_url
 
 _DAY = 86_400
 _LONGEST_RUN, _LONGEST_WAIT = 28 * _DAY, 30 * _DAY
@@ -41,10 +44,8 @@ class OnSageMaker(Staged):
 
     def request(self) -> dict[str, Any]:
         target, job = self._target, self.submission.job
-        package, seconds = (
-            f"{BASE}/input/data/{PACKAGE_CHANNEL}/{bootstrap.PACKAGE}",
-            math.ceil(job.time_limit or _DAY),
-        )
+        package = f"{BASE}/input/data/{PACKAGE_CHANNEL}/{bootstrap.PACKAGE}"
+        seconds = math.ceil(job.time_limit or _DAY)
         channels = {PACKAGE_CHANNEL: Channel(f"{self.folder}/"), **target.channels}
         request: dict[str, Any] = {
             "TrainingJobName": f"{self.submission.name}-{self.stamp}",
@@ -72,9 +73,7 @@ class OnSageMaker(Staged):
         if job.spot:
             request["EnableManagedSpotTraining"] = True
             request["StoppingCondition"]["MaxWaitTimeInSeconds"] = min(2 * seconds, _LONGEST_WAIT)
-            request["CheckpointConfig"] = {
-                "S3Uri": f"{self.home}/unused"
-            }  # Spot expects one. It stays empty.
+            request["CheckpointConfig"] = {"S3Uri": f"{self.home}/unused"}  # Spot expects one.
         if target.subnets:
             request["VpcConfig"] = {"Subnets": target.subnets, "SecurityGroupIds": target.security_groups}
         return request
@@ -89,12 +88,12 @@ class OnSageMaker(Staged):
         )
 
     def put(self, url: str, data: bytes) -> None:
-        bucket, key = split_url(url)
+        _, bucket, key = split_url(url)
         with self._calling("s3", f"upload {url}") as s3:
             s3.upload_fileobj(io.BytesIO(data), bucket, key)
 
     def delete(self, url: str) -> None:
-        bucket, key = split_url(url)
+        _, bucket, key = split_url(url)
         with self._calling("s3", f"delete {url}") as s3:
             s3.delete_objects(Bucket=bucket, Delete={"Objects": [{"Key": key}]})
 
@@ -184,12 +183,8 @@ class OnSageMaker(Staged):
         yield "sagemaker.role", len(target.role), "character", 2048
         yield "sagemaker.image", len(target.image), "character", 255
         yield "sagemaker.python", len(target.python), "character", 256
-        yield (
-            "sagemaker.staging",
-            len(target.staging),
-            "character",
-            1024 - len(f"{self.folder}/{bootstrap.PACKAGE}") + len(target.staging),
-        )
+        added = len(f"{self.folder}/{bootstrap.PACKAGE}") - len(target.staging)
+        yield "sagemaker.staging", len(target.staging), "character", 1024 - added
         yield "sagemaker.subnets", len(target.subnets), "item", 16
         yield "sagemaker.security_groups", len(target.security_groups), "item", 5
         yield "sagemaker.channels", len(target.channels), "item", 19  # Of 20, the package takes one.

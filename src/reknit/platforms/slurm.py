@@ -24,8 +24,10 @@ _SCRIPT = """\
 record={folder}/$SLURM_JOB_ID
 exec >> "$record.out" 2>&1  # --output would read the path as a pattern.
 rm -f "$record.status"
+touch "$record.setup"
 {setup}
 set +euC; trap - ERR  # What `setup` chose must not end this script before the requeue.
+rm -f "$record.setup"
 export REKNIT_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
 cd {code} || exit 2
 cat > "$record.yaml" <<'END OF JOB'
@@ -173,6 +175,9 @@ class OnSlurm:
                 return status  # Any higher one stands for a signal.
         if (self._folder / f"{number}.stop").exists():
             return EXIT_PREEMPTED
+        if (self._folder / f"{number}.setup").exists():
+            say(f"Job {number} ended within the lines of `setup`, before reknit started. See its output.")
+            return EXIT_FAILED
         say(f"Slurm ended job {number} by force. `sacct --jobs={number}` says why.")
         return EXIT_FAILED
 

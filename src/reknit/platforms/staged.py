@@ -1,7 +1,6 @@
 """What SageMaker and Vertex AI share: a package in a bucket, and a job that is watched by asking."""
 
 import json
-import os
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -66,10 +65,7 @@ class Staged(ABC):
         return list(Package(self.submission).warnings())
 
     def describe(self) -> str:
-        code, job = (
-            Package(self.submission).describe(),
-            os.fsdecode(self.submission.masked().job_file(is_moved=True)),
-        )
+        code, job = Package(self.submission).describe(), self.submission.shown_job_file()
         lines = [
             f"Uploads {self.folder}/{bootstrap.SECRET}: {HIDDEN}",
             f"Uploads {self.folder}/{bootstrap.PACKAGE}: reknit, {code}, and this job:",
@@ -126,8 +122,3 @@ class Staged(ABC):
         self.cancel(job)
         poll(lambda: self.progress(job).status, every=_ASK_EVERY, within=_STOP_WITHIN, what=f"{job} to end")
         return True
-
-
-def split_url(url: str) -> tuple[str, str]:
-    bucket, _, key = url.partition("://")[2].partition("/")
-    return bucket, key

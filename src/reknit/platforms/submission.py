@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from reknit import units
-from reknit.cluster.job import LONGEST_NAME, Job
+from reknit.cluster.job import Job
 from reknit.cluster.job_file import write_job
+from reknit.cluster.settings import LONGEST_NAME
 from reknit.cluster.targets import TARGETS
 from reknit.errors import ConfigError, ReknitError
 from reknit.storage import is_bucket
@@ -100,6 +100,10 @@ class Submission:
     def in_containers(self, *mounts: str) -> "Submission":
         return replace(self.on_allotted_hosts(), mounts=mounts)
 
+    def shown_job_file(self) -> str:
+        """As hosts with a copy of the code get it, with secrets hidden."""
+        return os.fsdecode(self.masked().job_file(is_moved=True))
+
     def masked(self) -> "Submission":
         """For printing."""
         env = {name: HIDDEN if _SECRET_NAME.search(name) else text for name, text in self.job.env.items()}
@@ -131,11 +135,6 @@ class Submission:
         if self.mounts is None and path.is_relative_to(Path.home()):
             return f"~/{path.relative_to(Path.home())}"
         return location
-
-
-def refuse(problems: list[str], heading: str = "Cannot submit") -> None:
-    if problems:
-        raise ConfigError(problems[0] if len(problems) == 1 else f"{heading}:{units.bullets(problems, 100)}")
 
 
 def already_running(name: str, where: str) -> ConfigError:

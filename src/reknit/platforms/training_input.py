@@ -7,7 +7,7 @@ import yaml
 
 from reknit import units
 from reknit.cluster.document import Document, Entry, text_of
-from reknit.cluster.job import flag, whole
+from reknit.cluster.settings import flag, whole
 from reknit.errors import ConfigError
 
 _ROLES = ("worker", "parameterServer", "evaluator")

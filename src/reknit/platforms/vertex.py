@@ -8,12 +8,13 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
+from reknit.arguments import refuse
 from reknit.cluster.targets import Vertex
 from reknit.errors import EXIT_DONE, EXIT_FAILED, EXIT_PREEMPTED, ConfigError
 from reknit.platforms import bootstrap
-from reknit.platforms.staged import Progress, Staged, split_url
-from reknit.platforms.submission import PlatformError, Submission, missing_extra, refuse
-from reknit.storage import resolve
+from reknit.platforms.staged import Progress, Staged
+from reknit.platforms.submission import PlatformError, Submission, missing_extra
+from reknit.storage import resolve, split_url
 
 _BUCKETS = "/gcs/"
 """Where Vertex AI mounts them in every container."""
@@ -159,7 +160,7 @@ class OnVertex(Staged):
     def _blob(self, url: str) -> Any:
         from google.cloud.storage import Client
 
-        bucket, key = split_url(url)
+        _, bucket, key = split_url(url)
         return (
             Client(self._target.project, self._credentials, client_options=_endpoint("STORAGE"))
             .bucket(bucket)
@@ -169,9 +170,8 @@ class OnVertex(Staged):
     def _objections(self) -> Iterator[str]:
         if bool(self._target.accelerator) != bool(self.submission.job.gpus_per_host):
             yield "gpus_per_host and vertex.accelerator, such as NVIDIA_L4, go together. Give both."
-        if (
-            size := len(os.fsencode(f"{split_url(self.folder)[1]}/{bootstrap.PACKAGE}"))
-        ) > _LONGEST_OBJECT_NAME:
+        size = len(os.fsencode(f"{split_url(self.folder)[2]}/{bootstrap.PACKAGE}"))
+        if size > _LONGEST_OBJECT_NAME:
             yield f"vertex.staging makes names of {size:,} bytes. The limit is {_LONGEST_OBJECT_NAME:,}."
 
 

@@ -1,6 +1,5 @@
 """Input that resumes at the exact record. It knows buffers and stores, and imports no framework."""
 
-from reknit.records.errors import DataError
 from reknit.records.records import Records
 
-__all__ = ["DataError", "Records"]
+__all__ = ["Records"]

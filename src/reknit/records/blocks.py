@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import xxhash
 
+from reknit.errors import DataError
 from reknit.records import order
-from reknit.records.errors import DataError
 from reknit.records.framing import Offsets
 from reknit.records.index import Index
 from reknit.records.inflating import BadStream, Inflater

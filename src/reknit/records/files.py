@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from reknit.errors import ConfigError, StorageError
 from reknit.records.prefetch import prefetched
-from reknit.storage import LocalStore, RetryingStore, Store, is_bucket
+from reknit.storage import LocalStore, RetryingStore, Store, is_bucket, split_url
 from reknit.units import MIB
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -128,8 +128,7 @@ def _walk(place: _Place, parts: list[str], above: tuple[str, ...]) -> Iterator[_
 def _in_bucket(url: str, timeout: float) -> Iterator[File]:
     from reknit.storage.bucket import BucketStore
 
-    scheme, _, path = url.partition("://")
-    name, _, pattern = path.partition("/")
+    scheme, name, pattern = split_url(url)
     bucket = BucketStore(f"{scheme}://{name}")
     store = RetryingStore(bucket, timeout)
 

@@ -2,10 +2,10 @@
 
 import codecs
 import re
+from typing import NamedTuple
 
 from reknit import units
-from reknit.errors import ConfigError
-from reknit.records.errors import DataError
+from reknit.errors import ConfigError, DataError
 from reknit.records.framing import FRAMINGS, LONGEST_HEADER, Framing, Lines, RecordIO, TFRecord
 
 CHOICES = 'format="tfrecord", "recordio", "mxnet", "text" or "rows"'
@@ -38,10 +38,6 @@ def checked_format(name: str) -> str:
             "Compression needs no naming."
         )
     return name.lower()
-
-
-def format_in(location: str) -> str:
-    return formats_in([location])[0]
 
 
 def formats_in(locations: list[str]) -> list[str]:
@@ -106,3 +102,15 @@ def _check_text(where: str, head: bytes) -> None:
 
 def _is_text(head: bytes) -> bool:
     return len(head) >= 4 and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
+
+
+class Dialect(NamedTuple):
+    """How the user wants bytes to be read."""
+
+    format: str | None
+    max_record_size: int
+    skips_damage: bool
+
+    def framing(self, location: str) -> Framing:
+        framing: Framing = FRAMINGS[self.format or formats_in([location])[0]](self.max_record_size)
+        return framing

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reknit import units
+from reknit.crc import masked
 
 Offsets = NDArray[np.int64]
 
@@ -95,7 +96,7 @@ class TFRecord(Framing):
         if len(header) < cls._HEADER.size:
             return None
         length, crc = cls._HEADER.unpack_from(header)
-        return length if crc == _masked(google_crc32c.value(header[:8])) else None
+        return length if crc == masked(google_crc32c.value(header[:8])) else None
 
     def parse(self, data: bytes, *, is_last: bool) -> Parsed:
         # This loop sets the speed for small records, so all that can be done in bulk comes after it.
@@ -107,7 +108,7 @@ class TFRecord(Framing):
         if crcs and len(crcs[-1]) < 4:
             del records[-1], crcs[-1]
         ends = np.cumsum(np.fromiter(map(len, records), np.int64, len(records)) + self._FRAME)
-        actual = _masked(np.fromiter(map(google_crc32c.value, records), np.uint32, len(records)))
+        actual = masked(np.fromiter(map(google_crc32c.value, records), np.uint32, len(records)))
         if len(wrong := np.flatnonzero(actual != np.frombuffer(b"".join(crcs), "<u4"))):
             good = wrong[0]
             fault = Fault("a record does not match its CRC", len(records[good]) + self._FRAME)
@@ -141,11 +142,6 @@ class _Lengths(dict[bytes, int]):
         if len(self) < 1 << 14:
             self[header] = length
         return length
-
-
-def _masked(crc: Any) -> Any:
-    """Of one CRC, or of an array of them."""
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 class RecordIO(Framing):

@@ -1,55 +1,30 @@
 """The block index: where the sound records of each file lie. It is built in one pass, and cached."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import xxhash
 
 from reknit import units
-from reknit.errors import StorageError
 from reknit.records import formats, order
+from reknit.records.cache import Cache, Entry
 from reknit.records.feed import Contents
 from reknit.records.files import File
+from reknit.records.formats import Dialect
 from reknit.records.framing import FRAMINGS, Framing
 from reknit.records.scanning import Scanner, Stretch
-from reknit.storage import Location, Missing, open_store
 from reknit.threads import map_all
 
 _BLOCK = np.dtype([("offset", "<i8"), ("size", "<i8"), ("records", "<i8"), ("hash", "<u8")])
 _LAYOUT = 2
-_CACHE_TIMEOUT = 30.0
 _WORTH_A_NOTICE = 1e9
 
 log = logging.getLogger("reknit")
 
 
-class Dialect(NamedTuple):
-    """How the user wants bytes to be read."""
-
-    format: str | None
-    max_record_size: int
-    skips_damage: bool
-
-    def framing(self, location: str) -> Framing:
-        framing: Framing = FRAMINGS[self.format or formats.format_in(location)](self.max_record_size)
-        return framing
-
-
-class Entry(msgspec.Struct, array_like=True):
-    """The index of one file."""
-
-    is_compressed: bool
-    skipped: int
-    blocks: bytes
-
-
 class Index:
-    def __init__(self, files: list[File], dialect: Dialect, cache: "Cache", lead: float) -> None:
+    def __init__(self, files: list[File], dialect: Dialect, cache: Cache, lead: float) -> None:
         """Ranks that share a cache split the work by starting at different files: `lead` is from 0 to 1."""
         self.files = files
         self._dialect = dialect
@@ -146,45 +121,3 @@ def _blocks(stretches: Iterable[Stretch]) -> Iterator[tuple[int, int, int, int]]
             size, count, done, at = size + end - at, count + until - done, until, end
     if count:
         yield offset, size, count, digest.intdigest()
-
-
-class Cache:
-    """It only saves time, so one that fails is given up with a warning."""
-
-    def __init__(self, location: Location | None) -> None:
-        default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "reknit")
-        self._store = open_store(location or default, timeout=_CACHE_TIMEOUT)
-        self._failed: set[str] = set()
-
-    def get(self, name: str) -> Entry | None:
-        data = b""
-        with self._trying("read") as may:
-            while (
-                may and len(data) % units.MIB == 0 and (more := self._store.read(name, len(data), units.MIB))
-            ):
-                data += more
-        if data[:8] != xxhash.xxh3_64_digest(data[8:]):
-            return None
-        return msgspec.msgpack.decode(data[8:], type=Entry)
-
-    def put(self, name: str, entry: Entry) -> None:
-        data = msgspec.msgpack.encode(entry)
-        with self._trying("write") as may:
-            if may:
-                self._store.put(name, xxhash.xxh3_64_digest(data) + data)
-
-    def delete(self, name: str) -> None:
-        with self._trying("write") as may:
-            if may:
-                self._store.delete(name)
-
-    @contextmanager
-    def _trying(self, action: str) -> Iterator[bool]:
-        try:
-            yield action not in self._failed
-        except Missing:
-            pass
-        except StorageError as error:
-            if not self._failed:
-                log.warning("%s Without a usable `index_dir`, every start reads all the data.", error)
-            self._failed.add(action)

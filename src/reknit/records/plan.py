@@ -1,15 +1,13 @@
 """`Plan`: how epochs are cut into batches, and which part of a batch is this rank's."""
 
 import itertools
-import operator
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 from reknit import units
-from reknit.cluster.tf_config import parse_tf_config
+from reknit.arguments import one_of, whole_number
+from reknit.cluster.discovery import rank_and_size
 from reknit.errors import ConfigError
 
 LastBatch = Literal["carry", "short", "drop"]
@@ -65,7 +63,7 @@ class Plan:
         last_batch: LastBatch,
         solo: bool,
     ) -> "Plan":
-        rank, ranks = (0, 1) if solo else _rank_and_size()
+        rank, ranks = (0, 1) if solo else rank_and_size()
         if whole_number(global_batch_size, "global_batch_size") < ranks:
             raise ConfigError(
                 f"global_batch_size is {global_batch_size}, too few for {ranks} ranks. "
@@ -132,30 +130,3 @@ def cut(pieces: Iterable[Piece], start: Position, size: int, last_batch: LastBat
                 batch, start = [], Position(epoch)
     if batch:
         yield Step(batch, start, Position(epoch))
-
-
-def whole_number(value: Any, what: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ConfigError(f"{what} must be a whole number from {least} up, not {value!r}.")
-    return operator.index(value)
-
-
-def one_of(value: Any, choices: tuple[str, ...], what: str) -> Any:
-    if value not in choices:
-        raise ConfigError(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-    return value
-
-
-def _rank_and_size() -> tuple[int, int]:
-    """Asks no other rank, so that one of them alone may read files."""
-    distributed: Any = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    if (size := os.environ.get("WORLD_SIZE", "1")) != "1":
-        rank = os.environ.get("RANK", "")
-        if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-            raise ConfigError(f"RANK is {rank!r} and WORLD_SIZE is {size!r}. RANK must be a number below it.")
-        return int(rank), int(size)
-    cluster = parse_tf_config(os.environ.get("TF_CONFIG", ""))
-    is_alone = bool(cluster.servers)  # With servers, the chief reads for all.
-    return (0, 1) if cluster.rank is None or is_alone else (cluster.rank, len(cluster.trainers))

@@ -5,14 +5,18 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from reknit import units
+from reknit.arguments import one_of, parse_duration, whole_number
 from reknit.records import formats
-from reknit.records.feed import Contents, Feed, Resumable, Seekable, refuse_loader_workers
+from reknit.records.cache import Cache
+from reknit.records.feed import Contents, Feed, Seekable, refuse_loader_workers
 from reknit.records.files import find_files
-from reknit.records.index import Cache, Dialect, Index
+from reknit.records.formats import Dialect
+from reknit.records.index import Index
 from reknit.records.passes import Passes
 from reknit.records.pipes.kinds import Pipe
 from reknit.records.pipes.relay import Relay
-from reknit.records.plan import LastBatch, Plan, one_of, whole_number
+from reknit.records.plan import LastBatch, Plan
+from reknit.records.resumable import Resumable
 from reknit.records.sources import Sources, locate
 from reknit.records.windows import InOrder, Shuffled
 from reknit.storage import DEFAULT_TIMEOUT, Location
@@ -45,7 +49,7 @@ class Records(Resumable):
     ) -> None:
         if not solo:
             refuse_loader_workers()
-        seconds = units.parse_duration(timeout, "timeout")
+        seconds = parse_duration(timeout, "timeout")
         plan = Plan.checked(
             global_batch_size=global_batch_size,
             shuffle=shuffle,

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from reknit.errors import DataError
 from reknit.records import formats
-from reknit.records.errors import DataError
 from reknit.records.framing import LONGEST_HEADER, Fault, Framing, Offsets
 from reknit.records.inflating import BadStream, Inflater
 from reknit.units import KIB, MIB

@@ -5,17 +5,13 @@ import re
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import TypeVar
-
-import msgspec
 
 from reknit import units
+from reknit.cluster import sagemaker
 from reknit.errors import ConfigError
-from reknit.records.pipes.kinds import Channel, Pipe, named_pipe, standard_input
+from reknit.records.pipes.kinds import Pipe, SageMakerPipe, named_pipe, standard_input
 from reknit.storage import Location, resolve
 
-T = TypeVar("T")
 Sources = Location | Iterable[Location]
 
 _CONTENT_TYPES = {
@@ -25,24 +21,6 @@ _CONTENT_TYPES = {
     r"csv|tab-separated|jsonl|ndjson": "rows",
     r"^text/": "text",
 }
-
-
-class _ChannelConfig(msgspec.Struct, rename="pascal"):
-    training_input_mode: str = "File"
-    s3_distribution_type: str = "FullyReplicated"
-    record_wrapper_type: str | None = None
-    content_type: str | None = None
-
-    @property
-    def format(self) -> str | None:
-        if self.training_input_mode == "Pipe" and self.record_wrapper_type == "RecordIO":
-            return "recordio"
-        content_type = (self.content_type or "").lower()
-        return next((name for kind, name in _CONTENT_TYPES.items() if re.search(kind, content_type)), None)
-
-
-class _Resources(msgspec.Struct):
-    hosts: list[str]
 
 
 def locate(source: Sources, *, is_alone: bool) -> tuple[list[str] | Pipe, str | None]:
@@ -76,31 +54,30 @@ def _locate_one(text: str, is_alone: bool) -> tuple[str | Pipe, str | None]:
 
 
 def _channel(name: str, is_alone: bool) -> tuple[str | Pipe, str | None]:
-    base = Path(os.path.abspath(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml")))
-
-    def config(file: str, kind: type[T]) -> T:
-        path = base / "input" / "config" / file
-        try:
-            return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind)
-        except (OSError, ValueError) as error:
-            raise ConfigError(
-                f"Cannot look the channel {name!r} up in {path}: {getattr(error, 'strerror', error)}. "
-                "Outside SageMaker, give a path, or set SAGEMAKER_BASE_DIR."
-            ) from None
-
-    channels = config("inputdataconfig.json", dict[str, _ChannelConfig])
+    base, channels = sagemaker.base(), sagemaker.channels()
+    if not sagemaker.has_config():
+        raise ConfigError(
+            f"Cannot look the channel {name!r} up, since there is no {base}/input/config. "
+            "Outside SageMaker, give a path, or set SAGEMAKER_BASE_DIR."
+        )
     if name not in channels:
         raise ConfigError(
             f"The job has no channel {name!r}.{units.did_you_mean(name, channels)} "
             f"It has: {', '.join(channels) or 'none'}."
         )
     channel = channels[name]
-    is_sharded = channel.s3_distribution_type == "ShardedByS3Key"
-    if channel.training_input_mode == "Pipe":
-        return Channel(base, name, is_replicated=not is_sharded), channel.format
-    if is_sharded and not is_alone and len(config("resourceconfig.json", _Resources).hosts) > 1:
+    if channel.is_pipe:
+        return SageMakerPipe(base, name, is_replicated=not channel.is_sharded), _format_of(channel)
+    if channel.is_sharded and not is_alone and len(sagemaker.resources().hosts) > 1:
         raise ConfigError(
             f"The channel {name!r} is ShardedByS3Key, so each host has other files and there is no common "
             "order. Make it FullyReplicated: reknit divides it, and in FastFile mode nothing is downloaded."
         )
-    return str(base / "input" / "data" / name), channel.format
+    return str(base / "input" / "data" / name), _format_of(channel)
+
+
+def _format_of(channel: sagemaker.InputChannel) -> str | None:
+    if channel.is_pipe and channel.record_wrapper_type == "RecordIO":
+        return "recordio"
+    content_type = (channel.content_type or "").lower()
+    return next((name for kind, name in _CONTENT_TYPES.items() if re.search(kind, content_type)), None)

@@ -15,9 +15,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from reknit.records.feed import Resumable
 from reknit.records.passes import Passes
 from reknit.records.plan import Step
+from reknit.records.resumable import Resumable
 from reknit.threads import in_background
 
 _BATCH = tf.TensorSpec([None], tf.string)

@@ -155,7 +155,7 @@ class Inventory:
 def _is_data(value: Any) -> bool:
     """Plain values, arrays and tensors alone."""
     try:
-        Plain(value, id).dump()
+        Plain(value, lambda restored: None).dump()
     except StateError:
         return False
     return True

@@ -12,13 +12,14 @@ from reknit.state.frameworks import adapter
 from reknit.state.generators import Generator, counter_generator
 from reknit.state.holder import Replace
 from reknit.state.inventory import Inventory, naming
+from reknit.state.keras_kinds import is_a, is_keras3, is_optimizer
 from reknit.state.keras_optimizers import OptimizerHolder, backing
 
 
 def add(inventory: Inventory, name: str, value: Any, replace: Replace | None) -> bool:
-    if _is_a(value, "Layer") or _is_a(value, "Metric"):
+    if is_a(value, "Layer", "Metric"):
         if "tensorflow" not in sys.modules or (
-            _is_keras3(value) and _keras3().backend.backend() != "tensorflow"
+            is_keras3(value) and _keras3().backend.backend() != "tensorflow"
         ):
             raise StateError("reknit saves Keras models on the TensorFlow backend only.")
         if not value.variables and not getattr(value, "built", True):
@@ -30,11 +31,11 @@ def add(inventory: Inventory, name: str, value: Any, replace: Replace | None) ->
             inventory.after_walk.append(
                 functools.partial(_add_optimizer, inventory, f"{name}/{key}", optimizer)
             )
-    elif _is_optimizer(value):
+    elif is_optimizer(value):
         _add_optimizer(inventory, name, value)
-    elif _is_keras3(value) and isinstance(value, _keras3().random.SeedGenerator):
+    elif is_keras3(value) and isinstance(value, _keras3().random.SeedGenerator):
         inventory.put(name, _seeds(value))
-    elif _is_keras3(value) and isinstance(value, _keras3().Variable):
+    elif is_keras3(value) and isinstance(value, _keras3().Variable):
         adapter("tensorflow").add_variable(inventory, name, backing(value), trainable=value.trainable)
         inventory.variables[name] = value
     else:
@@ -46,7 +47,7 @@ def optimizers_of(model: Any) -> dict[str, Any]:
     """The compiled one, and any that it holds itself, as a GAN does. The pattern "optimizer" covers all."""
     found = {"optimizer": getattr(model, "optimizer", None)}
     found |= {f"optimizer.{key}": each for key, each in vars(model).items() if each is not found["optimizer"]}
-    return {key: each for key, each in found.items() if _is_optimizer(each)}
+    return {key: each for key, each in found.items() if is_optimizer(each)}
 
 
 def global_generators() -> dict[str, Generator]:
@@ -69,7 +70,7 @@ def _add_layer(inventory: Inventory, name: str, layer: Any, seen: set[int]) -> N
     inherited = {id(variable) for child in children for variable in child.variables}
     seeds = list(getattr(layer, "_seed_generators", ()))
     # Metrics come and go with `compile` and the first `fit`. They are not part of the model.
-    metrics = [] if _is_a(layer, "Metric") else layer.metrics
+    metrics = [] if is_a(layer, "Metric") else layer.metrics
     left_out = inherited | {id(v) for m in metrics for v in m.variables} | {id(seed.state) for seed in seeds}
     wholes = (adapter("tensorflow").whole_of(each) for each in layer.variables if id(each) not in left_out)
     own = list({id(variable): variable for variable in wholes}.values())
@@ -78,7 +79,7 @@ def _add_layer(inventory: Inventory, name: str, layer: Any, seen: set[int]) -> N
         key: value
         for key, value in vars(layer).items()
         if isinstance(value, tf.Variable | tf.random.Generator)
-        and _is_keras3(layer)
+        and is_keras3(layer)
         and not key.startswith("_")
     }
     names = _numbered([*map(_stem, (*own, *children)), *("seed" for _ in seeds), *untracked])
@@ -110,12 +111,12 @@ def _add_tf_keras_generator(inventory: Inventory, name: str, layer: Any, generat
 
 
 def _sublayers(layer: Any) -> list[Any]:
-    if _is_a(layer, "Metric"):
+    if is_a(layer, "Metric"):
         return []
     direct = list(layer._flatten_layers(include_self=False, recursive=False))
     # Keras 3 reverses its children here, which would renumber them whenever one is appended.
-    ordered = getattr(layer, "_layers", direct) if _is_keras3(layer) else direct
-    return [child for child in ordered if not _is_a(child, "Metric")]
+    ordered = getattr(layer, "_layers", direct) if is_keras3(layer) else direct
+    return [child for child in ordered if not is_a(child, "Metric")]
 
 
 def _stem(part: Any) -> str:
@@ -148,18 +149,3 @@ def _seeds(seed_generator: Any) -> Generator:
 
 def _keras3() -> Any:
     return sys.modules["keras"]
-
-
-def _is_keras3(value: Any) -> bool:
-    return any(kind.__module__.startswith("keras.") for kind in type(value).__mro__)
-
-
-def _is_a(value: Any, class_name: str) -> bool:
-    return any(
-        kind.__name__ == class_name and kind.__module__.startswith(("keras.", "tf_keras."))
-        for kind in type(value).__mro__
-    )
-
-
-def _is_optimizer(value: Any) -> bool:
-    return any(_is_a(value, kind) for kind in ("BaseOptimizer", "_BaseOptimizer", "OptimizerV2"))

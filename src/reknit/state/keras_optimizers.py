@@ -7,6 +7,7 @@ from typing import Any
 from reknit.errors import StateError
 from reknit.state.holder import Holder, Load, Wanted
 from reknit.state.inventory import Inventory
+from reknit.state.keras_kinds import is_keras3, unwrapped
 from reknit.state.tensor import Tensor
 from reknit.state.values import Json
 
@@ -31,7 +32,7 @@ class OptimizerHolder(Holder):
 
     def __init__(self, optimizer: Any, inventory: Inventory) -> None:
         self._optimizer = optimizer
-        self._inner = getattr(optimizer, "inner_optimizer", optimizer)  # Under a loss scaler.
+        self._inner = unwrapped(optimizer)
         self._inventory = inventory
 
     def dump(self) -> tuple[Json, dict[str, Tensor]]:
@@ -71,15 +72,14 @@ class OptimizerHolder(Holder):
         }
         # tf_keras leaves these out of `variables`.
         scale = getattr(self._optimizer, "_loss_scale", None)
+        rate = self._inner.lr if self._is_legacy() else getattr(self._inner, "_learning_rate", None)
         others = {
-            "learning_rate": getattr(self._inner, "_learning_rate", None)
-            if not self._is_legacy()
-            else self._inner.lr,
+            "learning_rate": rate,
             "loss_scale": getattr(scale, "_current_loss_scale", None),
             "good_steps": getattr(scale, "_num_good_steps", None),
         }
-        is_variable = sys.modules["tensorflow"].Variable
-        return tensors | {key: tf_tensors.wrap(v) for key, v in others.items() if isinstance(v, is_variable)}
+        kind = sys.modules["tensorflow"].Variable
+        return tensors | {key: tf_tensors.wrap(v) for key, v in others.items() if isinstance(v, kind)}
 
     def _built_for(self) -> list[str | None]:
         """The names of its variables, with None for those that are not in the state."""
@@ -106,8 +106,7 @@ class OptimizerHolder(Holder):
             if self._is_legacy():
                 self._inner._create_all_weights(variables)
             else:
-                is_keras3 = hasattr(self._inner, "_trainable_variables_indices")
-                (self._optimizer if is_keras3 else self._inner).build(variables)
+                (self._optimizer if is_keras3(self._inner) else self._inner).build(variables)
 
     def _key(self, variable: Any) -> Any:
         if self._is_legacy():

@@ -1,8 +1,9 @@
 """Reads a metric from any framework, with no collective and without waiting for a GPU."""
 
 import functools
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from reknit.errors import ConfigError
@@ -62,3 +63,11 @@ def _fetch(tf: Any, scheduled: Any) -> float:
         return read_later("", scheduled.get())()
     except (ConfigError, tf.errors.OpError):
         return float("nan")
+
+
+def finite_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """JSON has no NaN, and no checkpoint is the best by one."""
+    if not isinstance(metrics, Mapping | None):
+        raise ConfigError(f'`metrics` must be a dict, such as {{"loss": 0.5}}, not {metrics!r}.')
+    numbers = {str(name): read_later(name, value)() for name, value in (metrics or {}).items()}
+    return {name: number for name, number in numbers.items() if math.isfinite(number)}

@@ -16,8 +16,9 @@ from reknit.state import tf_tensors
 from reknit.state.generators import Generator, counter_generator
 from reknit.state.holder import Kind, Replace
 from reknit.state.inventory import Inventory, naming
+from reknit.state.keras_kinds import is_a, is_optimizer
 from reknit.state.objects import Tree, from_state_dict
-from reknit.state.tf_servers import Backlog
+from reknit.state.tf_servers import ClosureQueue
 from reknit.state.tf_tensors import (
     AssignedTensor,
     allocate,
@@ -62,7 +63,7 @@ def add_variable(inventory: Inventory, name: str, variable: Any, *, trainable: b
     parts = parts_of(variable)
     strategy = getattr(parts[0], "_distribute_strategy", None)
     if isinstance(strategy, tf.distribute.ParameterServerStrategy):
-        inventory.backlogs[id(strategy)] = Backlog(strategy)
+        inventory.backlogs[id(strategy)] = ClosureQueue(strategy)
     if parts[0] is not variable:
         inventory.put(name, tf_tensors.wrap_parts(parts))
     elif variable.dtype == tf.string:
@@ -113,10 +114,7 @@ def _add_trackable(inventory: Inventory, name: str, value: Any, seen: set[int]) 
 
 
 def _is_keras(value: Any) -> bool:
-    kinds = (kind for kind in type(value).__mro__ if kind.__module__.startswith(("keras.", "tf_keras.")))
-    return any(
-        kind.__name__ in ("Layer", "Metric", "Variable") or "Optimizer" in kind.__name__ for kind in kinds
-    )
+    return is_a(value, "Layer", "Metric", "Variable") or is_optimizer(value)
 
 
 def _opaque(value: Any, kind: Kind) -> Tree:

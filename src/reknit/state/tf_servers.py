@@ -69,7 +69,7 @@ class ServerVariable(ServedTensor):
         context.async_wait()
 
 
-class Backlog:
+class ClosureQueue:
     """The closures that a strategy's coordinator has yet to complete."""
 
     def __init__(self, strategy: Any) -> None:

@@ -29,10 +29,8 @@ def is_plain(value: object) -> bool:
         return True
     if isinstance(value, dict) and _is_known_mapping(value):
         return all(is_plain(key) and is_plain(item) for key, item in value.items())
-    if isinstance(value, list | deque | tuple | set | frozenset) and kind.__module__ in (
-        "builtins",
-        "collections",
-    ):
+    is_standard = kind.__module__ in ("builtins", "collections")
+    if is_standard and isinstance(value, list | deque | tuple | set | frozenset):
         return all(map(is_plain, value))
     return isinstance(value, np.generic) and value.dtype.name in ITEMSIZES
 

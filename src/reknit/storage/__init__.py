@@ -1,13 +1,10 @@
 """Stores: one small interface over directories and buckets."""
 
-import difflib
-import os
-import re
 from pathlib import Path
 
-from reknit.errors import ConfigError
 from reknit.storage.base import ALIGNMENT, PARTIAL, Full, Missing, Refused, Store, Unavailable, aligned_buffer
 from reknit.storage.local import LocalStore
+from reknit.storage.locations import Location, is_bucket, resolve, split_url
 from reknit.storage.retry import DEFAULT_TIMEOUT, RetryingStore
 
 __all__ = [
@@ -26,38 +23,8 @@ __all__ = [
     "is_bucket",
     "open_store",
     "resolve",
+    "split_url",
 ]
-
-Location = str | os.PathLike[str]
-
-_SCHEMES = ("s3", "gs", "az")
-
-
-def resolve(location: Location) -> str:
-    """The absolute path or the bucket URL that `location` means. Touches nothing."""
-    text = os.fspath(location) if isinstance(location, str | os.PathLike) else ""
-    if not text.strip() or "\0" in text:
-        raise ConfigError(f"{location!r} is not a directory. Give a path, or a URL such as s3://bucket/run.")
-    url = re.fullmatch(r"\s*([A-Za-z][A-Za-z0-9+]+):+(/*)(.*?)/*\s*", text)
-    if not url or not (url[2] or url[1].lower() in _SCHEMES):
-        return os.path.abspath(os.path.expanduser(text))
-    scheme, slashes, rest = url[1].lower(), url[2], url[3]
-    if scheme == "file" and len(slashes) == 3:
-        return os.path.abspath("/" + rest)
-    if scheme not in _SCHEMES:
-        close = difflib.get_close_matches(scheme, _SCHEMES, n=1)
-        hint = f"Did you mean {close[0]}://{rest}?" if close else "Give a path, or use s3://, gs:// or az://."
-        raise ConfigError(f"{text}: reknit does not know the scheme {scheme}://. {hint}")
-    bucket, *folders = rest.split("/")
-    if text.strip()[len(scheme) :].startswith("::") or slashes != "//":
-        raise ConfigError(f"{text} is not a URL. Did you mean {scheme}://{rest}? (pathlib drops a slash.)")
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", bucket, re.ASCII) or {"", ".", ".."} & set(folders):
-        raise ConfigError(f"{text} is not a valid URL. The form is {scheme}://bucket/folder.")
-    return f"{scheme}://{rest}"
-
-
-def is_bucket(resolved: str) -> bool:
-    return not os.path.isabs(resolved)
 
 
 def open_store(location: Location, *, timeout: float = DEFAULT_TIMEOUT) -> RetryingStore:

@@ -11,6 +11,7 @@ from obstore.exceptions import BaseError
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from reknit.storage.base import Refused, Unavailable
+from reknit.storage.locations import split_url
 
 Client = S3Store | GCSStore | AzureStore
 Settings = Callable[[], dict[str, Any]]
@@ -27,8 +28,7 @@ class Cloud:
         self._clients: dict[int, Client] = {}
 
     def client(self, timeout: int) -> Client:
-        scheme, _, path = self._url.partition("://")
-        bucket, _, prefix = path.partition("/")
+        scheme, bucket, prefix = split_url(self._url)
         kind, find_chain = _CLOUDS[scheme]
         with self._lock:
             self._chain = self._chain or find_chain()

@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from reknit.errors import ConfigError
+from reknit.state.keras_kinds import is_a
 from reknit.tensorflow.workarounds import replaced
 
 _MEMORIES = {
@@ -31,14 +32,14 @@ log = logging.getLogger("reknit")
 def for_this_rank(callbacks: Iterable[Any], *, is_chief: bool) -> Iterator[list[Any]]:
     """Only the chief keeps files."""
     callbacks = list(callbacks)
-    if any(_is_a(each, "BackupAndRestore") for each in callbacks):
+    if any(is_a(each, "BackupAndRestore") for each in callbacks):
         raise ConfigError("`fit` resumes by itself, and BackupAndRestore would undo that. Leave it out.")
     with TemporaryDirectory() as scratch, ExitStack() as patches:
         for each in () if is_chief else callbacks:
-            if _is_a(each, "ModelCheckpoint"):  # All must save, since reading the metrics is a collective.
+            if is_a(each, "ModelCheckpoint"):  # All must save, since reading the metrics is a collective.
                 elsewhere = os.path.join(scratch, os.path.basename(each.filepath))
                 patches.enter_context(replaced(each, filepath=elsewhere, _is_discarded=True))
-        yield [each for each in callbacks if is_chief or not (_is_a(each, "CSVLogger", "TensorBoard"))]
+        yield [each for each in callbacks if is_chief or not is_a(each, "CSVLogger", "TensorBoard")]
 
 
 class CallbackStates:
@@ -60,19 +61,19 @@ class CallbackStates:
 
 
 def _dump(callback: Any) -> dict[str, Any]:
-    kinds = [names for kind, names in _MEMORIES.items() if _is_a(callback, kind)]
+    kinds = [names for kind, names in _MEMORIES.items() if is_a(callback, kind)]
     state = {
         "fields": {name: vars(callback)[name] for names in kinds for name in names if name in vars(callback)}
     }
     if hasattr(callback, "state_dict"):
         state["own"] = callback.state_dict()
     if (
-        _is_a(callback, "ModelCheckpoint")
+        is_a(callback, "ModelCheckpoint")
         and callback.save_best_only
         and not hasattr(callback, "_is_discarded")
     ):
         state["kept"] = {"path": callback.filepath} if tf.io.gfile.exists(callback.filepath) else {}
-    if _is_a(callback, "CSVLogger"):  # A replacement host has no file, and a restart may have rows too many.
+    if is_a(callback, "CSVLogger"):  # A replacement host has no file, and a restart may have rows too many.
         with tf.io.gfile.GFile(callback.filename, "rb") as file:
             state["file"] = {"text": file.read() if tf.io.gfile.exists(callback.filename) else b""}
     return state
@@ -92,7 +93,3 @@ def _load(callback: Any, state: dict[str, Any]) -> None:
             file.write(state["file"]["text"])
         with replaced(callback, append=True):
             callback.on_train_begin()
-
-
-def _is_a(callback: Any, *class_names: str) -> bool:
-    return any(kind.__name__ in class_names for kind in type(callback).__mro__)

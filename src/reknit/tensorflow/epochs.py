@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reknit.checkpoint.engine import finite_metrics
 from reknit.checkpoint.retention import Keep
 from reknit.cluster.assignment import current_assignment
 from reknit.errors import ConfigError
 from reknit.state.inventory import State
+from reknit.state.scalars import finite_metrics
 from reknit.tensorflow.callbacks import CallbackStates
 from reknit.tensorflow.feeds import Feed
+from reknit.tensorflow.run import FitRun
 from reknit.tensorflow.steps import Logs, Stepper
 from reknit.worker.ballot import NOTHING, Wishes
 from reknit.worker.evaluation import Evaluate
-from reknit.worker.run import Run
 
 _HEED_SIGNALS_EVERY = 50  # Batches of validation.
 _ONCE = "A generator can be read only once: make it endless, and give the number of steps."
@@ -67,18 +67,19 @@ class Epochs:
         if clash := own.keys() & extra.keys():
             raise ConfigError(f"`state` has the key {min(clash)!r}, which `fit` uses itself. Rename it.")
         scores = (lambda: self._score(evaluate)) if evaluate or self._validation else None
-        run = Run(ChainMap(extra, own), evaluate=scores, **options)
+        run = FitRun(ChainMap(extra, own), evaluate=scores, **options)
         model.stop_training, model.history.history, model.history.epoch = False, {}, []
         self._callbacks.on_train_begin()  # Before the restore, since callbacks reset themselves in it.
         with run:
             if per_epoch := self._schedule.steps or self._training.length:
-                run._expect(run.step + int(per_epoch) * (self._schedule.epochs - self._epoch) - self._batch)
-            with run._working("skipping batches") as beat:
+                run.expect(run.step + int(per_epoch) * (self._schedule.epochs - self._epoch) - self._batch)
+            with run.working("skipping batches") as beat:
                 self._training.catch_up(beat)
             while self._epoch < self._schedule.epochs and not run.stopped:
                 self._train_one_epoch(run, keep.best if isinstance(keep, Keep) else None)
-        with model.distribute_strategy.scope():
-            getattr(model.optimizer, "finalize_variable_values", len)(model.trainable_weights)
+        if hasattr(model.optimizer, "finalize_variable_values"):
+            with model.distribute_strategy.scope():
+                model.optimizer.finalize_variable_values(model.trainable_weights)
         self._callbacks.on_train_end({name: values[-1] for name, values in model.history.history.items()})
 
     def state_dict(self) -> dict[str, Any]:
@@ -91,7 +92,7 @@ class Epochs:
         self._model.history.history, self._model.history.epoch = state["history"], state["epochs"]
         self._stepper.load_state_dict(state)
 
-    def _train_one_epoch(self, run: Run, best: str | None) -> None:
+    def _train_one_epoch(self, run: FitRun, best: str | None) -> None:
         self._begin_epoch()
         if self._results is None:
             self._take_steps(run)
@@ -99,7 +100,7 @@ class Epochs:
             self._training.mark_epoch()
         logs = dict(self._results)
         if self._validation and self._schedule.validates_after(self._epoch):
-            with run._working("validation") as beat:
+            with run.working("validation") as beat:
                 logs |= self._validate(lambda batch: self._between_batches(run, beat, batch))
         with run.phase("callbacks"):
             self._callbacks.on_epoch_end(self._epoch, logs)
@@ -108,15 +109,10 @@ class Epochs:
         metrics = finite_metrics(_scalars(logs))
         run.log(_scalars({name: value for name, value in logs.items() if name.startswith("val_")}))
         saves = bool(best) or self._epoch == self._schedule.epochs
-        if (
-            best
-            and best not in self._model.history.history
-            and self._schedule.validates_after(self._epoch - 1)
-        ):
+        is_validated = self._schedule.validates_after(self._epoch - 1)
+        if best and is_validated and best not in self._model.history.history:
             _warn_of_absent(best, logs)
-        run._act_here(
-            Wishes(save=saves, stop=run.stopped or bool(self._model.stop_training), metrics=metrics)
-        )
+        run.pause(Wishes(save=saves, stop=run.stopped or bool(self._model.stop_training), metrics=metrics))
 
     def _begin_epoch(self) -> None:
         if not self._batch:
@@ -134,7 +130,7 @@ class Epochs:
             self._batch = 0
             self._stepper.reset()
 
-    def _take_steps(self, run: Run) -> None:
+    def _take_steps(self, run: FitRun) -> None:
         steps = self._schedule.steps
         for batch in _batches(self._training, steps and steps - self._batch):
             self._callbacks.on_train_batch_begin(self._batch)
@@ -166,13 +162,13 @@ class Epochs:
         self._callbacks.on_test_end(logs)
         return {f"val_{name}": value for name, value in logs.items()}
 
-    def _between_batches(self, run: Run, beat: Callable[[], object], index: int) -> None:
+    def _between_batches(self, run: FitRun, beat: Callable[[], object], index: int) -> None:
         beat()
         if (index + 1) % _HEED_SIGNALS_EVERY == 0:
-            run._act_here(NOTHING)
+            run.pause(NOTHING)
 
     def _score(self, evaluate: Evaluate | None) -> Logs:
-        logs = _scalars(self._validate(id)) if self._validation else {}
+        logs = _scalars(self._validate(lambda batch: None)) if self._validation else {}
         return logs | dict(evaluate() if evaluate else {})
 
 
@@ -187,7 +183,7 @@ def _batches(feed: Feed, count: int | None) -> Iterator[Any]:
 
 
 def _warn_of_absent(best: str, logs: Logs) -> None:
-    if not ((job := current_assignment()) and job.has_evaluator):
+    if not ((assignment := current_assignment()) and assignment.has_evaluator):
         log.warning("No epoch has the metric %r to keep the best by. There are: %s.", best, ", ".join(logs))
 
 

@@ -131,7 +131,8 @@ class _Indexed(Feed):
         self.length = math.inf if self._count is None else self._count
 
     def _open(self) -> Iterator[Any]:
-        getattr(self._source, "on_epoch_begin", tuple)()
+        if hasattr(self._source, "on_epoch_begin"):
+            self._source.on_epoch_begin()
         order = (
             itertools.count()
             if self._count is None

@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import math
-import os
 import sys
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, get_args
@@ -11,18 +10,19 @@ from typing import Any, get_args
 import tensorflow as tf
 
 from reknit import units
+from reknit.arguments import one_of, whole_number
 from reknit.cluster.assignment import current_assignment
 from reknit.cluster.discovery import is_evaluator
-from reknit.cluster.tf_config import parse_tf_config
+from reknit.cluster.tf_config import current_cluster
 from reknit.errors import ConfigError
 from reknit.state.inventory import State
+from reknit.state.keras_kinds import is_keras3
 from reknit.storage import Location, resolve
 from reknit.tensorflow import feeds
 from reknit.tensorflow.callbacks import for_this_rank
 from reknit.tensorflow.epochs import Epochs, Schedule
 from reknit.tensorflow.feeds import Feed, Resume, feed_of, is_arrays, map_tensors
 from reknit.tensorflow.steps import Stepper
-from reknit.tensorflow.workarounds import is_keras3
 from reknit.worker.evaluation import Evaluate
 from reknit.worker.run import Run
 
@@ -63,15 +63,10 @@ def fit(
     _check_model(model)
     _check_options(options)
     directory = _check_is_first(model, epochs, options.get("directory"))
-    if resume not in get_args(Resume):
-        raise ConfigError(f'resume must be "exact", "skip" or "restart", not {resume!r}.')
-    for name, count in {
-        "epochs": epochs,
-        "steps_per_epoch": steps_per_epoch,
-        "batch_size": batch_size,
-    }.items():
-        if count is not None and not (hasattr(count, "__index__") and count >= 1):
-            raise ConfigError(f"{name} must be a whole number from 1 up, not {count!r}.")
+    one_of(resume, get_args(Resume), "resume")
+    for name, count in ("epochs", epochs), ("steps_per_epoch", steps_per_epoch), ("batch_size", batch_size):
+        if count is not None:
+            whole_number(count, name)
     data = _data_of(x, y, sample_weight)
     if validation_split and validation_data is None:
         data, validation_data = _split(data, validation_split)
@@ -96,7 +91,7 @@ def fit(
     stepper = Stepper(model, class_weight)
     stepper.build(training)
     keras = importlib.import_module("keras" if is_keras3(model) else "tf_keras")
-    is_chief = not (parse_tf_config(os.environ.get("TF_CONFIG", "")).rank or is_evaluator())
+    is_chief = not (current_cluster().rank or is_evaluator())
     verbose = (1 if sys.stdout.isatty() else 2) if verbose == "auto" else verbose
     with for_this_rank(() if is_evaluator() else callbacks or (), is_chief=is_chief) as own:
         steps = schedule.steps or training.length
@@ -121,7 +116,7 @@ def fit(
 def _check_model(model: Any) -> None:
     if getattr(model, "optimizer", None) is None:
         raise ConfigError("`fit` takes a Keras model that has been compiled with an optimizer.")
-    cluster = parse_tf_config(os.environ.get("TF_CONFIG", ""))
+    cluster = current_cluster()
     kinds = tf.distribute.MultiWorkerMirroredStrategy, tf.distribute.ParameterServerStrategy
     if (
         cluster.rank is not None
@@ -144,8 +139,8 @@ def _check_options(options: dict[str, Any]) -> None:
 
 def _check_is_first(model: Any, epochs: int, directory: Location | None) -> str:
     """A second `fit` would restore the first one's checkpoint over whatever has changed."""
-    job = current_assignment()
-    location = resolve(given) if (given := directory or (job and job.directory)) else ""
+    assignment = current_assignment()
+    location = resolve(given) if (given := directory or (assignment and assignment.directory)) else ""
     if (before := _finished.get(location)) and (before[0] != id(model.optimizer) or before[1] >= epochs):
         raise ConfigError(
             f"This script has already fitted a model in {location}, and this `fit` would only resume that. "

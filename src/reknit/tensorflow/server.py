@@ -17,10 +17,9 @@ from reknit.checkpoint.errands import run_errands
 from reknit.cluster import board
 from reknit.cluster.assignment import current_assignment
 from reknit.cluster.desk import current_desk
-from reknit.cluster.tf_config import Cluster, parse_tf_config
+from reknit.cluster.tasks import Cluster
+from reknit.cluster.tf_config import current_cluster
 from reknit.threads import in_background
-
-_IDLE_WAIT = 3600.0
 
 
 def start(cluster: Cluster) -> Any:
@@ -36,13 +35,13 @@ def start(cluster: Cluster) -> Any:
 
 def hang_up_on_lost_workers() -> None:
     """For the chief. A host that vanishes closes nothing, so its step would be awaited for ever."""
-    if not (job := current_assignment()):
+    if not (assignment := current_assignment()):
         return
-    agent = board.RemoteBoard(job.board, "the agent")
+    agent = board.RemoteBoard(assignment.board, "the agent")
 
     def listen() -> None:
         while True:
-            for letter in agent.take([board.LOST_SERVERS], _IDLE_WAIT).values():
+            for letter in agent.take([board.LOST_SERVERS], board.IDLE_WAIT).values():
                 _hang_up(msgspec.json.decode(letter, type=set[tuple[str, int]]))
 
     in_background(listen)
@@ -57,16 +56,18 @@ def _hang_up(addresses: set[tuple[str, int]]) -> None:
 
 def main() -> None:
     """The arguments are modules that add operations to TensorFlow."""
-    job, desk = current_assignment(), current_desk()
-    assert job
+    assignment, desk = current_assignment(), current_desk()
+    assert assignment
     assert desk
     for number in signal.SIGTERM, signal.SIGUSR1:  # The chief needs them for its last save.
         signal.signal(number, signal.SIG_IGN)
     for library in sys.argv[1:]:
         with suppress(ImportError):  # The script may have guarded it too. If not, the chief will tell.
             importlib.import_module(library)
-    server = start(parse_tf_config(os.environ["TF_CONFIG"]))
-    run_errands(job, Path(desk)) if job.role == "ps" else server.join()
+    server = start(current_cluster())
+    if assignment.role == "ps":
+        run_errands(assignment, Path(desk))
+    server.join()
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from reknit.state.keras_kinds import is_keras3
 from reknit.state.keras_models import optimizers_of
 from reknit.state.keras_optimizers import backing
-from reknit.state.tf_servers import Backlog
+from reknit.state.tf_servers import ClosureQueue
 from reknit.state.tf_tensors import local_copies
 from reknit.tensorflow import workarounds
 from reknit.tensorflow.feeds import Feed, map_tensors
@@ -26,7 +27,7 @@ class Stepper:
         self._strategy = strategy = model.distribute_strategy
         self._replicas: int = strategy.num_replicas_in_sync
         self._is_async = isinstance(strategy, tf.distribute.ParameterServerStrategy)
-        self._is_keras3 = workarounds.is_keras3(model)
+        self._is_keras3 = is_keras3(model)
         self._coordinator = self._is_async and tf.distribute.coordinator.ClusterCoordinator(strategy)
         self._functions: dict[tuple[object, ...], Any] = {}
         self._scheduled: list[Any] = []
@@ -50,7 +51,7 @@ class Stepper:
         if not self._logs:
             self._coordinator.join()
         elif kind == "test":  # `Run` paces training.
-            Backlog(self._strategy).throttle()
+            ClosureQueue(self._strategy).throttle()
         self._collect()
         return self._logs
 

@@ -9,9 +9,11 @@ from contextlib import suppress
 from typing import Any
 
 from reknit import units
+from reknit.arguments import parse_duration
 from reknit.cluster import reach
 from reknit.cluster.assignment import current_assignment
-from reknit.cluster.tf_config import Cluster, Task, parse_tf_config
+from reknit.cluster.tasks import Cluster, Task
+from reknit.cluster.tf_config import current_cluster
 from reknit.errors import ConfigError, PeerError
 
 _FIRST_NOTICE = 20.0
@@ -28,8 +30,8 @@ def strategy(*, partitioner: Any = None, timeout: float | str = "10m") -> Any:
     workers get `MultiWorkerMirroredStrategy`, a lone process with several GPUs `MirroredStrategy`, and any
     other the default strategy.
     """
-    seconds = units.parse_duration(timeout, "timeout")
-    cluster = parse_tf_config(os.environ.get("TF_CONFIG", ""))
+    seconds = parse_duration(timeout, "timeout")
+    cluster = current_cluster()
     key = cluster.to_json()
     if key not in _made:
         is_async = cluster.servers and not cluster.is_evaluator

@@ -13,11 +13,8 @@ from typing import Any
 import tensorflow as tf
 
 from reknit.errors import ConfigError
+from reknit.state.keras_kinds import unwrapped
 from reknit.state.keras_models import optimizers_of
-
-
-def is_keras3(model: Any) -> bool:
-    return hasattr(model, "_symbolic_build")
 
 
 @contextmanager
@@ -37,7 +34,7 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 @contextmanager
 def clipping_after_the_sum(optimizer: Any) -> Iterator[None]:
     """Keras clips each replica's gradients and then sums them, so the result depends on the replicas."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = unwrapped(optimizer)
     clip, all_reduce = inner._clip_gradients, inner._all_reduce_sum_gradients
 
     def sum_and_clip(gradients: list[Any]) -> Any:
@@ -65,7 +62,7 @@ def overflowing_together(optimizer: Any) -> Iterator[None]:
 
 
 def refuse_accumulation(optimizer: Any) -> None:
-    if getattr(optimizer, "inner_optimizer", optimizer).gradient_accumulation_steps:
+    if unwrapped(optimizer).gradient_accumulation_steps:
         raise ConfigError(
             "Keras 3 cannot accumulate gradients under a strategy. "
             "Leave `gradient_accumulation_steps` out, and use a larger batch or more workers."
@@ -85,7 +82,7 @@ def atomic_counters(model: Any) -> Iterator[None]:
             add = functools.partial(add_difference, shared, read)
             patches.enter_context(replaced(variable, _value=read, _direct_assign=add))
         for optimizer in optimizers_of(model).values():
-            steps = getattr(optimizer, "inner_optimizer", optimizer)._iterations
+            steps = unwrapped(optimizer)._iterations
             patches.enter_context(replaced(steps, assign_add=steps._value.assign_add))
         yield
 

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from reknit import units
-from reknit.errors import ConfigError, ReknitError
-from reknit.records import DataError, Records, order
-from reknit.records.feed import Contents, Feed, Resumable, Seekable
-from reknit.records.plan import LastBatch, Piece, Plan, Position, Step, whole_number
+from reknit.arguments import parse_duration, whole_number
+from reknit.errors import ConfigError, DataError, ReknitError
+from reknit.records import Records, order
+from reknit.records.feed import Contents, Feed, Seekable
+from reknit.records.plan import LastBatch, Piece, Plan, Position, Step
+from reknit.records.resumable import Resumable
 from reknit.storage import DEFAULT_TIMEOUT
 from reknit.torch.samples import BatchMaker, Order
 
@@ -67,7 +69,7 @@ class Batches(Resumable):
         is_records = isinstance(dataset, Records)
         self._feed = _shared_feed(dataset, given, solo) if is_records else _feed_of(dataset, given, solo)
         self._maker = BatchMaker(None if is_records else dataset, transform, collate_fn)
-        self._timeout = units.parse_duration(timeout, "timeout")
+        self._timeout = parse_duration(timeout, "timeout")
         self._options = loader_options | {"num_workers": whole_number(num_workers, "num_workers", least=0)}
         self._loader: Iterator[Any] | None = None
         self._handed_over: Step | None = None
@@ -87,7 +89,8 @@ class Batches(Resumable):
                 [batch] = next(loader)
         except Exception as error:
             # Left to the garbage collector, each worker would stall some later step for five seconds.
-            getattr(loader, "_shutdown_workers", tuple)()
+            if hasattr(loader, "_shutdown_workers"):
+                loader._shutdown_workers()
             if not str(error).startswith("DataLoader timed out"):
                 raise
             raise DataError(

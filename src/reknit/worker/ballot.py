@@ -9,15 +9,15 @@ import functools
 import operator
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
 
+from reknit.cluster.board import IDLE_WAIT
 from reknit.cluster.group import Group, Topic
 from reknit.errors import PeerError, ReknitError
 from reknit.threads import in_background
-
-_IDLE_WAIT = 3600.0
 
 
 class Wishes(msgspec.Struct, frozen=True):
@@ -26,6 +26,11 @@ class Wishes(msgspec.Struct, frozen=True):
     stop: bool = False
     preempt: bool = False
     metrics: dict[str, float] = {}
+
+    @staticmethod
+    def merged(several: Iterable["Wishes"]) -> "Wishes":
+        """The first to give a metric decides its value."""
+        return functools.reduce(operator.or_, several)
 
     def __or__(self, other: "Wishes") -> "Wishes":
         return Wishes(
@@ -85,9 +90,7 @@ class Ballot:
 
     def unserved(self) -> Wishes:
         with self._changed:
-            return functools.reduce(
-                operator.or_, self._decided.values(), self._wishes | self._cast | self._in_vote
-            )
+            return Wishes.merged([self._wishes, self._cast, self._in_vote, *self._decided.values()])
 
     def close(self) -> None:
         self._is_closed = True
@@ -96,12 +99,12 @@ class Ballot:
 
     def _serve(self) -> None:
         group = self._group
-        interval = self._save_interval if group.is_leader else None
+        interval = self._save_interval if group.is_chief else None
         due = time.monotonic() + (interval or 0)
         try:
             while True:
                 rang = group.board.take(
-                    [self._bell(group.rank)], max(0, due - time.monotonic()) if interval else _IDLE_WAIT
+                    [self._bell(group.rank)], max(0, due - time.monotonic()) if interval else IDLE_WAIT
                 )
                 if self._is_closed:
                     return
@@ -117,7 +120,7 @@ class Ballot:
 
     def _hold_vote(self, timed: Wishes) -> None:
         group = self._group
-        if group.is_leader:
+        if group.is_chief:
             group.board.post({self._bell(rank): b"" for rank in range(1, group.size)})
         with self._changed:
             self._promised, self._in_vote, self._cast = self._next_boundary, self._cast, NOTHING
@@ -133,4 +136,4 @@ class Ballot:
 
 
 def _count(votes: list[tuple[int, Wishes]]) -> tuple[int, Wishes]:
-    return max(step for step, _ in votes), functools.reduce(operator.or_, (wishes for _, wishes in votes))
+    return max(step for step, _ in votes), Wishes.merged(wishes for _, wishes in votes)

@@ -94,8 +94,5 @@ def _report(error: BaseException) -> None:
 
 
 def _printable(text: str) -> str:
-    return (
-        (text if len(text) < 20_000 else f"{text[:10_000]}\n...\n{text[-10_000:]}")
-        .encode(errors="replace")
-        .decode()
-    )
+    short = text if len(text) < 20_000 else f"{text[:10_000]}\n...\n{text[-10_000:]}"
+    return short.encode(errors="replace").decode()

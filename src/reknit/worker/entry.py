@@ -8,16 +8,14 @@ from reknit.checkpoint.catalog import Catalog, Step
 from reknit.checkpoint.engine import Engine
 from reknit.checkpoint.retention import Summary
 from reknit.checkpoint.selection import Selection
-from reknit.checkpoint.snapshot import collect
+from reknit.checkpoint.sources import collect
 from reknit.cluster.desk import current_desk
-from reknit.cluster.group import Topic
+from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, Topic
 from reknit.errors import CheckpointError, ConfigError, StateError
 from reknit.state.inventory import Backlog, Inventory, State
 from reknit.storage import Location, open_store
 from reknit.worker.outlet import Outlet
 from reknit.worker.timekeeper import Timekeeper
-
-_LEFT_TO_THE_WATCHDOG = 7 * 86400.0  # It can tell a slow start-up from a hung one.
 
 _Terms = dict[str, dict[str, str]]
 _COMPARE: Topic[_Terms, None] = Topic(_Terms, None)
@@ -41,13 +39,13 @@ def enter(
 ) -> Entry:
     inventory = engine.take_stock(state)
     collect(inventory)  # What cannot be saved is refused now, not at the first save.
-    for caution in dict.fromkeys(inventory.cautions) if engine.group.is_leader else ():
-        log.warning("%s", caution)
+    if engine.group.is_chief:
+        for caution in dict.fromkeys(inventory.cautions):
+            log.warning("%s", caution)
     if inventory.copies:
         raise StateError(
-            f"{inventory.copies[0]!r} is the result of `state_dict()`, "
-            "which does not change as training goes on. "
-            "Put the object itself in the state."
+            f"{inventory.copies[0]!r} is the result of `state_dict()`, which does not change as training "
+            "goes on. Put the object itself in the state."
         )
     engine.replaced = {name for name, holder in inventory.holders.items() if holder.kind == "plain"}
     backlogs = list(inventory.backlogs.values())
@@ -56,16 +54,16 @@ def enter(
         each._reknit_watch(clock.beat)
     del inventory
     # Before restoring, so that an older job can commit nothing that this one would miss.
-    engine.claim(wait_for_ranks=_LEFT_TO_THE_WATCHDOG if current_desk() else 0)
+    engine.claim(wait_for_ranks=LEFT_TO_THE_WATCHDOG if current_desk() else 0)
     engine.group.agree(_COMPARE, "compare its input", lambda: terms, _check_alike, engine.store.timeout)
     with clock.phase("restoring"):
         if restored := engine.restore(lambda: engine.take_stock(state), "latest", Selection()):
-            summary = restored.summary
-            outlet.note(
-                "Resumed from step "
-                f"{summary.commit.step}{', where the run was stopped' * summary.notes.stopped}."
+            summary, stopped = (
+                restored.summary,
+                ", where the run was stopped" * restored.summary.notes.stopped,
             )
-            if summary.has_nan and engine.group.is_leader:
+            outlet.note(f"Resumed from step {summary.commit.step}{stopped}.")
+            if summary.has_nan and engine.group.is_chief:
                 log.warning(
                     "Step %d has NaN in its tensors. `reknit checkpoints list` shows one without.",
                     summary.commit.step,

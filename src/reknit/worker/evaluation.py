@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from reknit.checkpoint import following
-from reknit.checkpoint.engine import Engine, finite_metrics
+from reknit.checkpoint.engine import Engine
 from reknit.checkpoint.selection import Selection
 from reknit.errors import CheckpointError, ConfigError
 from reknit.state.inventory import Inventory, State
+from reknit.state.scalars import finite_metrics
 
 Evaluate = Callable[[], Mapping[str, Any]]
 

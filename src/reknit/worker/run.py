@@ -1,17 +1,15 @@
 """`Run`: a training loop that can be interrupted anywhere."""
 
-import functools
 import logging
-import operator
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
-from reknit import units
+from reknit.arguments import parse_duration, parse_interval, whole_step
 from reknit.checkpoint.catalog import Step
-from reknit.checkpoint.engine import Engine, finite_metrics, whole_step
+from reknit.checkpoint.engine import Engine
 from reknit.checkpoint.retention import Keep
 from reknit.checkpoint.selection import Patterns, Selection
 from reknit.cluster.assignment import current_assignment
@@ -20,7 +18,7 @@ from reknit.cluster.group import Topic
 from reknit.errors import EXIT_DONE, EXIT_PREEMPTED, ConfigError, ReknitError
 from reknit.events import types
 from reknit.state.inventory import Backlog, State
-from reknit.state.scalars import read_later
+from reknit.state.scalars import finite_metrics, read_later
 from reknit.storage import DEFAULT_TIMEOUT, Location
 from reknit.worker.ballot import NOTHING, Ballot, Wishes
 from reknit.worker.entry import WarmStart, enter
@@ -34,11 +32,6 @@ from reknit.worker.timekeeper import Timekeeper
 log = logging.getLogger("reknit")
 
 _LEAVE: Topic[tuple[bool, Wishes], tuple[bool, Wishes]] = Topic(tuple[bool, Wishes], tuple[bool, Wishes])
-_PAUSE: Topic[Wishes, Wishes] = Topic(Wishes, Wishes)
-
-
-def _merge(wishes: list[Wishes]) -> Wishes:
-    return functools.reduce(operator.or_, wishes)
 
 
 class _Live(NamedTuple):
@@ -86,7 +79,7 @@ class Run:
             raise ConfigError(
                 "`init_step`, `only`, `skip` and `rename` choose from `init_from`, which is not given."
             )
-        self._every = (None, None) if save_every is None else units.parse_interval(save_every, "save_every")
+        self._every = (None, None) if save_every is None else parse_interval(save_every, "save_every")
         self._engine = Engine(directory, keep, timeout, global_generators=True)
         self._warm_start = None if init_from is None else WarmStart(init_from, init_step, selection)
         self._state = state
@@ -112,7 +105,7 @@ class Run:
 
     @property
     def is_chief(self) -> bool:
-        return self._engine.group.is_leader
+        return self._engine.group.is_chief
 
     def steps(self, total: int) -> Iterator[int]:
         """Yield each step that is left of `total`, and save after the last."""
@@ -151,7 +144,7 @@ class Run:
     @contextmanager
     def phase(self, name: str, *, timeout: float | str | None = None) -> Iterator[None]:
         """A stretch without steps. It counts as a stall after `timeout`, or with none, never."""
-        seconds = None if timeout is None else units.parse_duration(timeout, "A phase's timeout")
+        seconds = None if timeout is None else parse_duration(timeout, "A phase's timeout")
         clock = self._live.clock
         with nullcontext() if clock.phases else self._engine.group.excused(), clock.phase(str(name), seconds):
             yield
@@ -207,7 +200,10 @@ class Run:
     def _finish_step(self, *, is_last: bool) -> None:
         _, clock, saves, ballot, _ = self._live
         for backlog in self._backlogs:  # Recovery ends with the first step, so that one must have run.
-            backlog.throttle() if clock.steps_taken else backlog.drain()
+            if clock.steps_taken:
+                backlog.throttle()
+            else:
+                backlog.drain()
         self._is_mid_step = False
         self._step += 1
         clock.finish_step()
@@ -233,24 +229,11 @@ class Run:
             self._is_preempted = True
             raise SystemExit(EXIT_PREEMPTED)
 
-    def _act_here(self, wishes: Wishes) -> None:
-        """For `fit`, whose ranks all call this at the same point between two steps."""
-        own, self._is_signalled = wishes | Wishes(preempt=self._is_signalled, stop=self._stopped), False
-        activity, timeout = f"pause after step {self._step}", self._engine.store.timeout
-        if agreed := self._live.saves.turns.agree(_PAUSE, activity, lambda: own, _merge, timeout):
-            self._act(agreed)
-
-    def _expect(self, total: int) -> None:
-        self._live.clock.total = total
-
-    def _working(self, activity: str) -> AbstractContextManager[Callable[[], None]]:
-        return self._live.clock.working(activity)
-
     def _leave(self, live: _Live) -> None:
         """Serve the wishes that came too late for a step boundary."""
 
         def combine(reports: list[tuple[bool, Wishes]]) -> tuple[bool, Wishes]:
-            return any(mid for mid, _ in reports), _merge([each for _, each in reports])
+            return any(mid for mid, _ in reports), Wishes.merged(each for _, each in reports)
 
         self._drain()
         is_mid_step, wishes = live.saves.turns.agree(

@@ -78,7 +78,7 @@ class Saves:
         try:
             saved = future.result()
         except StorageError as error:
-            if self.turns.is_leader and (self._failure is None or time.monotonic() >= self._next_warning):
+            if self.turns.is_chief and (self._failure is None or time.monotonic() >= self._next_warning):
                 self._warn(f"Step {step} was not saved. {error}")
             self._failure = error
         except Exception as error:  # noqa: BLE001
@@ -87,7 +87,7 @@ class Saves:
             if self._next_warning:
                 self._outlet.note(f"Saving works again: step {step} is committed.")
             self.durable, self._failure, self._next_warning = (step, time.time()), None, 0.0
-            if self.turns.is_leader:
+            if self.turns.is_chief:
                 self._outlet.send(types.Committed(step, saved.nbytes, time.monotonic() - started, blocked))
 
     def _warn(self, problem: str | ReknitError) -> None:

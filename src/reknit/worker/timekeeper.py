@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from reknit.cluster.assignment import Gauge
 from reknit.cluster.desk import current_desk
+from reknit.cluster.gauge import Gauge
 from reknit.events import types
 from reknit.worker.outlet import Outlet
 

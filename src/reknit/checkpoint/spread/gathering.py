@@ -10,6 +10,7 @@ from reknit.checkpoint.catalog import Catalog
 from reknit.checkpoint.manifest import Damage, Manifest
 from reknit.checkpoint.names import Commit
 from reknit.checkpoint.reading import read_pack
+from reknit.checkpoint.shelf import Shelf
 from reknit.checkpoint.spread.store import largest
 from reknit.checkpoint.spread.survey import still_retained
 from reknit.storage import Missing, Store
@@ -71,7 +72,7 @@ class Gathering:
             return None
         summary = self._catalog.remember(found)
         copied = {key: size for key, size in summary.packs.items() if key in self._there}
-        needs = self._catalog.needs(summary, copied)
+        needs = Shelf(self._source, copied).needs(summary)
         return f"It needs {needs}." if needs else next(filter(None, flaws))
 
     def _copy_pack(self, found: Manifest, key: str, is_present: bool) -> str | None:

@@ -12,6 +12,7 @@ from reknit.checkpoint.manifest import Damage, Pack
 from reknit.checkpoint.names import Commit
 from reknit.checkpoint.reading import read_pack
 from reknit.checkpoint.retention import Summary
+from reknit.checkpoint.shelf import seats_in
 from reknit.checkpoint.spread import placement
 from reknit.checkpoint.spread.store import SpreadStore, largest
 from reknit.errors import ConfigError
@@ -121,7 +122,7 @@ def _settle_claims(spread: SpreadStore) -> None:
         nonces = attempts.nonces(spread.disks, attempt)
         for disk, nonce in zip(spread.disks, nonces, strict=True):
             if nonce and nonces[owner] and nonce != nonces[owner]:
-                seats = [names.seat_key(attempt, seat) for seat in Catalog(disk).seats(attempt)]
+                seats = [names.seat_key(*seat) for seat in seats_in(disk) if seat[0] == attempt]
                 for key in (*seats, names.attempt_key(attempt)):
                     disk.delete(key)
 

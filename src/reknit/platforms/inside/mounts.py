@@ -46,6 +46,6 @@ def vanishing(settings: Settings, lasts: Callable[[Mount], bool], remedy: str) -
     if is_bucket(directory):
         return []
     mount = mount_of(os.path.realpath(directory), os.fsdecode(Path("/proc/self/mountinfo").read_bytes()))
-    return [f"{directory} will vanish with the container, and every checkpoint with it. {remedy}"] * (
-        not lasts(mount)
-    )
+    if lasts(mount):
+        return []
+    return [f"{directory} will vanish with the container, and every checkpoint with it. {remedy}"]

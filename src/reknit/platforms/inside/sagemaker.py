@@ -1,55 +1,41 @@
-"""In a SageMaker container. All comes from `/opt/ml`, since the `SM_` variables need the toolkit."""
+"""In a SageMaker container."""
 
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
+from reknit.cluster import sagemaker
 from reknit.cluster.job import input_variable
 from reknit.errors import ConfigError
 from reknit.platforms.inside.mounts import vanishing
 from reknit.platforms.inside.site import PORT, Settings, Site, among, names_its_hosts
 
-T = TypeVar("T")
-
-BASE = "/opt/ml"
 PACKAGE_CHANNEL = "reknit"
 """The one that brings a submitted job's code."""
 
 _REMEDY = "Give an s3:// URL as --dir."
 
 
-class _Resources(msgspec.Struct):
-    current_host: str
-    hosts: list[str]
-    network_interface_name: str = ""
-
-
-class _Channel(msgspec.Struct, rename="pascal"):
-    training_input_mode: str = "File"
-
-
 def find(settings: Settings) -> Site | None:
     if not _is_here():
         return None
-    base = _base()
+    base = sagemaker.base()
     if Path(settings.get("dir") or "/").is_relative_to(base / "checkpoints"):
         raise ConfigError(
             f"SageMaker copies {base}/checkpoints to S3 in no promised order, "
             f"so a checkpoint there could be left half written. {_REMEDY}"
         )
-    resources, channels = _read("resourceconfig", _Resources), _read("inputdataconfig", dict[str, _Channel])
-    hyperparameters = _read("hyperparameters", dict[str, Any])
+    resources, channels = sagemaker.resources(), sagemaker.channels()
+    hyperparameters = sagemaker.hyperparameters()
     channels.pop(PACKAGE_CHANNEL, None)
     sources = {
-        input_variable(name): f"sagemaker://{name}"
-        if channel.training_input_mode == "Pipe"
-        else f"{base}/input/data/{name}"
+        input_variable(name): f"sagemaker://{name}" if channel.is_pipe else f"{base}/input/data/{name}"
         for name, channel in channels.items()
     }
     unset = {name: value for name, value in _variables(resources, channels) if name not in os.environ}
@@ -83,7 +69,7 @@ def report_failure(text: str) -> None:
     """The start of it becomes the job's `FailureReason`."""
     if _is_here():
         with suppress(OSError):
-            (_base() / "output/failure").write_bytes(os.fsencode(text))
+            (sagemaker.base() / "output/failure").write_bytes(os.fsencode(text))
 
 
 def in_rank_order(hosts: list[str]) -> list[str]:
@@ -109,8 +95,8 @@ def _argument(name: str, value: Any) -> list[str]:
     return [f"{flag}={text}"] if text.startswith("-") and name[1:] else [flag, text]
 
 
-def _variables(resources: _Resources, channels: dict[str, _Channel]) -> Iterator[tuple[str, str]]:
-    base = _base()
+def _variables(resources: sagemaker.Resources, channels: Iterable[str]) -> Iterator[tuple[str, str]]:
+    base = sagemaker.base()
     yield "SM_MODEL_DIR", f"{base}/model"
     yield "SM_OUTPUT_DATA_DIR", f"{base}/output/data"
     yield "SM_CURRENT_HOST", resources.current_host
@@ -124,16 +110,4 @@ def _variables(resources: _Resources, channels: dict[str, _Channel]) -> Iterator
 
 def _is_here() -> bool:
     is_announced = "TRAINING_JOB_NAME" in os.environ or "SM_CURRENT_HOST" in os.environ
-    return is_announced and (_base() / "input/config").is_dir()
-
-
-def _base() -> Path:
-    return Path(os.path.abspath(os.environ.get("SAGEMAKER_BASE_DIR", BASE)))
-
-
-def _read(name: str, kind: type[T]) -> T:
-    path = _base() / "input/config" / f"{name}.json"
-    try:
-        return msgspec.json.decode(path.read_text("utf-8-sig") if path.exists() else "{}", type=kind)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise ConfigError(f"Cannot read SageMaker's {path}: {getattr(error, 'strerror', error)}.") from None
+    return is_announced and sagemaker.has_config()

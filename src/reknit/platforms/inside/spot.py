@@ -58,10 +58,7 @@ def _gce() -> bool:
 
 
 def _ask(url: str, headers: dict[str, str], method: str = "GET") -> str:
-    direct = urllib.request.build_opener(
-        urllib.request.ProxyHandler({})
-    )  # A proxy would ask for its own host.
-    with direct.open(
-        urllib.request.Request(url, headers=headers, method=method), timeout=_ANSWER_WITHIN
-    ) as reply:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # A proxy would ask its own host.
+    request = urllib.request.Request(url, headers=headers, method=method)
+    with direct.open(request, timeout=_ANSWER_WITHIN) as reply:
         return str(reply.read(4096).decode().strip())

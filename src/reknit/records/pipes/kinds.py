@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import IO
 
-from reknit.records.errors import DataError
+from reknit.errors import DataError
 from reknit.records.pipes.waiting import Cancelled, Watch, chunks, events, is_begun, opened, try_to_own
 from reknit.units import MIB
 
@@ -157,7 +157,7 @@ class NamedPipe(Pipe):
         self._closing.close()
 
 
-class Channel(Pipe):
+class SageMakerPipe(Pipe):
     """SageMaker's FIFOs, one for each epoch. The next is served only once the last is closed."""
 
     def __init__(self, base: Path, channel: str, is_replicated: bool) -> None:

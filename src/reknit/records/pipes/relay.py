@@ -18,10 +18,9 @@ from reknit import units
 from reknit.cluster.desk import current_desk
 from reknit.cluster.discovery import join_group
 from reknit.cluster.group import Group, Topic
-from reknit.errors import PeerError
-from reknit.records.errors import DataError
+from reknit.errors import DataError, PeerError
 from reknit.records.feed import Source
-from reknit.records.index import Dialect
+from reknit.records.formats import Dialect
 from reknit.records.pipes.kinds import Pipe
 from reknit.records.pipes.rounds import Report, Supply, Verdict, decide
 from reknit.records.pipes.tap import BACKLOG, Tap, weight

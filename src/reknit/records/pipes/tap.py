@@ -8,10 +8,9 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 
 from reknit import units
-from reknit.errors import ReknitError
+from reknit.errors import DataError, ReknitError
 from reknit.records import order
-from reknit.records.errors import DataError
-from reknit.records.index import Dialect
+from reknit.records.formats import Dialect
 from reknit.records.pipes.kinds import Pipe
 from reknit.records.pipes.waiting import Cancelled, Watch
 from reknit.records.plan import Piece, Plan, Position, Step, cut, epochs_between

@@ -42,7 +42,9 @@ class Watch:
         raise Cancelled
 
 
-def chunks(fd: int, name: str, watch: Watch, while_unmet: Callable[[], object] = tuple) -> Iterator[bytes]:
+def chunks(
+    fd: int, name: str, watch: Watch, while_unmet: Callable[[], object] = lambda: None
+) -> Iterator[bytes]:
     """Before a writer has come, a read would return nothing, like the end. `poll` tells the two apart."""
     received = 0
     with suppress(AttributeError, OSError):

@@ -1,7 +1,6 @@
 """`reknit checkpoints gather`."""
 
 import os
-import sys
 from contextlib import nullcontext
 from typing import Annotated
 
@@ -26,9 +25,11 @@ from reknit.cli.display import (
     progress,
 )
 from reknit.cluster import reach
-from reknit.cluster.job import Job, parse_flags
+from reknit.cluster.job import Job
 from reknit.cluster.roster import make_roster
+from reknit.cluster.settings import parse_flags
 from reknit.errors import EXIT_FAILED, CheckpointError, ConfigError
+from reknit.platforms.transcript import say
 from reknit.storage import RetryingStore, Store, open_store
 
 
@@ -56,14 +57,14 @@ def gather(
             raise ConfigError("Give the TARGET to gather into, or --hosts to serve the host that has it.")
         if problem := reach.port_problem(roster.me):
             raise ConfigError(problem)
-        _say(f"Serving {own.location} until the host that was given a TARGET is done.")
+        say(f"Serving {own.location} until the host that was given a TARGET is done.")
         lending.lend(own, roster, job.join_timeout)
         return
     into = open_store(target, timeout=PATIENCE)
     if os.path.realpath(into.location) == os.path.realpath(own.location):
         raise ConfigError(f"TARGET is {own.location} itself. Give another directory.")
     alone = nullcontext(SpreadStore([own], [own.location], 0, replicas=1))
-    with lending.borrow(own, roster, job.join_timeout, _say) if roster.hosts else alone as spread:
+    with lending.borrow(own, roster, job.join_timeout, say) if roster.hosts else alone as spread:
         lacks = _copy(spread, into)
     if as_json:
         print_json([commit._asdict() | {"problem": problem} for commit, problem in lacks.items()])
@@ -83,7 +84,3 @@ def _copy(spread: SpreadStore, into: Store) -> dict[Commit, str | None]:
         raise CheckpointError(f"{spread.location} has no checkpoint.")
     with progress("Gathering", gathering.nbytes) as gathering.on_progress:
         return gathering.run()
-
-
-def _say(text: str) -> None:
-    print(f"reknit: {text}", file=sys.stderr, flush=True)

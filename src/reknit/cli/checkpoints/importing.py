@@ -1,22 +1,59 @@
-"""Reads other programs' checkpoints as a state."""
+"""`reknit checkpoints import`."""
 
 import importlib
 import os
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import safetensors
+import typer
 
-from reknit.cli.exporting import SAFETENSORS_NAMES
+from reknit import units
+from reknit.checkpoint.engine import Engine
+from reknit.cli.checkpoints.common import Force, check_idle
+from reknit.cli.checkpoints.exporting import SAFETENSORS_NAMES
+from reknit.cli.display import PATIENCE, AsJson, Directory, print_json, progress
 from reknit.errors import CheckpointError, ConfigError
 from reknit.state.dtypes import dtype_named
 
 _WRAPPERS = ("module.", "_orig_mod.")
 
 
-def read_all(paths: list[Path]) -> dict[Any, Any]:
+def import_(
+    directory: Directory,
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="SOURCE...", help="safetensors, torch.save or TensorFlow files.")
+    ],
+    step: Annotated[int, typer.Option(min=0, help="The step to commit them as.")] = 0,
+    into: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Put them under this key of the state.")
+    ] = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Commit weights from another format as a checkpoint."""
+    engine = Engine(directory, None, PATIENCE, solo=True)
+    state = _read_all(sources)
+    state = {into: state} if into else state
+    tensors = engine.take_stock(state).tensors
+    check_idle(engine.store, force)
+    if (commits := engine.catalog.commits()) and commits[-1].step >= step:
+        raise ConfigError(
+            f"{engine.store.location} is at step {commits[-1].step}, "
+            "and its run would resume from the import instead. "
+            "Import into another directory, or give a later --step."
+        )
+    with progress("Importing", sum(tensor.nbytes for tensor in tensors.values())) as engine.saver.on_progress:
+        saved = engine.save(step, state, {}).result()
+    if as_json:
+        print_json({"step": step, "tensors": len(tensors), "bytes": saved.nbytes})
+    else:
+        print(f"Committed {units.count(len(tensors), 'tensor')} as step {step}, {units.size(saved.nbytes)}.")
+
+
+def _read_all(paths: list[Path]) -> dict[Any, Any]:
     state: dict[Any, Any] = {}
     for path in paths:
         part = _read(path)

@@ -1,17 +1,22 @@
-"""Writes safetensors files. The library's writer needs every tensor in memory at once, and this does not."""
+"""`reknit checkpoints export`."""
 
 import os
 import secrets
 import struct
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
+import typer
 
 from reknit import units
+from reknit.checkpoint.catalog import Catalog
 from reknit.checkpoint.manifest import Item, Manifest
 from reknit.checkpoint.reading import Reader
 from reknit.checkpoint.selection import is_under
+from reknit.cli.checkpoints.common import StepOption, load
+from reknit.cli.display import AsJson, Directory, open_existing, print_json, progress
 from reknit.errors import ConfigError, StateError, StorageError
 from reknit.state.dtypes import ITEMSIZES, dtype_named
 from reknit.state.tensor import ArrayTensor
@@ -29,7 +34,33 @@ SAFETENSORS_NAMES = {
 }
 
 
-def choose(manifest: Manifest, only: str | None) -> dict[str, Item]:
+def export(
+    directory: Directory,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The safetensors file to write.")],
+    step: StepOption = "latest",
+    only: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Export what is under NAME, without that prefix.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a checkpoint's tensors as one safetensors file."""
+    catalog = Catalog(open_existing(directory))
+    manifest = load(catalog, step)
+    catalog.check_is_here(catalog.remember(manifest))
+    items, reader = _choose(manifest, only), Reader(catalog.store, manifest)
+    nbytes = sum(item.nbytes for item in items.values())
+    with progress("Exporting", nbytes) as reader.on_progress:
+        _write_safetensors(file, items, reader)
+    if as_json:
+        print_json({"step": manifest.step, "file": str(file), "tensors": len(items), "bytes": nbytes})
+    else:
+        print(
+            f"Wrote {units.count(len(items), 'tensor')} of step {manifest.step} to {file}, "
+            f"{units.size(nbytes)}."
+        )
+
+
+def _choose(manifest: Manifest, only: str | None) -> dict[str, Item]:
     """The tensors to export, as the lowest rank has them."""
     tensors = {name: variants[0] for name, variants in manifest.items.items() if variants[0].kind == "tensor"}
     start = only.rstrip("/.") if only else ""
@@ -51,8 +82,8 @@ def choose(manifest: Manifest, only: str | None) -> dict[str, Item]:
     return chosen
 
 
-def write_safetensors(path: Path, items: dict[str, Item], reader: Reader) -> None:
-    """The file appears whole or not at all."""
+def _write_safetensors(path: Path, items: dict[str, Item], reader: Reader) -> None:
+    """The file appears whole or not at all. The library's writer would need all tensors in memory."""
     if path.is_dir():
         raise ConfigError(f"{path} is a directory. Give a file, such as {path / 'model.safetensors'}.")
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}  # transformers asks for this.
@@ -77,15 +108,11 @@ def write_safetensors(path: Path, items: dict[str, Item], reader: Reader) -> Non
                     file.write(bytes(min(units.MIB, end - written)))
                 file.flush()
                 memory = np.memmap(file, np.uint8, "r+")
-                reader.fill(
-                    (
-                        item,
-                        ArrayTensor(
-                            np.ndarray(item.shape, dtype_named(item.dtype), memory, start + offsets[name])
-                        ),
-                    )
+                arrays = (
+                    np.ndarray(item.shape, dtype_named(item.dtype), memory, start + offsets[name])
                     for name, item in items.items()
                 )
+                reader.fill(zip(items.values(), map(ArrayTensor, arrays), strict=True))
                 memory.flush()
                 os.replace(partial, path)
             finally:

@@ -12,10 +12,8 @@ def oom_kills() -> int:
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if controllers in ("", "memory"):
-                root, name = (
-                    Path("/sys/fs/cgroup", controllers),
-                    "memory.oom_control" if controllers else "memory.events",
-                )
+                root = Path("/sys/fs/cgroup", controllers)
+                name = "memory.oom_control" if controllers else "memory.events"
                 counters += [root / group.lstrip("/") / name, root / name]
     for counter in [*counters, Path("/proc/vmstat")]:
         with suppress(OSError):

@@ -1,0 +1,108 @@
+"""`reknit check`."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from reknit import units
+from reknit.agent import preflight
+from reknit.agent.plan import Plan
+from reknit.agent.preflight import Finding
+from reknit.cli.jobs import adopt_storage_variables, cluster_of, roster_of
+from reknit.cluster.document import Document
+from reknit.cluster.job import Job
+from reknit.cluster.job_file import read_job, unexpanded
+from reknit.cluster.roster import Roster
+from reknit.cluster.tasks import Cluster
+from reknit.errors import EXIT_USAGE, ConfigError
+from reknit.platforms.registry import PLATFORMS
+from reknit.platforms.submission import Submission
+from reknit.platforms.training_input import check_training_input, is_training_input
+
+_PATIENCE = 5.0
+
+
+def check(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="A job file or a trainingInput file. Default: TF_CONFIG."),
+    ] = None,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Open no connection, and write nothing.")
+    ] = False,
+) -> None:
+    """Check a job file or TF_CONFIG, with its storage and its peers."""
+    document = Document(file) if file else None
+    if document and is_training_input(document):
+        findings = _check_training_input(document)
+    else:
+        findings = _check_job(file, *(read_job(document) if document else ({}, [])), offline)
+    for finding in findings:
+        print(f"{finding.level}: {finding.text}")
+    if any(finding.level == "error" for finding in findings):
+        raise typer.Exit(EXIT_USAGE)
+
+
+def _check_training_input(document: Document) -> list[Finding]:
+    cluster = units.bullets(check_training_input(document))
+    errors = [Finding("error", each) for each in document.problems]
+    return errors or [Finding("ok", f"{document.path} is a valid trainingInput file.{cluster}")]
+
+
+def _check_job(
+    file: Path | None, settings: dict[str, Any], problems: list[str], offline: bool
+) -> list[Finding]:
+    job, cluster, roster = Job(**settings), None, Roster(settings.get("hosts", ()))
+    if file and not (job.script or job.module or problems):
+        problems.append(f"{file}: has no `script` or `module`, so there is nothing to run.")
+    if job.requirements and not os.path.isfile(job.requirements):
+        problems.append(f"The requirements file {job.requirements} does not exist.")
+    of_sections = list(_check_sections(file, settings)) if file and not problems else []
+    problems += [each.text for each in of_sections if each.level == "error"]
+    adopt_storage_variables(job)
+    try:
+        cluster = cluster_of(job)
+        roster = roster_of(job) if job.hosts and not offline else roster
+    except ConfigError as error:
+        problems.append(str(error))
+    if not (file or cluster or problems):
+        raise ConfigError("There is nothing to check. Give a job file, or set TF_CONFIG.")
+    findings = [*(Finding("error", each) for each in problems), *preflight.check_files(job)]
+    if file and not findings:
+        findings.append(
+            Finding("ok", f"{file} is valid.{units.bullets(list(Plan.of(job, roster).describe()), most=100)}")
+        )
+    findings += [Finding("warning", each) for each in (unexpanded(file, settings) if file else ())]
+    findings += [each for each in of_sections if each.level == "warning"]
+    if cluster:
+        findings.append(
+            Finding("ok", f"TF_CONFIG is valid.{units.bullets(list(_describe_cluster(cluster)))}")
+        )
+    if not offline:
+        findings += preflight.check_storage(job, _PATIENCE)
+        findings += preflight.check_secret(roster)
+        if not problems or not job.hosts:
+            findings += preflight.check_cluster(roster.cluster if job.hosts or not cluster else cluster)
+    return findings
+
+
+def _check_sections(file: Path, settings: dict[str, Any]) -> Iterator[Finding]:
+    lacks_script = "script" in settings and not os.path.exists(settings["script"])  # That is said once.
+    for name, section in settings.get("sections", {}).items():
+        try:
+            platform = PLATFORMS[name](Submission.of(file, settings, name))
+            for warning in *unexpanded(file, section.overrides), *([] if lacks_script else platform.review()):
+                yield Finding("warning", f"For --on {name}: {warning}")
+        except ConfigError as error:
+            yield Finding("error", f"For --on {name}: {error}")
+
+
+def _describe_cluster(cluster: Cluster) -> Iterator[str]:
+    if cluster.servers:
+        yield f"Training is asynchronous, on {units.count(len(cluster.servers), 'parameter server')}."
+    else:
+        yield f"Training is synchronous, on {units.count(max(1, len(cluster.trainers)), 'worker')}."
+    yield from (f"{task}{', this task' * (task == cluster.me)}" for task in cluster.tasks)

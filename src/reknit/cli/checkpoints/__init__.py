@@ -1,0 +1,14 @@
+"""`reknit checkpoints`."""
+
+import typer
+
+from reknit.cli.checkpoints import exporting, gathering, importing, inspecting, pruning
+
+app = typer.Typer(no_args_is_help=True, help="Look after checkpoints.", rich_markup_mode=None)
+app.command("list")(inspecting.list_)
+app.command()(inspecting.show)
+app.command()(inspecting.verify)
+app.command()(pruning.prune)
+app.command()(exporting.export)
+app.command("import")(importing.import_)
+app.command()(gathering.gather)

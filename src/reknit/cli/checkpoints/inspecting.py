@@ -1,0 +1,138 @@
+"""`reknit checkpoints list`, `show` and `verify`, which only read."""
+
+from typing import Annotated, Any
+
+import typer
+
+from reknit import units
+from reknit.checkpoint.catalog import Catalog
+from reknit.checkpoint.names import Commit
+from reknit.checkpoint.retention import Summary
+from reknit.checkpoint.shelf import Shelf
+from reknit.cli.checkpoints.common import StepOption, candidates, damage_in, load
+from reknit.cli.display import AsJson, Directory, clock, open_existing, plain, print_json, print_table
+from reknit.errors import EXIT_FAILED
+
+
+def list_(directory: Directory, as_json: AsJson = False) -> None:
+    """List the checkpoints, oldest commit first."""
+    catalog = Catalog(open_existing(directory))
+    commits, shelf = catalog.commits(), Shelf(catalog.store)
+    summaries = {each.commit: each for each in catalog.summaries(commits)}
+    catalog.whole(list(summaries.values()), shelf)
+    entries = [
+        _entry(commit, summaries.get(commit), catalog.damaged.get(commit), shelf) for commit in commits
+    ]
+    if as_json:
+        print_json(entries)
+    elif entries:
+        print_table([("STEP", "COMMITTED", "RANKS", "SIZE", "NOTES"), *map(_row, entries)])
+    else:
+        print(f"{catalog.store.location} has no checkpoint.")
+
+
+def show(directory: Directory, step: StepOption = "latest", as_json: AsJson = False) -> None:
+    """List what one checkpoint holds."""
+    manifest = load(Catalog(open_existing(directory)), step)
+    items: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "kind": item.kind,
+            "placement": item.placement,
+            "ranks": item.ranks,
+            "bytes": item.nbytes,
+        }
+        | ({"dtype": item.dtype, "shape": list(item.shape)} if item.kind == "tensor" else {})
+        for name, variants in sorted(manifest.items.items())
+        for item in variants
+    ]
+    if as_json:
+        about = {"time": manifest.time, "world_size": manifest.world_size, "metrics": manifest.notes.metrics}
+        print_json(manifest.commit._asdict() | about | {"spread": manifest.spread, "items": items})
+        return
+    ranks = units.count(manifest.world_size, "rank")
+    print(f"Step {manifest.step}, committed {clock(manifest.time)} by {ranks}.")
+    rows = [
+        (
+            each["name"],
+            f"{each['dtype']}{each['shape']}" if "dtype" in each else each["kind"],
+            units.size(each["bytes"]),
+            each["placement"] + (f", {units.ranks(each['ranks'])}" if each["ranks"] else ""),
+        )
+        for each in items
+    ]
+    if manifest.spread:
+        print(f"It is spread over {', '.join(manifest.spread.hosts)}, in {manifest.spread.replicas} copies.")
+    print_table([("NAME", "TYPE", "SIZE", "PLACEMENT"), *rows])
+
+
+def verify(
+    directory: Directory,
+    step: Annotated[str | None, typer.Option(help="A number, latest or best. Default: all.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check every byte against its hash. Exits with 1 if anything is damaged."""
+    catalog = Catalog(open_existing(directory))
+    commits = candidates(catalog, step or "latest")[: 1 if step else None][::-1]
+    results = {commit: damage_in(catalog, commit) for commit in commits}
+    remaining = catalog.commits()  # What a running job has pruned meanwhile was not damaged.
+    results = {commit: damage for commit, damage in results.items() if not damage or commit in remaining}
+    shelf = Shelf(catalog.store)
+    places = {each.commit: _whereabouts(shelf, each) for each in catalog.summaries(list(results))}
+    entries = [commit._asdict() | {"damage": why} | places.get(commit, {}) for commit, why in results.items()]
+    if as_json:
+        print_json(entries)
+    else:
+        print_table((f"step {each['step']}", ", ".join(_verdict(each, "ok"))) for each in entries)
+    if any(results.values()):
+        raise typer.Exit(EXIT_FAILED)
+
+
+def _entry(commit: Commit, summary: Summary | None, damage: str | None, shelf: Shelf) -> dict[str, Any]:
+    if summary is None:
+        return commit._asdict() | {"damage": damage}
+    return {
+        **commit._asdict(),
+        "damage": damage or shelf.lost_copy(summary),
+        "time": summary.time,
+        "world_size": summary.world_size,
+        "bytes": summary.nbytes,
+        "has_nan": summary.has_nan,
+        "stopped": summary.notes.stopped,
+        "metrics": summary.notes.metrics,
+        **_whereabouts(shelf, summary),
+    }
+
+
+def _whereabouts(shelf: Shelf, summary: Summary) -> dict[str, Any]:
+    away = sum(summary.packs[key] for key in shelf.away(summary))
+    share = 1 - away / max(1, sum(summary.packs.values()))
+    spread = found[1] if (found := shelf.spread_of(summary)) and (away or summary.spread) else None
+    return {"spread": spread, "share_here": share, "needs": shelf.needs(summary)}
+
+
+def _verdict(entry: dict[str, Any], *if_well: str) -> list[str]:
+    """Of a spread commit, this host can only speak for its own part."""
+    damage, spread = entry["damage"], entry.get("spread")
+    if not spread:
+        return [f"DAMAGED: {damage}"] if damage else [*if_well]
+    here = f"{int(100 * entry['share_here'])}% here, the rest needs {entry['needs']}"
+    where = [f"spread over {len(spread.hosts)} hosts", here if entry["needs"] else "all of it here"]
+    if damage:
+        return [*where, f"DAMAGED HERE: {damage} Restoring this step repairs it, if a peer has a good copy."]
+    return [*(f"{each} here" for each in if_well), *where]
+
+
+def _row(entry: dict[str, Any]) -> tuple[object, ...]:
+    notes = [f"{name} {value:.4g}" for name, value in entry.get("metrics", {}).items()]
+    notes += ["has NaN"] * entry.get("has_nan", 0) + ["stopped"] * entry.get("stopped", 0)
+    notes += _verdict(entry)
+    if "time" not in entry:
+        return entry["step"], "", "", "", plain(notes[0] if notes else "")
+    return (
+        entry["step"],
+        clock(entry["time"]),
+        entry["world_size"],
+        units.size(entry["bytes"]),
+        ", ".join(notes),
+    )

@@ -1,0 +1,77 @@
+"""`reknit checkpoints prune`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from reknit import units
+from reknit.checkpoint import attempts, pruning
+from reknit.checkpoint.catalog import Catalog
+from reknit.checkpoint.names import Commit
+from reknit.checkpoint.retention import Keep, ranked
+from reknit.cli.checkpoints.common import Force, candidates, check_idle, damage_in
+from reknit.cli.display import AsJson, Directory, open_existing, print_json, progress
+from reknit.errors import ConfigError
+
+
+def prune(
+    directory: Directory,
+    keep: Annotated[
+        int | None, typer.Option(help="Keep the newest N. Without it, only leftovers go.")
+    ] = None,
+    every: Annotated[
+        str | None, typer.Option(help="Also keep one every so many steps, or so much time.")
+    ] = None,
+    best: Annotated[
+        str | None, typer.Option(help="Also keep the best by this metric, beside the run's own.")
+    ] = None,
+    mode: Annotated[str | None, typer.Option(help="Whether that best is min or max.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete old checkpoints, and what failed saves left behind."""
+    if (keep is None and (every or best)) or (mode and not best):
+        raise ConfigError("--every and --best need --keep, and --mode needs --best.")
+    catalog = Catalog(store := open_existing(directory))
+    policy, pinned = (None, []) if keep is None else _retention(catalog, keep, every, best, mode)
+    if not dry_run:
+        check_idle(store, force)
+    attempt = (
+        max(attempts.latest(store), catalog.commits()[-1].attempt) + 1 if dry_run else attempts.claim(store)
+    )
+    garbage = pruning.find_garbage(catalog, policy, (attempt, 0), pinned)
+    steps, freed = [commit.step for commit in garbage.commits], sum(garbage.objects.values())
+    if not dry_run:
+        attempts.check_current(store, attempt)
+        with progress("Deleting", freed) as advance:
+            pruning.remove(store, garbage, advance)
+    if as_json:
+        print_json({"steps": steps, "bytes": freed, "dry_run": dry_run})
+    else:
+        which = f" (step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))})" if steps else ""
+        print(
+            f"{'Would delete' if dry_run else 'Deleted'} {units.count(len(steps), 'checkpoint')}{which}, "
+            f"{units.size(freed)}."
+        )
+        if any(each.spread for each in catalog.summaries(catalog.commits()[-1:])):
+            print("This is one disk of several. Prune the others too, or the next launch copies it all back.")
+
+
+def _retention(
+    catalog: Catalog, last: int, every: str | None, best: str | None, mode: Any
+) -> tuple[Keep, list[Commit]]:
+    """The policy for `prune`, and the commit that the run itself keeps as its best."""
+    newest_first = candidates(catalog, "latest")
+    summaries = catalog.summaries(newest_first[::-1])
+    own = next((each.notes.best for each in reversed(summaries) if each.notes.best), None)
+    if best and not any(best in each.notes.metrics for each in summaries):
+        raise ConfigError(
+            f"No checkpoint in {catalog.store.location} has the metric {best!r}. Nothing was deleted."
+        )
+    policy = Keep(last, every, best, mode or (own[1] if own and own[0] == best else "min"))
+    for commit in newest_first:  # At least one of those that stay must be whole.
+        if not (damage := damage_in(catalog, commit)):
+            break
+        catalog.damaged[commit] = damage
+    return policy, [each.commit for each in ranked(summaries, *own)[:1]] if own else []

@@ -1,0 +1,183 @@
+"""`reknit run`."""
+
+import os
+import signal
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from reknit import units
+from reknit.agent import preflight
+from reknit.agent.console import Console
+from reknit.agent.follower import Follower
+from reknit.agent.leader import Leader
+from reknit.agent.plan import Plan
+from reknit.agent.preflight import Finding
+from reknit.agent.station import Station
+from reknit.agent.workers import log_dir_for
+from reknit.arguments import refuse
+from reknit.cli.display import PATIENCE, HostIndex, Hosts, JoinTimeout
+from reknit.cli.jobs import adopt_storage_variables, roster_of
+from reknit.cluster.job import Job
+from reknit.cluster.job_file import read_job_file, unexpanded
+from reknit.cluster.reach import loopback_ip
+from reknit.cluster.roster import Roster
+from reknit.cluster.settings import parse_flags
+from reknit.cluster.tasks import Cluster
+from reknit.errors import EXIT_FAILED, EXIT_PREEMPTED, EXIT_USAGE, ConfigError, ReknitError
+from reknit.platforms.bootstrap import PREEMPTION
+from reknit.platforms.inside import Site, find_site, report_failure, watch_for_notice, without_train
+
+
+def _option(*flags: str, metavar: str, help: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=help, show_default=False)
+
+
+def run(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)
+    ] = None,
+    directory: Annotated[
+        str | None, _option("--dir", metavar="DIR", help="Where checkpoints and events go.")
+    ] = None,
+    workers: Annotated[
+        str | None, _option("--workers-per-host", "-n", metavar="N", help="Default: 1.")
+    ] = None,
+    servers: Annotated[
+        str | None, _option("--ps-per-host", metavar="N", help="Train asynchronously, on parameter servers.")
+    ] = None,
+    evaluator: Annotated[
+        bool | None, typer.Option("--evaluator/--no-evaluator", help="Score checkpoints beside training.")
+    ] = None,
+    is_module: Annotated[
+        bool, typer.Option("--module", "-m", help="SCRIPT is a module, as in python -m.")
+    ] = False,
+    job_file: Annotated[
+        Path | None, _option("--job", metavar="FILE", help="A job file. Flags override it.")
+    ] = None,
+    hosts: Hosts = None,
+    host_index: HostIndex = None,
+    host_count: Annotated[
+        str | None, _option(metavar="N", help="In a Kubernetes JobSet: how many pods there are.")
+    ] = None,
+    replicas: Annotated[
+        str | None, _option(metavar="N", help="Copies of a checkpoint on private disks. Default: 2.")
+    ] = None,
+    join_timeout: JoinTimeout = None,
+    max_restarts: Annotated[
+        str | None, _option(metavar="N", help="In a row without progress. Default: 3.")
+    ] = None,
+    stall_timeout: Annotated[
+        str | None, _option(metavar="TIME", help="Restart after no step for this long. Default: 10m.")
+    ] = None,
+    grace: Annotated[
+        str | None, _option(metavar="TIME", help="Time to save after a signal. Default: 2m.")
+    ] = None,
+    log_dir: Annotated[
+        str | None, _option(metavar="DIR", help="For each rank's output. Default: DIR/logs.")
+    ] = None,
+    cold: Annotated[
+        bool | None, typer.Option("--cold/--warm", help="Whether restarts import the framework anew.")
+    ] = None,
+    spot_notices: Annotated[
+        str | None, _option(metavar="ec2|gce", help="Save and leave when that cloud posts a spot notice.")
+    ] = None,
+) -> None:
+    """Run this host's share of a job, and keep it running."""
+    for number in PREEMPTION:  # Until the agent takes them over.
+        signal.signal(number, lambda number, frame: sys.exit(EXIT_PREEMPTED))
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Whatever started it may have held them back until now.
+    flags = {
+        "dir": directory,
+        "workers_per_host": workers,
+        "ps_per_host": servers,
+        "evaluator": None if evaluator is None else str(evaluator),
+        "hosts": hosts,
+        "host_index": host_index,
+        "host_count": host_count,
+        "replicas": replicas,
+        "join_timeout": join_timeout,
+        "max_restarts": max_restarts,
+        "stall_timeout": stall_timeout,
+        "grace": grace,
+        "log_dir": log_dir,
+        "cold": None if cold is None else str(cold),
+        "spot_notices": spot_notices,
+    }
+    try:
+        raise typer.Exit(_supervise(*_gather(job_file, flags, command, is_module)))
+    except ReknitError as error:
+        report_failure(str(error))
+        raise
+
+
+def _gather(
+    job_file: Path | None, flags: dict[str, str | None], command: list[str] | None, is_module: bool
+) -> tuple[Site, list[str]]:
+    """The settings from the file, the flags and the platform, and every mistake in them."""
+    settings, problems = read_job_file(job_file) if job_file else ({}, [])
+    warnings = unexpanded(job_file, settings) if job_file and not flags["dir"] else []
+    follows_dashes = command and sys.argv[-len(command) - 1] == "--"
+    if command and (command[1:] or (job_file and not is_module)):  # Otherwise that word is what to run.
+        command = without_train(command)
+    if job_file and command and follows_dashes and command[0].startswith("-"):
+        settings["args"], command = [*settings.get("args", []), *command], None
+    if command and command[0].startswith("-"):
+        known = [f"--{name.replace('_', '-')}" for name in (*flags, "job", "module")]
+        hint = units.did_you_mean(command[0].partition("=")[0], known)
+        raise ConfigError(f"`reknit run` has no option {command[0]}.{hint}")
+    if command:
+        settings |= {"script": None, "module": None, "args": command[1:]}
+        flags["module" if is_module else "script"] = command[0]
+    overrides, mistakes = parse_flags(flags)
+    site = find_site(settings | overrides)
+    return replace(site, warnings=site.warnings + warnings), problems + mistakes
+
+
+def _supervise(site: Site, problems: list[str]) -> int:
+    job = Job(**site.settings)
+    adopt_storage_variables(job)
+    if not (job.script or job.module or problems):
+        problems.append("There is nothing to run. Give a script, `-m MODULE`, or `script:` in a job file.")
+    roster = Roster()
+    try:
+        roster = roster_of(job)
+    except ConfigError as error:
+        problems.append(str(error))
+    findings = [*(Finding("error", each) for each in problems), *preflight.check_files(job)]
+    findings += [*preflight.check_secret(roster), *preflight.check_own_address(_dialled(job, roster))]
+    findings += [Finding("warning", each) for each in site.warnings]
+    _refuse_errors(findings)
+    findings += preflight.check_storage(job, PATIENCE)
+    _refuse_errors(findings)
+    plan, logs = Plan.of(job, roster), log_dir_for(job)
+    with closing(Console()) as console:
+        lines = [*plan.describe(), f"logs         {logs}", *[f"platform     {site.name}"] * bool(site.name)]
+        console.say(f"Plan{units.bullets(lines, most=100)}")
+        for finding in findings:
+            if finding.level == "warning":
+                console.say(f"warning: {finding.text}")
+        with closing(Station(plan, console, logs)) as station:
+            if job.spot_notices:
+                watch_for_notice(job.spot_notices, console.say)
+            status = (Follower if roster.index else Leader)(station).supervise()
+    if status in (EXIT_FAILED, EXIT_USAGE):
+        said = [os.fsdecode(each).removeprefix("reknit: ") for each in console.last_said]
+        report_failure("".join(sorted(said, key=lambda each: not each.startswith("First cause"))))
+    return status
+
+
+def _dialled(job: Job, roster: Roster) -> Cluster:
+    """A host that knows its index never looks its own name up, which Debian maps to loopback."""
+    cluster = roster.cluster
+    if job.host_index is None or not cluster.me or loopback_ip(cluster.me.host):
+        return cluster
+    return Cluster(tuple(task for task in cluster.tasks if task != cluster.me), cluster.me)
+
+
+def _refuse_errors(findings: list[Finding]) -> None:
+    refuse([finding.text for finding in findings if finding.level == "error"], "Cannot start")

@@ -1,0 +1,62 @@
+"""What SageMaker tells a container about its job, in files. The `SM_` variables would need the toolkit."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from reknit.errors import ConfigError
+
+T = TypeVar("T")
+
+BASE = "/opt/ml"
+
+
+class Resources(msgspec.Struct):
+    hosts: list[str]
+    current_host: str = ""
+    network_interface_name: str = ""
+
+
+class InputChannel(msgspec.Struct, rename="pascal"):
+    training_input_mode: str = "File"
+    s3_distribution_type: str = "FullyReplicated"
+    record_wrapper_type: str | None = None
+    content_type: str | None = None
+
+    @property
+    def is_pipe(self) -> bool:
+        return self.training_input_mode == "Pipe"
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.s3_distribution_type == "ShardedByS3Key"
+
+
+def base() -> Path:
+    return Path(os.path.abspath(os.environ.get("SAGEMAKER_BASE_DIR", BASE)))
+
+
+def has_config() -> bool:
+    return (base() / "input/config").is_dir()
+
+
+def resources() -> Resources:
+    return _read("resourceconfig", Resources)
+
+
+def channels() -> dict[str, InputChannel]:
+    return _read("inputdataconfig", dict[str, InputChannel])
+
+
+def hyperparameters() -> dict[str, Any]:
+    return _read("hyperparameters", dict[str, Any])
+
+
+def _read(name: str, kind: type[T]) -> T:
+    path = base() / "input/config" / f"{name}.json"
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig") if path.exists() else "{}", type=kind)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(f"Cannot read SageMaker's {path}: {getattr(error, 'strerror', error)}.") from None

@@ -1,0 +1,8 @@
+"""The checksum of the TFRecord format, which both input files and TensorBoard's use."""
+
+from typing import Any
+
+
+def masked(crc: Any) -> Any:
+    """Of one CRC-32C, or of an array of them."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -1,0 +1,24 @@
+"""Recognizes the objects of Keras 3 and of tf_keras, without importing either."""
+
+from typing import Any
+
+
+def is_a(value: Any, *class_names: str) -> bool:
+    """A user's own class of such a name does not count."""
+    return any(
+        kind.__name__ in class_names and kind.__module__.startswith(("keras.", "tf_keras."))
+        for kind in type(value).__mro__
+    )
+
+
+def is_keras3(value: Any) -> bool:
+    return any(kind.__module__.startswith("keras.") for kind in type(value).__mro__)
+
+
+def is_optimizer(value: Any) -> bool:
+    return is_a(value, "BaseOptimizer", "_BaseOptimizer", "OptimizerV2")
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer under a loss scaler, or else itself."""
+    return getattr(optimizer, "inner_optimizer", optimizer)

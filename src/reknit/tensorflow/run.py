@@ -1,0 +1,27 @@
+"""`FitRun`: a `Run` for a loop that also works between its steps."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from reknit.cluster.group import Topic
+from reknit.worker.ballot import Wishes
+from reknit.worker.run import Run
+
+_PAUSE: Topic[Wishes, Wishes] = Topic(Wishes, Wishes)
+
+
+class FitRun(Run):
+    def expect(self, total: int) -> None:
+        """The step at which the run should end, for showing progress."""
+        self._live.clock.total = total
+
+    def working(self, activity: str) -> AbstractContextManager[Callable[[], None]]:
+        """Unlike a phase, it is watched for stalls. Yields what to call for a sign of life."""
+        return self._live.clock.working(activity)
+
+    def pause(self, wishes: Wishes) -> None:
+        """Act now on the wishes and on any signal. All ranks call this at one point between two steps."""
+        own, self._is_signalled = wishes | Wishes(preempt=self._is_signalled, stop=self._stopped), False
+        activity, timeout = f"pause after step {self._step}", self._engine.store.timeout
+        if agreed := self._live.saves.turns.agree(_PAUSE, activity, lambda: own, Wishes.merged, timeout):
+            self._act(agreed)
