@@ -34,7 +34,7 @@ def worker():
         hashlib.sha256(data)
 
     extra = []
-    for _ in range(15):
+    for _ in range(45):
         bare = timed(work, range(STEPS))
         with reknit.Run({}) as run:
             extra.append(timed(lambda: (work(), run.log(loss=0.5), run.advance()), range(STEPS)) / bare - 1)

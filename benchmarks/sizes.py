@@ -9,8 +9,9 @@ from benchmarks.common import Timings
 from reknit.agent import notices, orders
 from reknit.checkpoint import manifest, merging, names
 from reknit.checkpoint.manifest import Item, Manifest, Notes, Pack, Piece
-from reknit.cluster.assignment import Disk, Reading
-from reknit.cluster.tf_config import Cluster, Task
+from reknit.cluster.assignment import Disk
+from reknit.cluster.gauge import Reading
+from reknit.cluster.tasks import Cluster, Task
 from reknit.threads import gc_paused
 
 HOSTS, EACH, TENSORS, STATE = 1000, 8, 1000, 10e12

@@ -15,8 +15,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["reknit"]):
-    from reknit.errors import ConfigError
-    from reknit.records import DataError, Records, order
+    from reknit.errors import ConfigError, DataError
+    from reknit.records import Records, order
     from reknit.records.framing import FRAMINGS
     from reknit.records.scanning import Scanner
 

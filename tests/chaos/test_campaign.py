@@ -32,7 +32,7 @@ class Campaign:
         while len(faults) < most and random.random() < 0.4:
             faults.append(random.choice(chaos.ANYWHERE + storage[:1]))  # None that destroys a second copy.
         self._floor, self._marks = job.committed(), {agent: len(agent.output) for agent in job.all_agents}
-        patterns = []
+        patterns, cut_off = [], set()
         for fault in faults:
             time.sleep(random.uniform(0, 1.5))
             job.revive()
@@ -40,11 +40,11 @@ class Campaign:
                 f"{time.strftime('%X')} {fault.__name__} on host {(host := random.randrange(3))}", flush=True
             )
             patterns.append(fault(job, host, random))
+            cut_off |= {host} if fault in chaos.OF_A_WHOLE_HOST else set()
         if len(faults) == 1 and patterns[0]:
             self._await(lambda: re.search(patterns[0], self._news()))
         self.settle()
-        if len(faults) == 1:
-            self._check_no_other_cause(patterns[0])
+        self._check_no_other_cause(list(filter(None, patterns)), cut_off)
         return len(faults)
 
     def settle(self):
@@ -57,13 +57,12 @@ class Campaign:
         assert min(resumed, default=self._floor) >= self._floor, "a committed checkpoint was lost"
         assert self.job.committed() > self._floor
 
-    def _check_no_other_cause(self, pattern):
-        """By the leader, or if that was struck, by a follower. A host that is cut off cannot tell who is."""
-        witness = self.job.agents[1 if pattern and "host 0" in pattern else 0]
-        news = witness.output[self._marks.get(witness, 0) :]
-        for cause in re.findall(r"^reknit: (?:rank \d on|the job on|host \d \().*", news, re.MULTILINE):
-            assert pattern, f"training was interrupted: {cause}"
-            assert re.match(pattern, cause), f"the wrong cause was named: {cause}"
+    def _check_no_other_cause(self, patterns, cut_off):
+        """By each agent that was not struck itself. A host that is cut off cannot tell who is."""
+        for witness in (agent for host, agent in self.job.agents.items() if host not in cut_off):
+            news = witness.output[self._marks.get(witness, 0) :]
+            for cause in re.findall(r"^reknit: (?:rank \d on|the job on|host \d \().*", news, re.MULTILINE):
+                assert any(re.match(each, cause) for each in patterns), f"not one of {patterns}: {cause}"
 
     def _await(self, condition):
         wait_until(lambda: self.job.revive() or condition())

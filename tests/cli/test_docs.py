@@ -1,10 +1,11 @@
-"""The docs' links lead somewhere, and their Python runs."""
+"""The docs' links lead somewhere, their Python runs, and their job files are valid."""
 
 import re
 
 import pytest
 
 from support.processes import ROOT
+from support.records import tfrecord
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
@@ -14,19 +15,49 @@ import os, torch, reknit
 model, dataset, decode = torch.nn.Linear(1, 1), range(100), len
 optimizer = torch.optim.SGD(model.parameters())
 state = {"model": model}
-train_step = batch_for = accuracy_on_held_out_data = lambda anything: 0.5
+train_step = batch_for = accuracy_on_held_out_data = count_errors = lambda anything: 0.5
 """
-GIVEN = {
-    "README.md": TORCH,
-    "docs/training.md": TORCH,
-    "docs/evaluator.md": TORCH + "checkpoints = reknit.Checkpoints('run')\n",
-    "docs/pytorch.md": "",
-    "docs/keras.md": "import numpy as np\nx, y = np.ones((300, 4)), np.ones((300, 1))\n",
-}
+KERAS = """
+import keras, numpy as np, tensorflow as tf, reknit
+x, y = np.ones((300, 4), "float32"), np.ones((300, 1), "float32")
+"""
+PARSING = """
+features = {"x": tf.io.FixedLenFeature([1], tf.float32, default_value=[1.0])}
+model = keras.Model(given := {"x": keras.Input([1])}, keras.layers.Dense(1)(given["x"]))
+model.compile("sgd")
+model.compute_loss = lambda x, y, y_pred, *others, **options: tf.reduce_sum(y_pred)
+"""
+SCHEDULING = """
+strategy = reknit.tensorflow.strategy()
+with strategy.scope():
+    model, optimizer = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), keras.optimizers.SGD()
+make_dataset = lambda: tf.data.Dataset.from_tensors(x).repeat()
+train_step = tf.function(lambda batches: tf.reduce_sum(model(next(batches))))
+"""
+OLDER_MODEL = """
+import numpy as np, reknit
+with reknit.Checkpoints("old") as checkpoints:
+    checkpoints.save(1, {"net": {"body": np.ones(1), "head": np.ones(1)}})
+state = {"model": {"body": np.zeros(1), "head": np.zeros(2)}}
+"""
+# Each is one script: a page, the numbers of its snippets, what comes before them, and flags.
+SCRIPTS = [
+    ("README.md", [0], TORCH, []),
+    ("docs/training.md", [0], TORCH, []),
+    ("docs/evaluator.md", [0, 1], TORCH + "checkpoints = reknit.Checkpoints('run')\n", []),
+    ("docs/pytorch.md", [0], "", []),
+    ("docs/keras.md", [0], KERAS, []),
+    ("docs/keras.md", [1], KERAS + SCHEDULING, ["--ps-per-host", 1]),
+    ("docs/checkpoints.md", [0, 1], "import reknit\nstate = {'epoch': 1}\n", []),
+    ("docs/checkpoints.md", [2], OLDER_MODEL, []),
+    ("docs/data.md", [0, 1, 3], TORCH, []),
+    ("docs/data.md", [2], KERAS + PARSING, []),
+]
+RUN_ELSEWHERE = {("docs/format.md", 0)}  # By checkpoint/test_saving.py.
 
 
-def snippets(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+def snippets(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def anchors(page):
@@ -35,19 +66,32 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_snippets_compile(page):
+def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists(), target
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
-    for snippet in snippets(page):
-        compile(snippet, page.name, "exec")
 
 
-@pytest.mark.parametrize("page", GIVEN)
-def test_the_guides_run(launch, tmp_path, page):
-    (tmp_path / "train").mkdir()
-    (tmp_path / "train" / "lines.txt").write_text("a line\n" * 100)
-    own = [each for each in snippets(ROOT / page) if "ClusterCoordinator" not in each]
-    source = GIVEN[page] + "\n".join(own).replace("10_000", "10")
-    assert "reknit: Done" in launch.run("--dir", "run", launch.script(source)).finish()
+def test_no_snippet_is_left_out():
+    every = {(str(page.relative_to(ROOT)), n) for page in PAGES for n in range(len(snippets(page)))}
+    assert every == {(page, n) for page, numbers, *_ in SCRIPTS for n in numbers} | RUN_ELSEWHERE
+
+
+@pytest.mark.parametrize(("page", "numbers", "given", "flags"), SCRIPTS, ids=[each[0] for each in SCRIPTS])
+def test_the_snippets_run(launch, tmp_path, page, numbers, given, flags):
+    for folder in "train", "valid", "bucket":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "train-0.tfrecord").write_bytes(tfrecord([b""] * 100))
+    source = given + "\n".join(snippets(ROOT / page)[number] for number in numbers)
+    script = launch.script(source.replace("10_000", "10").replace("s3://", ""))
+    assert "reknit: Done" in launch.run("--dir", "run", *flags, script).finish()
+
+
+@pytest.mark.parametrize("page", ["submitting", "kubernetes", "sagemaker", "vertex"])
+def test_the_job_files_are_valid(launch, tmp_path, page):
+    (tmp_path / "data").mkdir()
+    for name in "train.py", "requirements.txt", "data/sample.tfrecord":
+        (tmp_path / name).touch()
+    file = launch.script(snippets(ROOT / "docs" / f"{page}.md", "yaml")[0], "job.yaml")
+    assert "job.yaml is valid" in launch.reknit("check", "--offline", file).finish()

@@ -277,3 +277,11 @@ def test_init_from_takes_the_weights_alone(keras3, tmp_path):
 def test_mistakes_are_named(keras3, directory, arguments, message):
     with pytest.raises(reknit.ConfigError, match=message):
         reknit.tensorflow.fit(build(keras3), directory=directory, **arguments(keras3))
+
+
+def test_a_callback_that_only_shares_a_name_with_one_of_keras_is_left_alone(keras3, directory):
+    class ModelCheckpoint(keras3.callbacks.Callback):
+        pass
+
+    history = reknit.tensorflow.fit(build(keras3), X, Y, callbacks=[ModelCheckpoint()], directory=directory)
+    assert history.epoch == [0]

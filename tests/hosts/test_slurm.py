@@ -77,6 +77,13 @@ def test_stopping_commits_and_is_not_requeued(slurm, project):
     assert_no_step_lost(cancelled.output + submit().finish())
 
 
+def test_a_setup_that_fails_is_named(slurm, project):
+    file = project.write(dir="runs/first", slurm={"setup": ["set -e", "cat no-such-module"]})
+    output = slurm.reknit("submit", file, "--on", "slurm").finish(1)
+    assert "no-such-module" in output
+    assert "within the lines of `setup`" in output
+
+
 def test_srun_in_a_users_own_script(slurm, project):
     def srun(*options):
         run = [sys.executable, "-m", "reknit", "run", "--job", project.write(dir="runs/first")]

@@ -10,6 +10,7 @@ import pytest
 import reknit
 
 from support.checkpoints import files, flip_bit
+from support.disks import needs_mounts, on_small_disk
 from support.processes import SCRIPTS, is_gone, wait_until
 
 pytestmark = pytest.mark.timeout(900)
@@ -50,6 +51,14 @@ def test_variables_never_pass_through_the_chief(launch, directory):
     assert "from 1 with 1 completed" in output
     writers = {pack.name.split("-")[2] for pack in files(directory, "packs")}
     assert writers == {"r0", "r1", "r2"}
+
+
+@needs_mounts
+def test_a_server_without_room_for_its_scratch_file_costs_saves_and_not_steps(launch, tmp_path):
+    command = ["run", "--dir", "run", "--ps-per-host", 1, "--max-restarts", 0, LOOP, "--rows", 100_000]
+    output = on_small_disk(launch, "size=20m", *command, TMPDIR=str(tmp_path / "disk")).finish(1)
+    assert "Step 5 was not saved. ps 0 cannot write its scratch file" in output
+    assert "Step 20 could not be committed" in output
 
 
 def test_damage_that_a_server_finds_makes_all_fall_back(launch, directory):

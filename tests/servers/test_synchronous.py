@@ -1,6 +1,7 @@
 """`fit` under `MultiWorkerMirroredStrategy`."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -30,3 +31,12 @@ def test_they_match_one_process_and_a_kill_changes_no_bit(launch, tmp_path, kera
     killed, output = fit("killed", 2, "--at", 18, "rank and not restarts and die()")
     assert "Resumed from step" in output
     assert killed == together
+
+
+def test_a_rank_that_hangs_in_fit_is_named_and_replaced(launch):
+    hang = ["--at", 6, "rank and not restarts and time.sleep(10**6)"]
+    output = launch.run(
+        "--dir", "run", "-n", 2, "--stall-timeout", 15, SCRIPTS / "fit_job.py", *hang
+    ).finish()
+    assert re.search(r"rank 1 on .*: stalled, with no step .* The others wait for rank 1", output)
+    assert output.count("fitted 33 33") == 2

@@ -165,4 +165,5 @@ def _lost(host):
 
 
 ANYWHERE = [kill_worker, kill_worker, stop_worker, preempt, kill_agent, partition]
+OF_A_WHOLE_HOST = [kill_agent, wipe_host, partition]
 DESTRUCTIVE = [wipe_host, flip_bits]

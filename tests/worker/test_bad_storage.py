@@ -1,8 +1,6 @@
 """Under `Run`, bad storage costs checkpoints and never training."""
 
-import shutil
-import subprocess
-import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,20 +8,8 @@ import pytest
 from reknit import Checkpoints, Run, StorageError
 
 from support.checkpoints import noise
+from support.disks import needs_mounts, on_small_disk
 from support.processes import SCRIPTS, wait_until
-
-needs_mounts = pytest.mark.skipif(
-    not shutil.which("unshare") or subprocess.run(["unshare", "-Urm", "true"], check=False).returncode != 0,
-    reason="needs user and mount namespaces",
-)
-
-
-def on_small_disk(launch, options, *command):
-    """Runs the command with a tmpfs at ./disk."""
-    setup = f'mkdir -p disk && mount -t tmpfs -o {options} tmpfs disk && exec "$@"'
-    return launch.command(
-        "unshare", "-Urm", "sh", "-c", setup, "sh", sys.executable, "-m", "reknit", *command
-    )
 
 
 @pytest.mark.parametrize("fault", ["down", "denied"])
@@ -70,6 +56,16 @@ def test_a_full_disk_clears_and_saving_resumes(launch):
     job.expect("Saving works again")
     launch.script("", "may-end")
     assert "Restarting" not in job.finish()
+
+
+@needs_mounts
+def test_a_restart_waits_for_room(launch):
+    fill_and_die = "restarts or (os.system('cat /dev/zero > disk/junk'), die())"
+    script = [SCRIPTS / "counter.py", "--save-every", 100, "--at", 3, fill_and_die]
+    job = on_small_disk(launch, "size=1m", "run", "--dir", "disk/run", *script)
+    job.expect(r"attempts.*No space left.*Retrying")
+    Path(f"/proc/{job.pid}/cwd/disk/junk").unlink()
+    assert "Done after 1 restart" in job.finish()
 
 
 @needs_mounts

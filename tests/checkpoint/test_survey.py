@@ -1,0 +1,26 @@
+import pytest
+
+from reknit import Checkpoints
+from reknit.checkpoint.spread.store import SpreadStore
+from reknit.checkpoint.spread.survey import survey
+from reknit.storage import LocalStore
+
+from support.checkpoints import files, save_steps
+
+
+@pytest.mark.parametrize("listings_before", range(5))
+def test_a_commit_that_another_job_makes_meanwhile_is_left_alone(directory, listings_before):
+    save_steps(directory, [1, 2])
+    newest, listings = files(directory, "manifests")[-1], []
+    hidden = newest.rename(directory / "not yet")
+
+    class Disk(LocalStore):
+        def list(self, folder):
+            if folder == "manifests":
+                if len(listings) == listings_before:
+                    hidden.rename(newest)
+                listings.append(folder)
+            return super().list(folder)
+
+    survey(SpreadStore([Disk(directory)], ["a"], 0, replicas=1))
+    assert Checkpoints(directory).committed() == [1, 2]
