@@ -16,7 +16,7 @@ test: lint
 test-cluster: .venv/installed
 	.venv/bin/pytest -q -n 2 --dist worksteal tests/hosts tests/servers tests/chaos
 
-# 200 faults: 50 for each of two frameworks and two kinds of storage.
+# 200 faults: 50 in each of four jobs, over two frameworks and two kinds of storage.
 chaos: .venv/installed
 	CHAOS_FAULTS=50 CHAOS_RESTARTS=100 .venv/bin/pytest -q -n 2 tests/chaos
 
@@ -30,6 +30,7 @@ bench: .venv/installed
 	.venv/bin/python -m benchmarks $(ONLY)
 
 .venv/installed: pyproject.toml requirements-dev.txt
+	@echo 'Installing reknit, PyTorch, TensorFlow and the test tools into .venv. This takes a few minutes, once.'
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install -q -r requirements-dev.txt
 	touch $@

@@ -72,8 +72,9 @@ class Campaign:
 
 
 @pytest.mark.timeout(600 + 120 * FAULTS)
-@pytest.mark.parametrize("storage", ["disks", "bucket"])
-@pytest.mark.parametrize("framework", ["torch", "keras"])
+@pytest.mark.parametrize(
+    ("framework", "storage"), [("torch", "disks"), ("torch", "bucket"), ("fit", "disks"), ("keras", "bucket")]
+)
 def test_no_fault_changes_the_result(network, tmp_path, framework, storage):
     if storage == "bucket" and not shutil.which("minio"):
         pytest.skip("minio is not on the PATH")

@@ -1,4 +1,4 @@
-"""FRAMEWORK DATA STEPS PAUSE: trains with dropout, until STEPS or until a file `enough` appears."""
+"""torch|keras|fit DATA STEPS PAUSE: trains with dropout, until STEPS or until a file `enough` appears."""
 
 import hashlib
 import os
@@ -10,6 +10,35 @@ import numpy as np
 import reknit
 
 framework, data, steps, pause = sys.argv[1:]
+
+
+records = reknit.Records(data, global_batch_size=24, shuffle=True)
+# The ballast makes saves and restores last long enough to be hit.
+ballast = np.random.RandomState(int(os.environ["RANK"])).random(500_000)
+state = {"ballast": ballast, "sequence": b"", "steps": 0}
+save_every = 3 if float(pause) else None
+
+
+def rows_of(batch):
+    state["sequence"] = hashlib.sha256(b"\n".join([state["sequence"], *batch])).digest()
+    return np.array([line.split() for line in batch], np.float32)
+
+
+def end_step():
+    """Returns whether to stop."""
+    state["ballast"] += 1
+    state["steps"] += 1
+    time.sleep(float(pause))
+    return os.path.exists("enough") if float(pause) else state["steps"] == int(steps)
+
+
+def loop(model, optimizer, train):
+    state.update(model=model, optimizer=optimizer, data=records)
+    with reknit.Run(state, save_every=save_every) as run:
+        for _ in run.steps(10**9):
+            run.log(loss=train(rows_of(next(records))))
+            if end_step():
+                run.stop()
 
 
 def with_torch():
@@ -29,7 +58,8 @@ def with_torch():
         optimizer.step()
         return loss
 
-    return model, optimizer, train, lambda: [each.numpy() for each in model.state_dict().values()]
+    loop(model, optimizer, train)
+    return [each.numpy() for each in model.state_dict().values()]
 
 
 def with_keras():
@@ -42,6 +72,8 @@ def with_keras():
         layers = [keras.layers.Dense(64), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
         model = keras.Sequential([keras.Input([8]), *layers, keras.layers.Dense(1)])
         optimizer = keras.optimizers.Adam()
+        if framework == "fit":
+            model.compile(optimizer, "mse")
 
     def on_replica(rows):
         with tf.GradientTape() as tape:
@@ -49,27 +81,21 @@ def with_keras():
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
         return loss
 
-    def weights():
-        return [strategy.experimental_local_results(each.value)[0].numpy() for each in model.variables]
+    def parse(batch):
+        rows = tf.ensure_shape(tf.numpy_function(rows_of, [batch], tf.float32), [None, 8])
+        return rows, rows[:, :1]
 
-    return model, optimizer, tf.function(lambda rows: strategy.run(on_replica, [rows])), weights
+    if framework == "fit":
+        stopper = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: setattr(model, "stop_training", end_step())
+        )
+        options = {"epochs": 10**6, "callbacks": [stopper], "verbose": 0, "save_every": save_every}
+        reknit.tensorflow.fit(model, records.to_tf_dataset().map(parse), state=state, **options)
+    else:
+        loop(model, optimizer, tf.function(lambda rows: strategy.run(on_replica, [rows])))
+    return [strategy.experimental_local_results(each.value)[0].numpy() for each in model.variables]
 
 
-model, optimizer, train, weights = {"torch": with_torch, "keras": with_keras}[framework]()
-records = reknit.Records(data, global_batch_size=24, shuffle=True)
-# The ballast makes saves and restores last long enough to be hit.
-ballast = np.random.RandomState(int(os.environ["RANK"])).random(500_000)
-state = {"model": model, "optimizer": optimizer, "data": records, "ballast": ballast, "sequence": b""}
-
-with reknit.Run(state, save_every=3 if float(pause) else None) as run:
-    for _ in run.steps(int(steps)):
-        batch = next(records)
-        state["sequence"] = hashlib.sha256(b"\n".join([state["sequence"], *batch])).digest()
-        run.log(loss=train(np.array([line.split() for line in batch], np.float32)))
-        ballast += 1
-        time.sleep(float(pause))
-        if float(pause) and os.path.exists("enough"):
-            run.stop()
-
-digest = hashlib.sha256(b"".join(each.tobytes() for each in (*weights(), ballast))).hexdigest()
-print(f"after {run.step} steps: weights {digest}, records {state['sequence'].hex()}")
+weights = with_torch() if framework == "torch" else with_keras()
+digest = hashlib.sha256(b"".join(each.tobytes() for each in (*weights, ballast))).hexdigest()
+print(f"after {state['steps']} steps: weights {digest}, records {state['sequence'].hex()}")
