@@ -1,4 +1,4 @@
-"""Durations, sizes and lists, as people read them."""
+"""Parts of messages: durations, sizes, lists and suggestions, as people read them."""
 
 import difflib
 from collections.abc import Iterable, Mapping

@@ -46,7 +46,7 @@ SCRIPTS = [
     ("docs/training.md", [0], TORCH, []),
     ("docs/evaluator.md", [0, 1], TORCH + "checkpoints = reknit.Checkpoints('run')\n", []),
     ("docs/pytorch.md", [0], "", []),
-    ("docs/keras.md", [0], KERAS, []),
+    ("docs/keras.md", [0], "", []),
     ("docs/keras.md", [1], KERAS + SCHEDULING, ["--ps-per-host", 1]),
     ("docs/checkpoints.md", [0, 1], "import reknit\nstate = {'epoch': 1}\n", []),
     ("docs/checkpoints.md", [2], OLDER_MODEL, []),

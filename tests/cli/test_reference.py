@@ -11,6 +11,7 @@ import reknit
 from reknit.cli import app
 from reknit.cluster.job import Job
 from reknit.cluster.targets import TARGETS
+from reknit.events.status import Restart, Status
 
 from support.processes import ROOT
 
@@ -63,7 +64,13 @@ def test_every_public_name_is_there_with_its_signature(directory):
 
 def test_every_command_is_there_with_its_options():
     actual = dict(commands(typer.main.get_command(app), "reknit"))
-    assert {row[0][0]: row[1] for row in rows("Commands", "Job files")} == actual
+    assert {row[0][0]: row[1] for row in rows("Commands", "JSON")} == actual
+
+
+def test_every_key_of_status_is_there():
+    status, *others = rows("JSON", "Job files")
+    assert set(status[1]) == set(Status.__struct_fields__)
+    assert next(set(row[1]) for row in others if row[0] == ["failures"]) == set(Restart.__struct_fields__)
 
 
 def test_every_key_is_there_and_each_flag_has_a_key_of_its_name():

@@ -1,6 +1,7 @@
 """`reknit report`, read as a browser reads it."""
 
 import html
+import math
 import os
 import re
 import shutil
@@ -10,10 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import reknit
+from reknit.cli.charts import chart_of
 from reknit.events import types
 from reknit.events.tensorboard import read_metrics, write_metrics
 from reknit.events.timeline import Timeline
 from reknit.storage import LocalStore
+
+from support.processes import SCRIPTS
 
 MARKUP = "<img src=x onerror=document.title='run'></pre></svg>"
 
@@ -54,6 +59,46 @@ def test_it_shows_each_hosts_faults_and_keeps_text_as_text(hosts, launch, tmp_pa
     assert html.unescape(traceback).rstrip().endswith(f"ValueError: {MARKUP}")
     assert "Recovered in" in page
     assert re.search(r"loss <b>0.03333</b>", page)
+
+
+def test_it_shows_a_stall_a_preemption_divergence_and_the_checkpoints(launch, tmp_path):
+    faults = {
+        3: "restarts or time.sleep(10**6)",
+        6: "restarts > 1 or exec('raise ValueError(chr(27) + \\'[31mred\\')')",
+        12: "os.kill(os.getppid(), signal.SIGTERM)",
+        "each": "run.log(wild=float('nan') if step > 8 else 1)",
+    }
+    acts = [word for step, code in faults.items() for word in ("--at", step, code)]
+    launch.run("--dir", "run", "--stall-timeout", 5, SCRIPTS / "counter.py", "--steps", 10**6, *acts).finish(
+        75
+    )
+    launch.reknit("report", "run").finish()
+    page = rendered(tmp_path / "report.html", tmp_path)
+    for part in (
+        "<title>stalled for ",
+        "its agent got SIGTERM",
+        "ValueError: red",
+        "wild <b>nan</b>",
+        'class="gap"',
+    ):
+        assert part in page
+    assert f"<dt>step {reknit.Checkpoints(tmp_path / 'run').committed()[-1]:,}</dt>" in page
+
+
+@given(st.dictionaries(st.integers(0, 10**6), st.floats(width=32), min_size=1))
+def test_a_chart_hides_neither_an_extreme_nor_a_nan(points):
+    chart, finite = chart_of("loss", points, []), set(filter(math.isfinite, points.values()))
+    heights = {y for line in chart.lines for _, y in line}
+    assert {0, 100} <= heights if len(finite) > 1 else heights == {50 for _ in finite}
+    assert bool(chart.gaps) == (not all(map(math.isfinite, points.values())))
+
+
+def test_a_long_chart_keeps_a_spike_and_breaks_at_a_gap():
+    points = dict.fromkeys(range(10_001), 1.0) | {1505: 1000.0} | dict.fromkeys(range(5000, 7500), math.nan)
+    chart = chart_of("loss", points, [])
+    assert (15.05, 0) in chart.lines[0]
+    assert (len(chart.lines), chart.gaps) == (2, [(50, 74.99)])
+    assert sum(map(len, chart.lines)) <= 802
 
 
 def test_a_directory_without_a_run_is_named(launch, tmp_path):

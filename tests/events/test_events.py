@@ -20,25 +20,66 @@ def test_segments_merge_and_lose_nothing(directory, is_tidied):
     assert read_events(store) == events
 
 
+def launch(at, step):
+    entry = [types.Launched(step or 0, True, time=at), types.Entered("run", time=at)]
+    return [*entry, types.Resumed(step, 0, time=at), types.Stepping((step or 0) + 1, time=at + 1)]
+
+
+STARTED = types.JobStarted(["a.py"], 1, "host", time=100)
+
+
 def test_the_time_is_accounted_for():
     events = [
-        types.JobStarted(["a.py"], 1, "host", time=100),
-        types.Resumed(None, 0, time=110),
-        types.Pace(80, 100, 2.0, {"training": 40, "saving": 3}, {}, 0, time=153),
+        STARTED,
+        *launch(109, None),
+        types.Pace(80, 100, 2.0, {"training": 40, "saving": 3, "restoring": 1}, {}, 0, time=153),
         types.Failed("host", 80, "killed", time=153),
-        types.Launched(1, True, time=154),
-        types.Resumed(60, 0, time=155),
+        *launch(154, 60),
         types.Pace(100, 100, 2.0, {"training": 20}, {}, 0, time=175),
     ]
     status = summarize(events, now=176)
     assert (status.state, status.step, status.restarts) == ("running", 100, 1)
     assert status.seconds == {
         "training": 50,
-        "starting and stopping": 12,
+        "starting and stopping": 10,
         "steps lost to failures": 10,
         "saving": 3,
+        "recovering": 2,
     }
     assert summarize(events, now=1000).state == "silent"
+
+
+def test_a_stall_counts_neither_as_training_nor_as_what_it_was_stuck_in():
+    events = [
+        STARTED,
+        *launch(100, None),
+        types.Pace(9, 100, 1.0, {"training": 9, "saving": 1}, {}, 0, time=111),
+        types.Pace(9, 100, 0.0, {"training": 9, "saving": 30}, {}, 0, time=140),
+        types.Failed("host", 9, "stalled", stalled_for=30, time=141),
+    ]
+    assert summarize(events, 141).seconds == {
+        "stalled": 30,
+        "training": 9,
+        "saving": 1,
+        "starting and stopping": 1,
+    }
+
+
+def test_a_launch_that_dies_before_it_reports_its_pace_has_trained():
+    events = [STARTED, *launch(100, None), types.Failed("host", 5, "killed", time=105), *launch(105, 4)]
+    expected = {"training": 3, "steps lost to failures": 1, "starting and stopping": 1, "recovering": 1}
+    assert summarize(events, 106).seconds == expected
+
+
+def test_a_script_without_run_is_running_again_after_a_restart():
+    events = [
+        STARTED,
+        types.Launched(0, False, time=101),
+        types.Failed("host", None, "killed", time=110),
+        types.Launched(1, False, time=112),
+        types.JobEnded("done", time=120),
+    ]
+    assert summarize(events, 120).seconds == {"running": 17, "recovering": 2, "starting and stopping": 1}
 
 
 def test_tensorboard_shows_each_step_once(directory):

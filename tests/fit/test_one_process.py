@@ -279,9 +279,13 @@ def test_mistakes_are_named(keras3, directory, arguments, message):
         reknit.tensorflow.fit(build(keras3), directory=directory, **arguments(keras3))
 
 
-def test_a_callback_that_only_shares_a_name_with_one_of_keras_is_left_alone(keras3, directory):
+def test_a_callback_that_shares_a_name_with_one_of_keras_keeps_just_the_same_fields(keras3, directory):
     class ModelCheckpoint(keras3.callbacks.Callback):
-        pass
+        def on_epoch_end(self, epoch, logs):
+            self.best = getattr(self, "best", 0) + 1
 
-    history = reknit.tensorflow.fit(build(keras3), X, Y, callbacks=[ModelCheckpoint()], directory=directory)
-    assert history.epoch == [0]
+    for epochs in 1, 2:
+        importlib.import_module("reknit.tensorflow.fitting")._finished.clear()
+        own = ModelCheckpoint()
+        reknit.tensorflow.fit(build(keras3), X, Y, epochs=epochs, callbacks=[own], directory=directory)
+    assert own.best == 2

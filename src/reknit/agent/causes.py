@@ -33,6 +33,7 @@ class Failure:
     """The job's exit status, if no restart could help."""
     host: int = 0
     """Where it happened, if not in a rank."""
+    stalled_for: float = 0.0
 
 
 def from_exception(raised: Raised, step: int | None) -> Failure:
@@ -63,7 +64,9 @@ def from_exit(exited: Exited, step: int | None) -> Failure:
 
 
 def from_stop(rank: int, seconds: float, step: int | None) -> Failure:
-    return Failure(rank, step, f"stopped by a signal for {units.duration(round(seconds))}")
+    return Failure(
+        rank, step, f"stopped by a signal for {units.duration(round(seconds))}", stalled_for=seconds
+    )
 
 
 def from_loss(notice: Lost, hosts: tuple[Task, ...], step: int | None) -> Failure:

@@ -170,15 +170,12 @@ class Launch:
         if self._request:
             return
         self._wind_down("interrupted" if is_interrupt else "preempted")
-        hint = " Press Ctrl-C again to stop at once." * is_interrupt
+        host, name = signalled.host, signal.Signals(number).name
+        self._narrator.tell(types.Preempted(self._plan.name_of(host), host, self._step(0), name))
+        who = f"Host {host} got" if self._plan.roster.hosts else "Got"
         action = "Saving and stopping" if self._in_run else "Stopping"
-        who = f"Host {signalled.host} got" if self._plan.roster.hosts else "Got"
-        self._narrator.tell(
-            types.Noted(
-                f"{who} {signal.Signals(number).name}. {action}, "
-                f"within {units.duration(self._job.grace)}.{hint}"
-            )
-        )
+        grace, hint = units.duration(self._job.grace), " Press Ctrl-C again to stop at once." * is_interrupt
+        self._narrator.tell(types.Noted(f"{who} {name}. {action}, within {grace}.{hint}"))
         self._send(self._alive & self._in_run, signal.SIGTERM)
         self._send(self._alive - self._in_run, signal.SIGINT if is_interrupt else signal.SIGTERM)
 
@@ -242,7 +239,9 @@ class Launch:
         else:
             step = steps[min(steps) if culprit is None else culprit]
             stalled = "stalled:" if alarm.phase else "stalled, with"
-            self._fail(Failure(culprit, step, f"{stalled} {problem}. {verdict}", stacks))
+            self._fail(
+                Failure(culprit, step, f"{stalled} {problem}. {verdict}", stacks, stalled_for=alarm.seconds)
+            )
 
     def _fail(self, failure: Failure) -> None:
         if not self._cause:

@@ -113,7 +113,16 @@ class Plan:
     def record_of(self, failure: Failure) -> types.Failed:
         rank, cause = failure.rank, failure.cause
         host, name = (failure.host, None) if rank is None else (self.host_of(rank), self.layout.name(rank))
-        return types.Failed(self.name_of(host), failure.step, cause, name, host, failure.detail, rank=rank)
+        return types.Failed(
+            self.name_of(host),
+            failure.step,
+            cause,
+            name,
+            host,
+            failure.detail,
+            failure.stalled_for,
+            rank=rank,
+        )
 
     def gpus_of(self, rank: int) -> list[int]:
         """Positions in `gpus`. A TensorFlow worker can drive several, and spare workers share."""

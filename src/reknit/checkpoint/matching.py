@@ -67,8 +67,8 @@ class Match:
             raise StateError(
                 f"The state does not match step {self._manifest.step} in {where}:"
                 f"{units.bullets(self._problems)}\n"
-                "Nothing was changed. Restore a part with `only`, `skip` or `rename`, "
-                "or use another directory."
+                "Nothing was changed. Use another directory, or restore a part with `only`, `skip` or "
+                "`rename`. Under `Run`, that takes a new directory, and this one as `init_from`."
             )
 
     def generator_states(self) -> dict[str, str]:

@@ -273,10 +273,10 @@ class Saver:
             raise not_shared(self._store.location, blind)
 
 
-def _claim_again(store: Store, assignment: str) -> int:
+def _claim_again(store: Store, job_id: str) -> int:
     """Training would have gone on with a full disk, so a restart waits for room and does not end the job."""
     try:
-        return attempts.claim(store, assignment, is_restart=True)
+        return attempts.claim(store, job_id, is_restart=True)
     except Full as error:
         raise Unavailable(str(error)) from None
 

@@ -32,6 +32,15 @@ from reknit.errors import EXIT_FAILED, EXIT_PREEMPTED, EXIT_USAGE, ConfigError, 
 from reknit.platforms.bootstrap import PREEMPTION
 from reknit.platforms.inside import Site, find_site, report_failure, watch_for_notice, without_train
 
+_FOR_TORCHRUN = {
+    "--nproc-per-node": "-n",
+    "--node-rank": "--host-index",
+    **dict.fromkeys(
+        ("--nnodes", "--master-addr", "--master-port", "--rdzv-endpoint"), "--hosts A:PORT,B:PORT"
+    ),
+    **dict.fromkeys(("--standalone", "--rdzv-backend", "--rdzv-id"), "nothing in its place"),
+}
+
 
 def _option(*flags: str, metavar: str, help: str) -> Any:
     return typer.Option(*flags, metavar=metavar, help=help, show_default=False)
@@ -128,7 +137,8 @@ def _gather(
         settings["args"], command = [*settings.get("args", []), *command], None
     if command and command[0].startswith("-"):
         known = [f"--{name.replace('_', '-')}" for name in (*flags, "job", "module")]
-        hint = units.did_you_mean(command[0].partition("=")[0], known)
+        flag = command[0].partition("=")[0].replace("_", "-")
+        hint = f" Use {_FOR_TORCHRUN[flag]}." if flag in _FOR_TORCHRUN else units.did_you_mean(flag, known)
         raise ConfigError(f"`reknit run` has no option {command[0]}.{hint}")
     if command:
         settings |= {"script": None, "module": None, "args": command[1:]}

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from reknit import units
 from reknit.checkpoint.catalog import Catalog
@@ -22,7 +22,7 @@ def status(directory: Directory, as_json: AsJson = False) -> None:
     if as_json:
         print_json(summary)
     else:
-        print_table([*facts(summary), *_history(summary)])
+        print_table([*facts(summary, when=_with_age), *_history(summary)])
 
 
 def sum_up(store: Store, events: list[types.Event]) -> Status:
@@ -38,7 +38,7 @@ def sum_up(store: Store, events: list[types.Event]) -> Status:
     return summary
 
 
-def facts(summary: Status) -> Iterator[tuple[str, str]]:
+def facts(summary: Status, *, when: Callable[[float], str]) -> Iterator[tuple[str, str]]:
     yield "state", " ".join(filter(None, [summary.state, summary.phase and f"({summary.phase})"]))
     if summary.reason:
         yield from (("", line) for line in summary.reason.splitlines())
@@ -46,7 +46,7 @@ def facts(summary: Status) -> Iterator[tuple[str, str]]:
         size = summary.roles or units.count(summary.world_size or 1, "worker")
         size += f", on {summary.hosts} hosts" * (summary.hosts > 1)
         yield "command", f"{shlex.join(summary.command)}, with {size}"
-        yield "last heard", _when(summary.updated)
+        yield "last heard", when(summary.updated)
     if summary.step is not None:
         yield "step", f"{summary.step:,}" + (f" of {summary.total:,}" if summary.total else "")
     if summary.steps_per_second:
@@ -57,7 +57,7 @@ def facts(summary: Status) -> Iterator[tuple[str, str]]:
     if summary.score:
         yield "evaluator", f"step {summary.score[0]}: {units.metrics(summary.score[1])}"
     saved_at = summary.checkpoint_time
-    yield "checkpoint", "none" if saved_at is None else f"step {summary.checkpoint_step}, {_when(saved_at)}"
+    yield "checkpoint", "none" if saved_at is None else f"step {summary.checkpoint_step}, {when(saved_at)}"
     if summary.checkpoint_needs:
         yield "", f"It is spread over hosts. Beside this disk it needs {summary.checkpoint_needs}."
     yield "restarts", str(summary.restarts)
@@ -85,5 +85,5 @@ def _step_time(summary: Status, seconds: float) -> Iterator[str]:
         yield f"{summary.waits_for_ranks:.0%} waiting for other ranks"
 
 
-def _when(timestamp: float) -> str:
+def _with_age(timestamp: float) -> str:
     return f"{clock(timestamp)} ({units.duration(max(0, time.time() - timestamp))} ago)"

@@ -15,7 +15,7 @@ from reknit.cluster.settings import choice
 from reknit.errors import EXIT_INTERRUPTED, ConfigError
 from reknit.platforms.registry import PLATFORMS
 from reknit.platforms.submission import Submission
-from reknit.platforms.transcript import say
+from reknit.screen import say
 
 
 def submit(

@@ -17,7 +17,7 @@ from reknit.cluster import reach
 from reknit.cluster.assignment import current_assignment
 from reknit.cluster.board import Board, BoardServer, RemoteBoard
 from reknit.cluster.group import Group
-from reknit.cluster.tf_config import current_cluster, parse_tf_config
+from reknit.cluster.tf_config import current_cluster
 from reknit.cluster.wire import Invitation
 from reknit.errors import ConfigError, PeerError
 
@@ -80,8 +80,8 @@ def rank_and_size() -> tuple[int, int]:
 def is_evaluator() -> bool:
     if assignment := current_assignment():
         return assignment.role == "evaluator"
-    text = os.environ.get("TF_CONFIG", "")
-    return "evaluator" in text and parse_tf_config(text).is_evaluator
+    # A mistake in TF_CONFIG must not fail a script that has no use for it.
+    return "evaluator" in os.environ.get("TF_CONFIG", "") and current_cluster().is_evaluator
 
 
 def _meet(rank: int, size: int, open_board: Callable[[], Board]) -> _Meeting:
@@ -135,7 +135,7 @@ def _torch() -> _Framework | None:
 
 def _tensorflow() -> _Framework | None:
     contexts: Any = sys.modules.get("tensorflow.python.eager.context")
-    if not (contexts and os.environ.get("TF_CONFIG", "").strip()):
+    if not contexts:
         return None
     cluster = current_cluster()
     if cluster.rank is None or cluster.servers or len(cluster.trainers) == 1:

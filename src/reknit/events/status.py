@@ -1,12 +1,13 @@
 """Sums up an event log. Pure."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from reknit.events import types
 from reknit.events.journal import HEARTBEAT
+from reknit.events.ledger import time_spent
 
 _RECENT_PACES = 12
 _SILENT_AFTER = 4 * HEARTBEAT
@@ -57,26 +58,25 @@ class Status(msgspec.Struct):
         return self.state in ("starting", "running", "restarting", "waiting")
 
 
-def summarize(events: Iterable[types.Event], now: float) -> Status:
+def summarize(events: Sequence[types.Event], now: float) -> Status:
     tally = _Tally()
     for event in events:
         tally.take(event)
-    return tally.finish(now)
+    status = tally.finish(now)
+    status.seconds = time_spent(events)
+    return status
 
 
 class _Tally:
     def __init__(self) -> None:
         self._status = Status()
-        self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._spent: dict[str, float] = {}
-        self._wall = 0.0
+        self._training = 0.0
+        """Seconds, as of the last report of the pace."""
         self._directory: str | None = None
         self._paces: deque[tuple[types.Pace, float]] = deque(maxlen=_RECENT_PACES)
 
     def take(self, event: types.Event) -> None:
         status = self._status
-        if status.updated and not isinstance(event, types.JobStarted):
-            self._wall += event.time - status.updated
         status.updated = event.time
         match event:
             case types.JobStarted():
@@ -93,7 +93,7 @@ class _Tally:
                     status.step = None
                 self._directory = event.directory
             case types.Resumed():
-                self._resume(event.step or 0)
+                status.step, self._training = event.step or 0, 0.0
             case types.Pace():
                 status.step, status.total, status.metrics = event.step, event.total, event.metrics
                 status.steps_per_second = event.steps_per_second or status.steps_per_second
@@ -119,16 +119,14 @@ class _Tally:
 
     def finish(self, now: float) -> Status:
         status = self._status
-        self._close_launch()
         if status.is_running and now - (status.updated or 0) > _SILENT_AFTER:
             host = "first host" if status.hosts > 1 else "host"
             status.state, status.reason = "silent", f"Its {host} is gone, or cannot write to this directory."
-        self._seconds["starting and stopping"] = self._wall - sum(self._seconds.values())
-        status.seconds = {name: s for name, s in sorted(self._seconds.items(), key=lambda e: -e[1]) if s > 0}
         return status
 
     def _note_pace(self, pace: types.Pace) -> None:
-        seconds, self._spent = pace.spent.get("training", 0) - self._spent.get("training", 0), pace.spent
+        training = pace.spent.get("training", 0)
+        seconds, self._training = training - self._training, training
         if not (pace.steps_per_second and seconds > 0):
             return
         self._paces.append((pace, seconds))
@@ -140,17 +138,3 @@ class _Tally:
         status.waits_for_input, status.waits_for_ranks = mean(lambda p: p.input), mean(lambda p: p.waiting)
         if pace.worst_input:
             status.worst_input = pace.worst_input[0], mean(lambda p: (p.worst_input or (0, p.input))[1])
-
-    def _resume(self, step: int) -> None:
-        status = self._status
-        self._close_launch()
-        if status.step and status.steps_per_second and status.step > step:
-            lost = min((status.step - step) / status.steps_per_second, self._seconds["training"])
-            self._seconds["training"] -= lost
-            self._seconds["steps lost to failures"] += lost
-        status.step = step
-
-    def _close_launch(self) -> None:
-        for name, seconds in self._spent.items():
-            self._seconds[name] += seconds
-        self._spent = {}

@@ -1,12 +1,13 @@
 """An event log as stretches of time. Pure."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from reknit.events import types
 
-Kind = Literal["starting", "training", "recovering"]
+Kind = Literal["starting", "training", "running", "stalled", "recovering"]
+"""A script without `Run` is "running", since its steps cannot be seen."""
 
 
 class Stretch(NamedTuple):
@@ -32,13 +33,17 @@ class Timeline:
     warnings: list[types.Noted] = field(default_factory=list)
 
     @classmethod
-    def of(cls, events: Iterable[types.Event]) -> "Timeline":
+    def of(cls, events: Sequence[types.Event]) -> "Timeline":
         timeline, kind, last = cls(), None, 0.0
+        uses_run = any(isinstance(event, types.Entered) for event in events)
         for event in events:
             is_new_job = isinstance(event, types.JobStarted)
             if kind and not is_new_job:  # Nothing is known of the time before a new agent's first word.
                 timeline._extend(Stretch(kind, last, max(last, event.time)))
-            kind, last = _kind_after(event, kind), event.time if is_new_job else max(last, event.time)
+                if isinstance(event, types.Failed) and event.stalled_for:
+                    timeline._mark_stall(event.stalled_for)
+            kind = _kind_after(event, kind, uses_run=uses_run)
+            last = event.time if is_new_job else max(last, event.time)
             timeline._note(event)
         return timeline
 
@@ -47,6 +52,11 @@ class Timeline:
         if last and (last.kind, last.end) == (stretch.kind, stretch.start):
             stretch = stretch._replace(start=self.stretches.pop().start)
         self.stretches.append(stretch)
+
+    def _mark_stall(self, seconds: float) -> None:
+        kind, start, end = self.stretches.pop()
+        began = max(start, end - seconds)
+        self.stretches += [Stretch(kind, start, began), Stretch("stalled", began, end)]
 
     def _note(self, event: types.Event) -> None:
         match event:
@@ -57,6 +67,12 @@ class Timeline:
                 self.saves.append(event)
             case types.Failed():
                 self.incidents.append(Incident(event))
+            case types.Preempted():
+                cause = f"its agent got {event.signal}"
+                as_failure = types.Failed(
+                    event.host, event.step, cause, None, event.host_index, time=event.time
+                )
+                self.incidents.append(Incident(as_failure))
             case types.Launched():
                 for each in self.incidents:
                     if each.failure.is_lost_host and each.absent_until is None:
@@ -67,15 +83,17 @@ class Timeline:
                 self.warnings.append(event)
 
 
-def _kind_after(event: types.Event, kind: Kind | None) -> Kind | None:
+def _kind_after(event: types.Event, kind: Kind | None, *, uses_run: bool) -> Kind | None:
     match event:
-        case types.JobStarted():
+        case types.JobStarted() | types.Left(ending="done" | "stopped"):
             return "starting"
+        case types.Launched() if not uses_run:
+            return "running"
         case types.Stepping():
             return "training"
         case types.Failed():
             return "recovering"
-        case types.Waiting() if kind == "training":
+        case types.Waiting() if kind in ("training", "running"):
             return "recovering"
         case types.JobEnded():
             return None

@@ -117,6 +117,8 @@ class Failed(Event):
     host_index: int = 0
     detail: str = ""
     """A traceback, or every rank's stack."""
+    stalled_for: float = 0.0
+    """Seconds without progress before it counted as a failure."""
 
     @property
     def is_lost_host(self) -> bool:
@@ -128,6 +130,15 @@ class Failed(Event):
             return f"{self.cause}{when}"
         who = self.process or ("the job" if self.rank is None else f"rank {self.rank}")
         return f"{who} on {self.host}{when}: {self.cause}"
+
+
+class Preempted(Event):
+    """An agent got a signal, and the job winds down."""
+
+    host: str
+    host_index: int
+    step: int | None
+    signal: str
 
 
 class Recovered(Event):
@@ -145,5 +156,5 @@ class JobEnded(Event):
 
 AnyEvent = (
     JobStarted | Launched | Entered | Resumed | Stepping | Phase | Measured | Pace | Committed | Noted | Left
-    | Failed | Recovered | Alive | JobEnded | Waiting | Scored
+    | Failed | Recovered | Alive | JobEnded | Waiting | Scored | Preempted
 )  # fmt: skip

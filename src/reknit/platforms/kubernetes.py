@@ -16,9 +16,11 @@ from reknit.platforms import bootstrap, jobset
 from reknit.platforms.jobset import LABEL, Object
 from reknit.platforms.package import Package
 from reknit.platforms.pods import Logs, conditions_of, is_alive
+from reknit.platforms.polling import WIND_DOWN, poll
 from reknit.platforms.submission import HIDDEN, PlatformError, Submission, already_running, never_submitted
 from reknit.platforms.tools import call
-from reknit.platforms.transcript import WIND_DOWN, Transcript, poll, say
+from reknit.platforms.transcript import Transcript
+from reknit.screen import say
 from reknit.storage import is_bucket
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"

@@ -9,7 +9,7 @@ from reknit.cluster.job import Job
 from reknit.cluster.job_file import read_job_file
 from reknit.errors import EXIT_FAILED, EXIT_PREEMPTED
 from reknit.platforms.bootstrap import PREEMPTION
-from reknit.platforms.transcript import say
+from reknit.screen import say
 
 
 def mind(job_file: str, *flags: str, keep_open: tuple[int, ...] = ()) -> int:

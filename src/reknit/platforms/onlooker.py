@@ -11,7 +11,8 @@ from reknit.errors import EXIT_DONE, EXIT_FAILED, EXIT_PREEMPTED, ConfigError
 from reknit.platforms.login import ANSWER_WITHIN, Login
 from reknit.platforms.outpost import Report
 from reknit.platforms.submission import PlatformError, Submission, never_submitted
-from reknit.platforms.transcript import Transcript, say
+from reknit.platforms.transcript import Transcript
+from reknit.screen import say
 from reknit.threads import in_background
 
 _RECONNECT_EVERY = 1.0

@@ -9,9 +9,11 @@ from contextlib import suppress
 from reknit import units
 from reknit.cluster.targets import Slurm
 from reknit.errors import EXIT_FAILED, EXIT_PREEMPTED, ConfigError
+from reknit.platforms.polling import WIND_DOWN, poll
 from reknit.platforms.submission import PlatformError, Submission, already_running, never_submitted
 from reknit.platforms.tools import call
-from reknit.platforms.transcript import WIND_DOWN, Transcript, poll, say
+from reknit.platforms.transcript import Transcript
+from reknit.screen import say
 
 _EARLY_BY = 60  # Slurm may send its warning this much sooner than it was asked to.
 _LONGEST_WARNING = 65_535

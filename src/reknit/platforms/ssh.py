@@ -17,8 +17,9 @@ from reknit.platforms.login import Login
 from reknit.platforms.onlooker import Onlooker, Sighting, errors_in, is_running
 from reknit.platforms.outpost import Report
 from reknit.platforms.package import Package
+from reknit.platforms.polling import WIND_DOWN, poll
 from reknit.platforms.submission import HIDDEN, PlatformError, Submission, already_running
-from reknit.platforms.transcript import WIND_DOWN, poll, say
+from reknit.screen import say
 from reknit.threads import map_all
 
 _AT_ONCE = 32

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from reknit.platforms import bootstrap
 from reknit.platforms.package import Package
+from reknit.platforms.polling import poll
 from reknit.platforms.submission import HIDDEN, PlatformError, Submission, already_running, never_submitted
-from reknit.platforms.transcript import Transcript, poll, say
+from reknit.platforms.transcript import Transcript
+from reknit.screen import say
 
 _ASK_EVERY = 5.0
 _STOP_WITHIN = 1800.0  # It uploads the job's output first.

@@ -55,7 +55,7 @@ def _locate_one(text: str, is_alone: bool) -> tuple[str | Pipe, str | None]:
 
 def _channel(name: str, is_alone: bool) -> tuple[str | Pipe, str | None]:
     base, channels = sagemaker.base(), sagemaker.channels()
-    if not sagemaker.has_config():
+    if not (channels or sagemaker.has_config()):
         raise ConfigError(
             f"Cannot look the channel {name!r} up, since there is no {base}/input/config. "
             "Outside SageMaker, give a path, or set SAGEMAKER_BASE_DIR."

@@ -61,7 +61,8 @@ class CallbackStates:
 
 
 def _dump(callback: Any) -> dict[str, Any]:
-    kinds = [names for kind, names in _MEMORIES.items() if is_a(callback, kind)]
+    # By name alone, since users copy these classes to change a line.
+    kinds = [_MEMORIES.get(kind.__name__, ()) for kind in type(callback).__mro__]
     state = {
         "fields": {name: vars(callback)[name] for names in kinds for name in names if name in vars(callback)}
     }

@@ -29,7 +29,7 @@ from reknit.cluster.job import Job
 from reknit.cluster.roster import make_roster
 from reknit.cluster.settings import parse_flags
 from reknit.errors import EXIT_FAILED, CheckpointError, ConfigError
-from reknit.platforms.transcript import say
+from reknit.screen import say
 from reknit.storage import RetryingStore, Store, open_store
 
 

@@ -48,6 +48,8 @@ def find(settings: Settings) -> Site | None:
         },
     }
     if not names_its_hosts(settings):
+        if not resources.current_host:
+            raise ConfigError(f"{base}/input/config/resourceconfig.json has no `current_host`.")
         hosts = [f"{host}:{PORT}" for host in in_rank_order(resources.hosts)]
         settled |= among(hosts, f"{resources.current_host}:{PORT}", "resourceconfig.json")
     warnings = vanishing(settings, lambda mount: mount.is_remote, _REMEDY)
