@@ -17,8 +17,9 @@ test-cluster: .venv/installed
 	.venv/bin/pytest -q -n 2 --dist worksteal tests/hosts tests/servers tests/chaos
 
 # 200 faults: 50 in each of four jobs, over two frameworks and two kinds of storage.
+# With CI set, it fails where it would skip for want of MinIO or namespaces.
 chaos: .venv/installed
-	CHAOS_FAULTS=50 CHAOS_RESTARTS=100 .venv/bin/pytest -q -n 2 tests/chaos
+	CI=1 CHAOS_FAULTS=50 CHAOS_RESTARTS=100 .venv/bin/pytest -q -n 2 tests/chaos
 
 lint: .venv/installed
 	.venv/bin/ruff check

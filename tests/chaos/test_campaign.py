@@ -3,8 +3,11 @@
 import os
 import re
 import shutil
+import threading
 import time
+from collections import Counter
 from random import Random
+from typing import NamedTuple
 
 import pytest
 
@@ -13,59 +16,93 @@ from support.processes import wait_until
 
 FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 4)), os.environ.get("CHAOS_SEED", "0")
 RESULT = r"after (\d+) steps: weights (\w+), records (\w+)"
+CAUSE = re.compile(r"^reknit: (?:rank \d on|the job on|host \d \().*", re.MULTILINE)
+
+
+class Blow(NamedTuple):
+    fault: object
+    host: int
+    moment: str
+    seed: float
+
+
+def plan_strike(random, most, *, in_bucket):
+    """One fault on a calm job, and perhaps more while it recovers. At most one destroys a copy."""
+    harmless = [*chaos.ANYWHERE, chaos.outage if in_bucket else chaos.fill_disk]
+    destructive, blows = [chaos.wipe_host] if in_bucket else chaos.DESTRUCTIVE, []
+    while not blows or (len(blows) < most and random.random() < 0.5):
+        fault = random.choice(harmless + destructive)
+        destructive = [] if fault in destructive else destructive
+        if not blows:
+            moment = random.choice(["step", "save"])
+        elif len(blows) == 1 and blows[0].fault not in (chaos.outage, chaos.fill_disk):
+            moment = random.choice(["recovery", "restore", "restore"])
+        else:
+            moment = "recovery"
+        blows.append(Blow(fault, random.randrange(3), moment, random.random()))
+    return blows
 
 
 class Campaign:
-    def __init__(self, job, random):
+    def __init__(self, job, folder):
         self.job = job
-        self.random = random
+        self.tally = Counter()
+        self._folder = folder
         self._marks = {}
-        self._floor = 0
+        self._floors = []
+        """Before each fault: the time, and the step that was committed by then."""
 
-    def strike(self, most):
-        """One fault on a calm job, and perhaps more while it recovers. Returns how many."""
-        job, random = self.job, self.random
-        storage = (
-            [chaos.outage, chaos.wipe_host] if job.bucket_host else [chaos.fill_disk, *chaos.DESTRUCTIVE]
-        )
-        faults = [random.choice(chaos.ANYWHERE + storage)]
-        while len(faults) < most and random.random() < 0.4:
-            faults.append(random.choice(chaos.ANYWHERE + storage[:1]))  # None that destroys a second copy.
-        self._floor, self._marks = job.committed(), {agent: len(agent.output) for agent in job.all_agents}
-        patterns, cut_off = [], set()
-        for fault in faults:
-            time.sleep(random.uniform(0, 1.5))
-            job.revive()
-            print(
-                f"{time.strftime('%X')} {fault.__name__} on host {(host := random.randrange(3))}", flush=True
-            )
-            patterns.append(fault(job, host, random))
-            cut_off |= {host} if fault in chaos.OF_A_WHOLE_HOST else set()
-        if len(faults) == 1 and patterns[0]:
-            self._await(lambda: re.search(patterns[0], self._news()))
+    def strike(self, blows):
+        self._marks = {agent: len(agent.output) for agent in self.job.all_agents}
+        for blow in blows:
+            if blow.moment in ("save", "restore"):
+                (self._folder / blow.moment).touch()
+        expected = [self._deal(blow) for blow in blows]
+        for pattern in expected[0] if len(blows) == 1 else ():
+            self._await_news(pattern)
         self.settle()
-        self._check_no_other_cause(list(filter(None, patterns)), cut_off)
-        return len(faults)
+        self._check_causes(blows, [patterns[0] for patterns in expected if patterns])
 
     def settle(self):
         """Until new commits have taken the place of all that a fault may have damaged."""
         for _ in range(4):
             before = self.job.committed()
-            self._await(lambda: self.job.committed() > before)  # noqa: B023
+            self.job.await_(lambda: self.job.committed() > before)  # noqa: B023
         self.job.struck.clear()
-        resumed = [int(step) for step in re.findall(r"Resumed from step (\d+)", self._news())]
-        assert min(resumed, default=self._floor) >= self._floor, "a committed checkpoint was lost"
-        assert self.job.committed() > self._floor
+        output = "".join(agent.output for agent in self.job.all_agents)
+        assert "Falling back" not in output
+        for step, when in re.findall(r"went on from (\d+) at (\S+)\n", output):
+            floor = max((floor for since, floor in self._floors if since < float(when)), default=0)
+            assert int(step) >= floor, "a committed checkpoint was lost"
 
-    def _check_no_other_cause(self, patterns, cut_off):
-        """By each agent that was not struck itself. A host that is cut off cannot tell who is."""
+    def _deal(self, blow):
+        random = Random(blow.seed)  # Its own, since how much a fault draws depends on timing.
+        if blow.moment in ("save", "restore"):
+            self._await_news(f"held in a {blow.moment}")
+            threading.Timer(0.5, (self._folder / blow.moment).unlink).start()
+        else:
+            time.sleep(random.uniform(0, 1.5))
+        self.job.revive()
+        floor = self.job.committed()
+        self._floors.append((time.monotonic(), floor))
+        print(
+            f"{time.strftime('%X')} {blow.fault.__name__} on host {blow.host}, in a {blow.moment}", flush=True
+        )
+        self.tally.update([blow.fault.__name__, f"in a {blow.moment}"])
+        return blow.fault(self.job, blow.host, random)
+
+    def _check_causes(self, blows, causes):
+        """One that was injected is named, and no other. A host that is cut off cannot tell who is."""
+        if any(blow.fault not in (chaos.outage, chaos.fill_disk) for blow in blows):
+            assert re.search("|".join(causes), self._news()), f"none of {causes} was named"
+        cut_off = {blow.host for blow in blows if blow.fault in chaos.OF_A_WHOLE_HOST}
         for witness in (agent for host, agent in self.job.agents.items() if host not in cut_off):
-            news = witness.output[self._marks.get(witness, 0) :]
-            for cause in re.findall(r"^reknit: (?:rank \d on|the job on|host \d \().*", news, re.MULTILINE):
-                assert any(re.match(each, cause) for each in patterns), f"not one of {patterns}: {cause}"
+            for named in CAUSE.findall(witness.output, self._marks.get(witness, 0)):
+                assert any(re.match(each, named) for each in causes), f"not one of {causes}: {named}"
 
-    def _await(self, condition):
-        wait_until(lambda: self.job.revive() or condition())
+    def _await_news(self, pattern):
+        print(f"waiting for {pattern!r}", flush=True)
+        self.job.await_(lambda: re.search(pattern, self._news()))
 
     def _news(self):
         return "".join(agent.output[self._marks.get(agent, 0) :] for agent in self.job.all_agents)
@@ -77,18 +114,20 @@ class Campaign:
 )
 def test_no_fault_changes_the_result(network, tmp_path, framework, storage):
     if storage == "bucket" and not shutil.which("minio"):
+        assert not os.environ.get("CI"), "the campaign needs minio on the PATH"
         pytest.skip("minio is not on the PATH")
     random = Random(f"{SEED} {framework} {storage}")
     rows = (" ".join(f"{random.random():.3f}" for _ in range(8)) for _ in range(1000))
     (tmp_path / "rows.txt").write_text("\n".join(rows))
     job = chaos.Job(network, framework, in_bucket=storage == "bucket")
-    campaign, left = Campaign(job, random), FAULTS
+    campaign, left = Campaign(job, tmp_path), FAULTS
     try:
         for host in range(3):
             job.start(host)
         campaign.settle()
         while left:
-            left -= campaign.strike(left)
+            campaign.strike(blows := plan_strike(random, left, in_bucket=storage == "bucket"))
+            left -= len(blows)
     finally:
         for number, agent in enumerate(job.all_agents):
             (tmp_path / f"agent{number}.log").write_text(agent.output)
@@ -101,3 +140,4 @@ def test_no_fault_changes_the_result(network, tmp_path, framework, storage):
     for host in range(3):
         job.start(host, "calm", steps=results[0][0], pause=0)
     assert [re.search(RESULT, agent.finish()).groups() for agent in job.agents.values()] == results
+    print("survived:", dict(sorted(campaign.tally.items())))

@@ -1,4 +1,4 @@
-"""Nothing grows with the saves or the restarts. CHAOS_RESTARTS is their number, with 20 saves before each."""
+"""Memory, descriptors and disk stay flat on two hosts. CHAOS_RESTARTS is the restarts, 20 saves apart."""
 
 import json
 import os
@@ -6,48 +6,61 @@ import os
 import pytest
 
 RESTARTS = int(os.environ.get("CHAOS_RESTARTS", 20))
+LEEWAY = {"memory": 2_000_000, "disk": 20_000}
+"""In bytes. Any count may be off by one."""
 
 SCRIPT = """
     import json, os, pathlib, sys
+    import ml_dtypes  # So that there is a standby.
     import numpy as np, psutil, reknit
+    from reknit.cluster.assignment import current_assignment
 
     restarts, saves = map(int, sys.argv[1:])
     state = {"weights": np.zeros(100_000), "frozen": np.ones(100_000)}
     me, attempt = psutil.Process(), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 
-    def usage(process):
-        memory = process.memory_info().rss
-        return dict(memory=memory, files=process.num_fds(), threads=process.num_threads())
+    def usage(*processes):
+        return dict(
+            memory=sum(each.memory_info().rss for each in processes),
+            files=sum(each.num_fds() for each in processes),
+            threads=sum(each.num_threads() for each in processes),
+            processes=len(processes),
+        )
 
     def disk():
-        folders = [each for name in ("packs", "manifests") for each in pathlib.Path("run", name).iterdir()]
-        return sum(each.stat().st_blocks * 512 for each in folders if each.exists())
+        root = pathlib.Path(current_assignment().directory)
+        return sum(each.stat().st_size for name in ("packs", "manifests") for each in (root / name).iterdir())
 
     with reknit.Run(state, save_every=None) as run:
         for step in run.steps(run.step + saves):
             state["weights"] += 1
             run.save()
-            if run.is_chief and step % 20 == 19 and not restarts:
+            if step % 20 == 19 and not restarts:
                 print("usage", json.dumps(usage(me)))
-    if run.is_chief and restarts:
-        scratch = sum(1 for _ in pathlib.Path(os.environ["REKNIT_DESK"]).parent.iterdir())
-        children = len(me.parent().children())
-        beside = dict(disk=disk(), desks=scratch, children=children)
-        print("usage", json.dumps(usage(me.parent()) | beside))
-        if attempt < restarts:
+    if restarts:
+        helpers = [each for each in me.parent().children() if each != me]
+        scratch = len(os.listdir(pathlib.Path(os.environ["REKNIT_DESK"]).parent))
+        print("usage", json.dumps(usage(me.parent(), *helpers) | dict(disk=disk(), desks=scratch)))
+        reknit.Checkpoints("nowhere").restore({})  # It returns once both have looked.
+        if attempt < restarts and attempt % 2 == int(os.environ["RANK"]):
             os.kill(os.getpid(), 9)
 """
 
 
 @pytest.mark.timeout(300 + 10 * RESTARTS)
 @pytest.mark.parametrize(("restarts", "saves"), [(RESTARTS, 20), (0, 20 * RESTARTS)], ids=["agent", "worker"])
-def test_usage_stays_flat(launch, restarts, saves):
-    job = launch.run("--dir", "run", "-n", 2, launch.script(SCRIPT), restarts, saves)
-    samples = [json.loads(job.expect(r"\] usage (.*)\n")[1]) for _ in range(RESTARTS)]
-    job.finish()
-    quarter = RESTARTS // 4
-    for name in samples[0]:
-        early, late = (
-            min(each[name] for each in part) for part in (samples[quarter : 2 * quarter], samples[-quarter:])
-        )
-        assert late <= 1.1 * early + 2, f"{name} grew from {early} to {late}"
+def test_usage_stays_flat(launch, hosts, restarts, saves):
+    script, both, quarter = launch.script(SCRIPT), (0, 1), RESTARTS // 4
+    agents = [
+        hosts.reknit(n, ["run"], ["--dir", hosts.disks[n], script, restarts, saves], both) for n in both
+    ]
+    samples = [[json.loads(agent.expect(r"\] usage (.*)\n")[1]) for _ in range(RESTARTS)] for agent in agents]
+    for agent in agents:
+        agent.finish()
+    for host, own in enumerate(samples):
+        for name in own[0]:
+            early, late = (
+                min(each[name] for each in part) for part in (own[quarter : 2 * quarter], own[-quarter:])
+            )
+            print(f"{name} on host {host}: {early} in the second quarter, {late} in the last")
+            assert late <= early + LEEWAY.get(name, 1)

@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 import reknit
+from reknit.storage import RetryingStore
 
 framework, data, steps, pause = sys.argv[1:]
 
@@ -17,6 +18,26 @@ records = reknit.Records(data, global_batch_size=24, shuffle=True)
 ballast = np.random.RandomState(int(os.environ["RANK"])).random(500_000)
 state = {"ballast": ballast, "sequence": b"", "steps": 0}
 save_every = 3 if float(pause) else None
+has_stepped = False
+
+
+def hold_when_asked(method, moment):
+    """Between two packs, for as long as a file says, so that a fault can be aimed at that moment."""
+    inner = getattr(RetryingStore, method)
+
+    def held(store, key, *arguments):
+        result = inner(store, key, *arguments)
+        if key.startswith("packs/") and (method == "put" or not has_stepped) and os.path.exists(moment):
+            print(f"held in a {moment}", flush=True)
+            while os.path.exists(moment):
+                time.sleep(0.01)
+        return result
+
+    setattr(RetryingStore, method, held)
+
+
+hold_when_asked("put", "save")
+hold_when_asked("read", "restore")
 
 
 def rows_of(batch):
@@ -26,6 +47,10 @@ def rows_of(batch):
 
 def end_step():
     """Returns whether to stop."""
+    global has_stepped
+    if not has_stepped:
+        print(f"went on from {state['steps']} at {time.monotonic()}", flush=True)
+    has_stepped = True
     state["ballast"] += 1
     state["steps"] += 1
     time.sleep(float(pause))

@@ -11,7 +11,7 @@ import psutil
 from support import servers
 from support.checkpoints import flip_bit
 from support.network import hosts_flag
-from support.processes import SCRIPTS
+from support.processes import SCRIPTS, wait_until
 
 BUCKET_HOST = 3
 DISK_BYTES = 200_000_000
@@ -63,15 +63,27 @@ class Job:
         return [each for each in self.machines[host].processes() if "python" in _command(each)[0]]
 
     def signal_agent(self, host, number):
+        def send():
+            agents = [each for each in self.processes(host) if _command(each)[2:5] == ["-m", "reknit", "run"]]
+            with suppress(psutil.Error, IndexError):
+                agents[0].send_signal(number)
+                return True
+
+        self.await_(send)
         self.struck.add(host)
-        for each in self.processes(host):
-            with suppress(psutil.Error):
-                if _command(each)[2:5] == ["-m", "reknit", "run"]:
-                    each.send_signal(number)
 
     def signal_worker(self, host, name):
-        if pids := re.findall(r"Started.* is pid (\d+)", self.agents[host].output):
-            self.machines[host].call("bash", "-c", f"kill -{name} {pids[-1]} 2> /dev/null || true")
+        """The one that lives now, or else the next."""
+
+        def send():
+            pids = re.findall(r"Started.* is pid (\d+)", self.agents[host].output)
+            command = f"kill -{name} {pids and pids[-1]} 2> /dev/null && echo hit || true"
+            return pids and "hit" in self.machines[host].call("bash", "-c", command)
+
+        self.await_(send)
+
+    def await_(self, condition):
+        wait_until(lambda: self.revive() or condition())
 
     def revive(self):
         for host, agent in self.agents.items():
@@ -96,22 +108,22 @@ def _command(process):
     return [""]
 
 
-# Each fault returns a pattern for how the job must name it.
+# Each fault returns patterns for what the job must say of it. The first is for the cause.
 
 
 def kill_worker(job, host, random):
     job.signal_worker(host, "KILL")
-    return rf"reknit: rank {host} on node{host}\b.*: killed by SIGKILL"
+    return [rf"reknit: rank {host} on node{host}\b.*: killed by SIGKILL"]
 
 
 def stop_worker(job, host, random):
     job.signal_worker(host, "STOP")
-    return rf"reknit: rank {host} on node{host}\b.*: stopped by a signal"
+    return [rf"reknit: rank {host} on node{host}\b.*: stopped by a signal"]
 
 
 def preempt(job, host, random):
     job.signal_agent(host, signal.SIGTERM)
-    return f"Host {host} got SIGTERM"
+    return [f"Host {host} got SIGTERM"]
 
 
 def kill_agent(job, host, random):
@@ -136,6 +148,7 @@ def outage(job, host, random):
     job.bucket_host.unplug()
     time.sleep(random.uniform(3, 12))
     job.bucket_host.plug_in()
+    return []  # A short one passes without a word, and a process warns once a minute at most.
 
 
 def fill_disk(job, host, random):
@@ -150,18 +163,20 @@ def fill_disk(job, host, random):
                 continue
             time.sleep(0.005)
     filler.unlink()
+    return ["No space left"]
 
 
 def flip_bits(job, host, random):
-    """In all of one host's packs, and then a restore has to read them."""
-    for pack in (job.disk(host) / "run" / "packs").glob("*.pack"):
+    """In all of one host's packs and manifests, and then a restore has to read them."""
+    job.signal_worker(host, "STOP")  # Or a new commit could take their place.
+    for file in [*job.disk(host).glob("run/packs/*.pack"), *job.disk(host).glob("run/manifests/*.json")]:
         with suppress(FileNotFoundError):
-            flip_bit(pack, random.randrange(pack.stat().st_size))
-    return kill_worker(job, host, random)
+            flip_bit(file, random.randrange(file.stat().st_size))
+    return [*kill_worker(job, host, random), rf"was damaged on node{host}:7700, and is repaired"]
 
 
 def _lost(host):
-    return rf"reknit: host {host} \(node{host}:7700\) was lost"
+    return [rf"reknit: host {host} \(node{host}:7700\) was lost"]
 
 
 ANYWHERE = [kill_worker, kill_worker, stop_worker, preempt, kill_agent, partition]
