@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from itertools import dropwhile, islice, pairwise
+from itertools import accumulate, dropwhile, islice, pairwise
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
@@ -82,10 +82,19 @@ def best_interval(tool):
     return interval
 
 
-def lost_share(tool, interval):
-    # Spread evenly over the save interval, so that luck does not decide how much work the kills undo.
-    phases = [int((each + 0.5) / KILLS * interval) for each in range(KILLS)]
+def kills(interval):
+    """When each comes, in mean gaps since the start, and where in the save interval.
+
+    The gaps are those of random arrivals. Both take evenly spaced quantiles, so that luck decides little.
+    """
+    quantiles = [(each + 0.5) / KILLS for each in range(KILLS)]
+    gaps, phases = [-math.log(each) for each in quantiles], [int(each * interval) for each in quantiles]
     random.Random(0).shuffle(phases)
+    # The longest gap comes first, and half of it is left for the end.
+    return zip(((end - gaps[0] / 2) / mean(gaps) for end in accumulate(gaps)), phases, strict=True)
+
+
+def lost_share(tool, interval):
     with steps_of(tool, interval) as steps:
         seen = [next(steps)]
 
@@ -94,9 +103,11 @@ def lost_share(tool, interval):
             while time.monotonic() < due or phase not in (None, seen[-1].number % interval):
                 seen.append(next(steps))
 
-        for number, phase in enumerate(phases):
-            run_until(number + 0.25, phase)
-            os.kill(seen[-1].pid, signal.SIGKILL)
+        for share, phase in kills(interval):
+            run_until(share, phase)
+            os.kill(victim := seen[-1].pid, signal.SIGKILL)
+            while seen[-1].pid == victim:
+                seen.append(next(steps))
         run_until(KILLS)
     quiet, actual = seconds_per_step(seen, interval)
     print(f"{tool}: goodput {quiet / actual:.1%}, with quiet steps of {quiet:.3f} s", flush=True)
