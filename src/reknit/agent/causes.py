@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from reknit import units
 from reknit.agent.notices import Exited, Lost, Raised
+from reknit.cluster.link import LOST_AFTER, SILENT
 from reknit.cluster.tasks import Task
 from reknit.errors import EXIT_FAILED, EXIT_USAGE
 
@@ -70,11 +71,12 @@ def from_stop(rank: int, seconds: float, step: int | None) -> Failure:
 
 
 def from_loss(notice: Lost, hosts: tuple[Task, ...], step: int | None) -> Failure:
-    if notice.leader_froze_for:
+    if frozen := notice.leader_froze_for:
         return Failure(
-            None, step, lost(hosts[0], f"it stood still for {units.duration(notice.leader_froze_for)}")
+            None, step, lost(hosts[0], f"it stood still for {units.duration(frozen)}"), stalled_for=frozen
         )
-    return Failure(None, step, lost(hosts[notice.host], notice.reason), host=notice.host)
+    cause, silence = lost(hosts[notice.host], notice.reason), LOST_AFTER if notice.reason == SILENT else 0
+    return Failure(None, step, cause, host=notice.host, stalled_for=silence)
 
 
 def lost(host: Task, reason: str) -> str:

@@ -15,6 +15,7 @@ from reknit.units import MIB
 
 LOST_AFTER = 7.0
 
+SILENT = f"it has been silent for {units.duration(LOST_AFTER)}"
 _BEAT_EVERY = 1.0
 _LARGEST_MESSAGE = 64 * MIB
 
@@ -40,7 +41,7 @@ class Link:
                 if (message := self._channel.hear(kind | None, _LARGEST_MESSAGE)) is not None:
                     deliver(message)
         except TimeoutError:
-            return f"it has been silent for {units.duration(LOST_AFTER)}"
+            return SILENT
         except OSError as error:
             return reach.reason(error)
         finally:

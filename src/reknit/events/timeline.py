@@ -40,7 +40,7 @@ class Timeline:
             is_new_job = isinstance(event, types.JobStarted)
             if kind and not is_new_job:  # Nothing is known of the time before a new agent's first word.
                 timeline._extend(Stretch(kind, last, max(last, event.time)))
-                if isinstance(event, types.Failed) and event.stalled_for:
+                if isinstance(event, types.Failed) and event.stalled_for and kind != "recovering":
                     timeline._mark_stall(event.stalled_for)
             kind = _kind_after(event, kind, uses_run=uses_run)
             last = event.time if is_new_job else max(last, event.time)
