@@ -80,6 +80,15 @@ def test_a_signal_in_start_up_does_not_wait_for_the_grace_period(launch, directo
     assert "Preempted" in job.finish(75)
 
 
+def test_a_rank_that_is_deaf_in_start_up_is_not_awaited_once_its_peer_is_gone(launch, directory):
+    """TensorFlow takes SIGTERM over when it connects, and then waits for the peer."""
+    wait = "rank and signal.signal(signal.SIGTERM, signal.SIG_IGN), print('late'), time.sleep(600)"
+    job = launch.run("--dir", directory, "-n", 2, "--grace", "1h", COUNTER, "--at", -1, wait)
+    job.expect(r"(?s)] late.*] late")
+    job.signal(signal.SIGTERM)
+    assert "Preempted" in job.finish(75)
+
+
 def test_a_second_ctrl_c_stops_at_once(launch, directory):
     job = launch.run(
         "--dir", directory, "--grace", "1h", COUNTER, "--at", 1, "print('stuck'); time.sleep(600)"

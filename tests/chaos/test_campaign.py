@@ -71,6 +71,7 @@ class Campaign:
         self.job.struck.clear()
         output = "".join(agent.output for agent in self.job.all_agents)
         assert "Falling back" not in output
+        assert "The grace period is over" not in output
         for step, when in re.findall(r"went on from (\d+) at (\S+)\n", output):
             floor = max((floor for since, floor in self._floors if since < float(when)), default=0)
             assert int(step) >= floor, "a committed checkpoint was lost"

@@ -192,7 +192,8 @@ class Launch:
                 self._wind_down("preempted")
                 self._send(self._alive - self._in_run - self._endings.keys(), signal.SIGTERM)
         elif self._request and rank not in self._resumed:
-            self._kill(self._alive & self._in_run)  # They would wait for it, and have nothing to save.
+            if self._watchdog.is_armed:  # Under `Run` the others would wait for it, with nothing to save.
+                self._kill(self._alive)
         elif self._request and rank in self._endings:
             pass  # Past `Run`, it only obeyed the signal.
         elif not self._is_killed and all(failure.rank != rank for failure in self._failures):
