@@ -3,11 +3,17 @@ import json
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reknit import Checkpoints, DataError, Records, StateError
+from reknit.records.blocks import BlockReader
+from reknit.records.cache import Cache
+from reknit.records.files import find_files
+from reknit.records.formats import Dialect
+from reknit.records.index import Index
 
 from support.records import as_rank, flat, merged, numbered, take, text, tfrecord
 
@@ -131,6 +137,18 @@ def test_a_file_that_changes_under_the_reader_is_named_and_costs_no_record(write
         next(records)
     path.write_bytes(pack(text(numbered(60))))
     assert next(records) == numbered(60)
+
+
+def test_a_place_in_a_compressed_file_that_was_changed_is_not_trusted_once_it_is_back(write, tmp_path):
+    path = write("a.txt", whole := gzip.compress(text(numbered(60))))
+    index = Index(find_files([str(path)], 10), Dialect(None, 1000, False), Cache(tmp_path / "index"), lead=0)
+    reader, (first, second) = BlockReader(index), np.arange(2).reshape(2, 1)
+    expected = list(BlockReader(index).fetch(second))
+    path.write_bytes(gzip.compress(text(numbered(60)[::-1])))
+    with pytest.raises(DataError):
+        list(reader.fetch(first))
+    path.write_bytes(whole)
+    assert list(reader.fetch(second)) == expected
 
 
 def test_each_loop_gets_the_next_pass_and_a_restore_goes_on_in_its_own(folders):

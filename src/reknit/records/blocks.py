@@ -4,6 +4,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import xxhash
@@ -81,10 +82,17 @@ class BlockReader:
                 yield from (errand[at : at + most] for at in range(0, len(errand), most))
 
     def _fetch(self, errand: list[_Run]) -> list[Fetched]:
+        with suppress(DataError):  # A bookmark may date from a time when the file had other bytes.
+            return self._fetch_checked(errand, self._bookmarks)
+        fetched = self._fetch_checked(errand, fresh := _Bookmarks())
+        self._bookmarks = fresh
+        return fetched
+
+    def _fetch_checked(self, errand: list[_Run], bookmarks: "_Bookmarks") -> list[Fetched]:
         number, extents = errand[0].file, [(run.offset, run.size) for run in errand]
         try:
             if self._index.entries[number].is_compressed:
-                found = list(self._inflate(number, extents))
+                found = list(self._inflate(number, extents, bookmarks))
             else:
                 found = self._index.files[number].read_all(extents)
         except (BadStream, Missing) as error:
@@ -97,7 +105,9 @@ class BlockReader:
                     raise self._changed(number, offset, "the block there has other bytes")
         return fetched
 
-    def _inflate(self, number: int, extents: list[tuple[int, int]]) -> Iterator[bytes]:
+    def _inflate(
+        self, number: int, extents: list[tuple[int, int]], bookmarks: "_Bookmarks"
+    ) -> Iterator[bytes]:
         file, fetched, fetched_at = self._index.files[number], b"", 0
 
         def chunks(offset: int) -> Iterator[bytes]:
@@ -111,11 +121,11 @@ class BlockReader:
                 yield chunk
 
         for start, size in extents:
-            inflater = self._bookmarks.nearest(number, start)
+            inflater = bookmarks.nearest(number, start)
             for _ in inflater.inflate(chunks(inflater.consumed), until=start):
                 pass
             data = b"".join(inflater.inflate(chunks(inflater.consumed), until=start + size))
-            self._bookmarks.add(number, inflater)
+            bookmarks.add(number, inflater)
             yield data
 
     def _parse(self, run: _Run, data: bytes) -> list[bytes]:
