@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,10 @@ from support.proxy import Proxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # No client may find real credentials, a real endpoint or a metadata service.
 for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
