@@ -32,7 +32,7 @@ def report(
 
     store = open_existing(directory)
     events, catalog = read_events(store), Catalog(store)
-    summary, timeline = status.sum_up(store, events), Timeline.of(events)
+    summary, timeline = status.sum_up(catalog, events), Timeline.of(events)
     faults = [each.failure.step for each in timeline.incidents if each.failure.step is not None]
     metrics = read_metrics(store)
     names = sorted(metrics, key=lambda name: ("/rank-" in name, name))

@@ -12,21 +12,20 @@ from reknit.errors import ConfigError
 from reknit.events import types
 from reknit.events.segments import read_events
 from reknit.events.status import Status, summarize
-from reknit.storage import Store
 
 
 def status(directory: Directory, as_json: AsJson = False) -> None:
     """Say how a run is doing, or how it ended."""
     store = open_existing(directory)
-    summary = sum_up(store, read_events(store))
+    summary = sum_up(Catalog(store), read_events(store))
     if as_json:
         print_json(summary)
     else:
         print_table([*facts(summary, when=_with_age), *_history(summary)])
 
 
-def sum_up(store: Store, events: list[types.Event]) -> Status:
-    catalog = Catalog(store)
+def sum_up(catalog: Catalog, events: list[types.Event]) -> Status:
+    store = catalog.store
     summaries, shelf = catalog.summaries(catalog.commits()), Shelf(store)
     checkpoints = catalog.whole(summaries, shelf)
     if not events and not checkpoints:

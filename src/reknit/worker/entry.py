@@ -58,10 +58,8 @@ def enter(
     engine.group.agree(_COMPARE, "compare its input", lambda: terms, _check_alike, engine.store.timeout)
     with clock.phase("restoring"):
         if restored := engine.restore(lambda: engine.take_stock(state), "latest", Selection()):
-            summary, stopped = (
-                restored.summary,
-                ", where the run was stopped" * restored.summary.notes.stopped,
-            )
+            summary = restored.summary
+            stopped = ", where the run was stopped" * summary.notes.stopped
             outlet.note(f"Resumed from step {summary.commit.step}{stopped}.")
             if summary.has_nan and engine.group.is_chief:
                 log.warning(
