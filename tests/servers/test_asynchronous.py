@@ -116,6 +116,37 @@ def test_fit_counts_every_step_and_every_row(launch, tmp_path, keras, parts):
     assert last == pytest.approx(history["val_loss"][-1], rel=1e-3)
 
 
+def test_fit_fetches_the_logs_of_some_steps_and_always_of_the_first_and_the_last(launch):
+    script = launch.script("""
+        import types, keras, numpy as np, tensorflow as tf, reknit
+        from reknit.tensorflow import scheduler
+
+        class Echo(keras.Model):
+            def train_step(self, batch):
+                return {"row": tf.reduce_max(batch[0])}
+            test_step = train_step
+
+        with reknit.tensorflow.strategy().scope():
+            model = Echo()
+            model.add_weight(shape=(1,))
+            model.compile("sgd")
+
+        seen, rows = [], np.arange(12.0)
+        scheduler.time = types.SimpleNamespace(monotonic=lambda: sum(map(len, seen)) / 8)  # 8 steps a second.
+        watcher = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda *_: seen.append([]),
+            on_train_batch_end=lambda _, logs: seen[-1].append(int(logs["row"])),
+        )
+        options = {"batch_size": 1, "shuffle": False, "callbacks": [watcher], "verbose": 0}
+        fitted = reknit.tensorflow.fit(model, rows, rows, epochs=2, validation_data=(-rows, rows), **options)
+        print("epochs", fitted.history["row"], fitted.history["val_row"])
+        print("batches", [list(dict.fromkeys(each)) for each in seen])
+    """)
+    output = launch.run("--dir", "run", "--ps-per-host", 1, script).finish()
+    assert "epochs [11.0, 11.0] [-11.0, -11.0]" in output
+    assert "batches [[0, 4, 8], [0, 4, 8]]" in output
+
+
 def test_two_masters_and_two_servers_started_by_hand_with_private_disks(hosts):
     cluster = {"master": [0, 1], "ps": [2, 3], "evaluator": [4]}
     tasks = [(role, index) for role, own in cluster.items() for index in range(len(own))]

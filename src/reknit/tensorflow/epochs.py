@@ -17,7 +17,8 @@ from reknit.state.scalars import finite_metrics
 from reknit.tensorflow.callbacks import CallbackStates
 from reknit.tensorflow.feeds import Feed
 from reknit.tensorflow.run import FitRun
-from reknit.tensorflow.steps import Logs, Stepper
+from reknit.tensorflow.scheduler import Logs
+from reknit.tensorflow.steps import Stepper
 from reknit.worker.ballot import NOTHING, Wishes
 from reknit.worker.evaluation import Evaluate
 

@@ -16,8 +16,7 @@ from reknit.state.tf_servers import ClosureQueue
 from reknit.state.tf_tensors import local_copies
 from reknit.tensorflow import workarounds
 from reknit.tensorflow.feeds import Feed, map_tensors
-
-Logs = dict[str, Any]
+from reknit.tensorflow.scheduler import Logs, Scheduler
 
 
 class Stepper:
@@ -28,9 +27,8 @@ class Stepper:
         self._replicas: int = strategy.num_replicas_in_sync
         self._is_async = isinstance(strategy, tf.distribute.ParameterServerStrategy)
         self._is_keras3 = is_keras3(model)
-        self._coordinator = self._is_async and tf.distribute.coordinator.ClusterCoordinator(strategy)
+        self._scheduler = Scheduler(strategy) if self._is_async else None
         self._functions: dict[tuple[object, ...], Any] = {}
-        self._scheduled: list[Any] = []
         self._logs: Logs = {}
 
     def build(self, feed: Feed) -> None:
@@ -41,31 +39,25 @@ class Stepper:
         self._function("train", feed, is_even=self._is_even(feed, feed.batch_size))
 
     def step(self, kind: str, feed: Feed, batch: Any) -> Logs:
-        """The logs of this step, or in an asynchronous job those of the last that has completed."""
+        """The logs of this step, or in an asynchronous job those of a recent one."""
         rows = feed.batch_size if feed.is_shared_out or self._replicas == 1 else _rows(batch)
         function = self._function(kind, feed, is_even=self._is_even(feed, rows))
-        if not self._coordinator:
-            self._logs = dict(function(batch))
-            return self._logs
-        self._scheduled.append(self._coordinator.schedule(function, args=(batch,)))
-        if not self._logs:
-            self._coordinator.join()
-        elif kind == "test":  # `Run` paces training.
+        self._logs = self._scheduler.schedule(function, batch) if self._scheduler else dict(function(batch))
+        if self._scheduler and kind == "test":  # `Run` paces training.
             ClosureQueue(self._strategy).throttle()
-        self._collect()
         return self._logs
 
     def finish(self) -> Logs:
         """The metrics over all steps since `reset`, and over all ranks. They must call it together."""
-        if self._coordinator:
-            self._coordinator.join()
-            self._collect()
+        if self._scheduler:
+            self._logs |= self._scheduler.join()
         with self._strategy.scope():
             logs = self._logs | self._model.get_metrics_result()
         return {name: np.asarray(value).tolist() for name, value in logs.items()}
 
     def reset(self) -> None:
-        self._scheduled.clear()
+        if self._scheduler:
+            self._scheduler.reset()
         self._logs = {}
         self._model.reset_metrics()
 
@@ -83,14 +75,6 @@ class Stepper:
             self._logs = state["logs"]  # With other metrics than before, the epoch's count from here on.
             for copies, value in zip(tallies, state["metrics"], strict=True):
                 copies[0].assign(np.asarray(value, copies[0].dtype.as_numpy_dtype))
-
-    def _collect(self) -> None:
-        if done := [each for each in self._scheduled if each._status_available_event.is_set()]:
-            self._scheduled = [each for each in self._scheduled if each not in done]
-            try:
-                self._logs = done[-1].get()
-            except tf.errors.OpError:  # Its worker has gone. Any other fault, the coordinator will raise.
-                self._logs = self._logs or self._model.get_metrics_result()
 
     def _is_even(self, feed: Feed, rows: int) -> bool:
         return self._replicas == 1 or not (rows % self._replicas or feed.may_be_uneven)
