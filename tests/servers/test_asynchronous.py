@@ -131,8 +131,9 @@ def test_fit_fetches_the_logs_of_some_steps_and_always_of_the_first_and_the_last
             model.add_weight(shape=(1,))
             model.compile("sgd")
 
-        seen, rows = [], np.arange(12.0)
-        scheduler.time = types.SimpleNamespace(monotonic=lambda: sum(map(len, seen)) / 8)  # 8 steps a second.
+        # 8 steps a second. A sample is sure to have arrived three steps later, which is before the last.
+        seen, rows = [], np.arange(13.0)
+        scheduler.time = types.SimpleNamespace(monotonic=lambda: 10 * len(seen) + len(seen[-1]) / 8)
         watcher = keras.callbacks.LambdaCallback(
             on_epoch_begin=lambda *_: seen.append([]),
             on_train_batch_end=lambda _, logs: seen[-1].append(int(logs["row"])),
@@ -143,8 +144,39 @@ def test_fit_fetches_the_logs_of_some_steps_and_always_of_the_first_and_the_last
         print("batches", [list(dict.fromkeys(each)) for each in seen])
     """)
     output = launch.run("--dir", "run", "--ps-per-host", 1, script).finish()
-    assert "epochs [11.0, 11.0] [-11.0, -11.0]" in output
-    assert "batches [[0, 4, 8], [0, 4, 8]]" in output
+    assert "epochs [12.0, 12.0] [-12.0, -12.0]" in output
+    assert "batches [[0, 4, 8, 12], [0, 4, 8, 12]]" in output
+
+
+def test_fit_resumed_after_an_epochs_last_step_has_that_steps_logs(launch):
+    script = launch.script("""
+        import os, types, keras, tensorflow as tf, reknit
+        from reknit.tensorflow import scheduler
+
+        class Echo(keras.Model):
+            def train_step(self, batch):
+                return {"row": tf.reduce_max(batch)}
+
+        def die_once(*_):
+            if not os.path.exists("died"):
+                open("died", "w").close()
+                next(reknit.Checkpoints("run", solo=True).follow(every=0.05))
+                os.kill(os.getpid(), 9)
+
+        with reknit.tensorflow.strategy().scope():
+            model = Echo()
+            model.add_weight(shape=(1,))
+            model.compile("sgd")
+
+        scheduler.time = types.SimpleNamespace(monotonic=lambda: 0)  # No sample falls due.
+        of_unknown_length = tf.data.Dataset.range(12).filter(lambda row: row >= 0).batch(1)
+        killer = keras.callbacks.LambdaCallback(on_epoch_end=die_once)
+        fitted = reknit.tensorflow.fit(model, of_unknown_length, save_every=12, callbacks=[killer], verbose=0)
+        print("epochs", fitted.history["row"])
+    """)
+    output = launch.run("--dir", "run", "--ps-per-host", 1, script).finish()
+    assert "from step 12" in output
+    assert "epochs [11]" in output
 
 
 def test_two_masters_and_two_servers_started_by_hand_with_private_disks(hosts):

@@ -56,6 +56,7 @@ class Epochs:
         self._training = training
         self._validation = validation
         self._schedule = schedule
+        self._steps_per_epoch = schedule.steps or training.length
         self._callbacks = callbacks
         self._memories = CallbackStates(callbacks.callbacks)
         self._epoch = self._batch = 0
@@ -72,7 +73,7 @@ class Epochs:
         model.stop_training, model.history.history, model.history.epoch = False, {}, []
         self._callbacks.on_train_begin()  # Before the restore, since callbacks reset themselves in it.
         with run:
-            if per_epoch := self._schedule.steps or self._training.length:
+            if per_epoch := self._steps_per_epoch:
                 run.expect(run.step + int(per_epoch) * (self._schedule.epochs - self._epoch) - self._batch)
             with run.working("skipping batches") as beat:
                 self._training.catch_up(beat)
@@ -136,6 +137,8 @@ class Epochs:
         for batch in _batches(self._training, steps and steps - self._batch):
             self._callbacks.on_train_batch_begin(self._batch)
             logs = self._stepper.step("train", self._training, batch)
+            if self._batch + 1 == self._steps_per_epoch:  # Or the callbacks would never see the last steps.
+                logs = self._stepper.latest_logs()
             run.log(_scalars(logs))
             self._callbacks.on_train_batch_end(self._batch, logs)
             self._batch += 1

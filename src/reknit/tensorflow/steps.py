@@ -42,17 +42,22 @@ class Stepper:
         """The logs of this step, or in an asynchronous job those of a recent one."""
         rows = feed.batch_size if feed.is_shared_out or self._replicas == 1 else _rows(batch)
         function = self._function(kind, feed, is_even=self._is_even(feed, rows))
-        self._logs = self._scheduler.schedule(function, batch) if self._scheduler else dict(function(batch))
+        self._logs = dict(self._scheduler.schedule(function, batch) if self._scheduler else function(batch))
         if self._scheduler and kind == "test":  # `Run` paces training.
             ClosureQueue(self._strategy).throttle()
         return self._logs
 
-    def finish(self) -> Logs:
-        """The metrics over all steps since `reset`, and over all ranks. They must call it together."""
+    def latest_logs(self) -> Logs:
+        """Those of the last step. In an asynchronous job, this waits for all steps."""
         if self._scheduler:
             self._logs |= self._scheduler.join()
+        return self._logs
+
+    def finish(self) -> Logs:
+        """The metrics over all steps since `reset`, and over all ranks. They must call it together."""
+        logs = self.latest_logs()
         with self._strategy.scope():
-            logs = self._logs | self._model.get_metrics_result()
+            logs = logs | self._model.get_metrics_result()
         return {name: np.asarray(value).tolist() for name, value in logs.items()}
 
     def reset(self) -> None:
@@ -63,9 +68,10 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the epoch's metrics."""
+        logs = self.latest_logs()
         return {
             "metrics": [np.sum([copy.numpy() for copy in copies], 0).tolist() for copies in self._tallies()],
-            "logs": {name: np.asarray(value).tolist() for name, value in self._logs.items()},
+            "logs": {name: np.asarray(value).tolist() for name, value in logs.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
