@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from reknit import ConfigError, StorageError
-from reknit.storage import Missing, open_store, resolve
+from reknit.storage import LocalStore, Missing, open_store, resolve
 
 
 def test_a_put_syncs_the_file_and_every_new_folder(directory, monkeypatch):
@@ -26,6 +26,20 @@ def test_a_vanished_directory_is_an_outage_and_not_an_empty_one(directory):
         with pytest.raises(StorageError, match="disappeared") as caught:
             request()
         assert not isinstance(caught.value, Missing)
+
+
+def test_a_directory_that_another_thread_has_just_made_has_not_vanished(directory, monkeypatch):
+    store = LocalStore(directory)
+
+    def overtaken(path):
+        monkeypatch.undo()
+        answer = path.is_dir()
+        store.put("a/b", b"x")
+        store.list("a")
+        return answer
+
+    monkeypatch.setattr(type(directory), "is_dir", overtaken)
+    assert store.list("a") == {"a/b": 1}
 
 
 def test_a_request_that_blocks_for_ever_is_given_up(directory):

@@ -79,9 +79,10 @@ class LocalStore(Store):
 
     def _check_root(self) -> None:
         """An absent file proves nothing if the whole directory has gone, as with a lost mount."""
+        existed = self._root_existed  # Before looking, since another thread may make it right after.
         if self._root.is_dir():
             self._root_existed = True
-        elif self._root_existed or self._root.is_symlink():
+        elif existed or self._root.is_symlink():
             raise Unavailable(f"{self._root} has disappeared. Is its file system still mounted?")
 
     def _make_folder(self, folder: Path) -> None:
