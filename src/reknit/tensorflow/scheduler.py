@@ -15,23 +15,24 @@ class Scheduler:
 
     def __init__(self, strategy: Any) -> None:
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-        self._logs: Logs | None = None
+        self._logs: Logs = {}
         self._newest: Any = None
         self._samples: list[Any] = []
         self._next_sample = 0.0
 
     def schedule(self, function: Any, batch: Any) -> Logs:
         """Returns the logs of a recent step. Only the first step is awaited, since callbacks need some."""
+        is_first = self._newest is None
         self._newest = self._coordinator.schedule(function, args=(batch,))
         if (now := time.monotonic()) >= self._next_sample:
             self._samples.append(self._newest)
             self._next_sample = now + _SAMPLE_EVERY
-        if self._logs is None:
+        if is_first:
             return self.join()
         # Asking for one that is not yet here would wait for its worker, which may have stopped.
         if arrived := [each for each in self._samples if each._has_fetched_to_local]:
             self._samples = [each for each in self._samples if each not in arrived]
-            self._logs = dict(arrived[-1].get())
+            self._logs = arrived[-1].get()
         return self._logs
 
     def join(self) -> Logs:
@@ -39,8 +40,8 @@ class Scheduler:
         self._coordinator.join()
         self._samples.clear()
         if self._newest is not None:
-            self._logs = dict(self._newest.get())
-        return self._logs or {}
+            self._logs = self._newest.get()
+        return self._logs
 
     def reset(self) -> None:
-        self._logs, self._newest, self._samples = None, None, []
+        self._logs, self._newest, self._samples = {}, None, []
