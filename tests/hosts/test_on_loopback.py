@@ -106,6 +106,19 @@ def test_a_replacement_that_comes_during_a_preemption_is_not_sent_away(hosts, tm
     replacement.expect("Resumed from step")
 
 
+def test_a_host_does_not_rejoin_a_preempted_leader_that_is_still_leaving(hosts):
+    leader, slow, quick, absent = hosts.start_all(*FOR_EVER, among=(0, 1, 2, 3))
+    leader.expect("reknit: Started")
+    absent.signal(signal.SIGKILL)
+    leader.expect(r"(?s)was lost.*Waiting up to")
+    slow.signal(signal.SIGSTOP)  # The leader lingers for it to hang up.
+    leader.signal(signal.SIGTERM)
+    leader.finish(75)
+    slow.signal(signal.SIGCONT)
+    quick.expect(r"(?s)Preempted.*host 0 \S+ nothing listens")
+    assert not re.search(r"host 0 \S+ was lost", quick.output)
+
+
 def test_ctrl_c_on_one_host_stops_all(hosts):
     agents = hosts.start_all(*FOR_EVER)
     workers = [pid for agent in agents for pid in agent.workers()]

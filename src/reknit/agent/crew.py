@@ -113,6 +113,7 @@ class Crew:
 
     def disband(self, status: int | None) -> None:
         """Waits for each host to hang up, since closing first could discard the last lines."""
+        self._station.door.is_leaving = True
         self.dismiss(self._links, status)
         deadline = time.monotonic() + LOST_AFTER
         while self._leaving and time.monotonic() < deadline:

@@ -50,6 +50,8 @@ class Door:
         self.card = Card(secrets.token_hex(8), roster.index, plan.settings)
         self.ip = "127.0.0.1"
         """The address at which the other hosts reach this one."""
+        self.is_leaving = False
+        """Whoever was let in now would take this leader's exit for a loss."""
         self._roster = roster
         self._inbox = inbox
         self._server: Server | None = None
@@ -101,6 +103,8 @@ class Door:
         elif at_its_address.agent != knock.card.agent:
             refusal = "it finds another agent at this host's address: check --host-index"
             channel.tell(_Answer(self.card, refusal, is_replaced=knock.card.memory is not None))
+        elif self.is_leaving:
+            channel.tell(_Answer(self.card, "it is stopping"))
         else:
             channel.tell(_Answer(self.card))
             link = Link(channel, knock.card.index)
