@@ -3,6 +3,7 @@
 import re
 import signal
 
+from support.hosts import EVERY_SAVE
 from support.network import hosts_flag
 from support.processes import SCRIPTS, wait_until
 
@@ -32,8 +33,7 @@ def test_workers_get_the_interface_that_leads_to_their_peers(launch, machines):
 def test_a_host_that_wakes_up_after_its_replacement_harms_nothing(network, machines):
     flags = ["run", hosts_flag(machines), "--dir", network.disk / "run", COUNTER, "--steps", 200]
     gate = network.folder / "gate"
-    flags += ["--skip-no-saves"]
-    flags += ["--at", 50, f"while not os.path.exists('{gate}'): print('held'); time.sleep(1)"]
+    flags += [*EVERY_SAVE, "--at", 50, f"while not os.path.exists('{gate}'): print('held'); time.sleep(1)"]
     agents = [machine.reknit(*flags) for machine in machines]
     for index in 2, 0:
         agents[index].expect(r"\] held")

@@ -13,11 +13,10 @@ import pytest
 import reknit
 
 from support.checkpoints import files, flip_bit
-from support.hosts import SECRET
+from support.hosts import EVERY_SAVE, SECRET
 from support.processes import SCRIPTS, is_gone, wait_until
 
 FOR_EVER = ["--steps", 10**6]
-EVERY_SAVE = "--skip-no-saves"
 
 
 def final_weight(rank, steps):
@@ -25,9 +24,9 @@ def final_weight(rank, steps):
 
 
 def test_private_disks_keep_two_copies_and_are_pruned_together(hosts, launch):
-    late_first = [hosts.start(2, EVERY_SAVE), hosts.start(1, EVERY_SAVE)]
+    late_first = [hosts.start(2, *EVERY_SAVE), hosts.start(1, *EVERY_SAVE)]
     late_first[0].expect(rf"Waiting up to .* for:\n.*{hosts.addresses[0]}.*nothing listens on its port")
-    outputs = [agent.finish() for agent in reversed([*late_first, hosts.start(0, EVERY_SAVE)])]
+    outputs = [agent.finish() for agent in reversed([*late_first, hosts.start(0, *EVERY_SAVE)])]
     for rank, output in enumerate(outputs):
         assert final_weight(rank, 30) in output
         assert "is not shared, so each pack is kept on 2 of their 3 disks" in output
@@ -160,7 +159,7 @@ def test_too_few_disks_never_start_afresh(hosts):
 
 def test_a_disk_that_was_away_brings_no_pruned_step_back(hosts):
     hosts.train()
-    hosts.train("--steps", 60, EVERY_SAVE, among=(0, 1))
+    hosts.train("--steps", 60, *EVERY_SAVE, among=(0, 1))
     assert "from 60" in hosts.train("--steps", 60)[2]
     [steps] = {tuple(each["step"] for each in hosts.ask(index, "checkpoints", "list")) for index in range(3)}
     assert len(steps) == 3
@@ -188,10 +187,11 @@ def test_a_run_that_grew_from_one_host_does_not_look_damaged(hosts, launch):
 
 def test_a_disk_emptied_under_its_agent_is_filled_at_the_next_restart(hosts):
     pause = "restarts or (print('pausing'), time.sleep(600))"
-    agents = hosts.start_all(EVERY_SAVE, "--at", 25, pause)
+    agents = hosts.start_all(*EVERY_SAVE, "--at", 25, pause)
     [worker] = agents[1].workers()
     agents[1].expect(r"\] pausing")
     agents[0].expect(r"\] pausing")
+    wait_until(lambda: all(files(disk, "manifests") for disk in hosts.disks[:3]))
     shutil.move(hosts.disks[1], hosts.disks[3])
     os.kill(worker, signal.SIGKILL)
     assert all("restores from its peers" in agent.finish() for agent in agents)
@@ -232,7 +232,7 @@ def test_disks_that_trained_apart_are_not_mixed(hosts):
 
 
 def test_gather_collects_over_the_network_or_disk_by_disk(hosts, launch, bucket, directory):
-    hosts.train(EVERY_SAVE)
+    hosts.train(*EVERY_SAVE)
     flip_bit(files(hosts.disks[1], "packs")[-1], 0)
     gather = ["checkpoints", "gather"]
     agents = [

@@ -18,7 +18,6 @@ parser.add_argument("--save-every", default="5")
 parser.add_argument("--size", type=int, default=100)
 parser.add_argument("--dir")
 parser.add_argument("--keep", default="3")
-parser.add_argument("--skip-no-saves", action="store_true")
 parser.add_argument("--at", nargs=2, action="append", default=[])
 args = parser.parse_args()
 rank, restarts = int(os.environ.get("RANK", 0)), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
@@ -49,8 +48,6 @@ keep = eval(args.keep, {"Keep": reknit.Keep})
 with reknit.Run(state, directory=args.dir, save_every=args.save_every, keep=keep, evaluate=evaluate) as run:
     print(f"from {run.step}")
     for step in run.steps(args.steps):
-        if args.skip_no_saves:  # A periodic save is skipped while another is in flight.
-            run._live.saves.settle(hurry=False)
         act(step)
         state["weights"] += np.random.random()
         state["steps"].append(step)
