@@ -102,13 +102,13 @@ class _Window:
         self.reads = 0
         """In how many of the samples it was reading its input."""
         self._clock = clock
-        self._steps = clock.steps_taken
-        self._training = clock.spent().get("training", 0.0)
+        self._steps, self._training = clock.finished
         self._cpu = time.process_time()
 
     def speed(self) -> float:
-        training = self._clock.spent().get("training", 0.0) - self._training
-        return (self._clock.steps_taken - self._steps) / training if training > 0 else 0.0
+        """Of the steps that ended in it, each in full: one may be longer than the window."""
+        steps, training = self._clock.finished
+        return (steps - self._steps) / (training - self._training) if training > self._training else 0.0
 
     def waiting(self) -> float:
         """A framework computes and waits in the same call, so subtract the time spent computing."""

@@ -15,16 +15,20 @@ class Timekeeper:
     def __init__(self, outlet: Outlet) -> None:
         self.step = 0
         self.total: int | None = None
-        self.steps_taken = 0
+        self.finished = 0, 0.0
+        """Steps taken, and their seconds of training. One value, since another thread reads it."""
         self.phases: list[types.Phase] = []
         self._outlet = outlet
         self._gauge = Gauge(current_desk())
         self._spent: defaultdict[str, float] = defaultdict(float)
         self._activity = "training"
         self._since = time.monotonic()
-        self._training_at_last_step = 0.0
         self._slowest = 0.0
         self._beats = 0
+
+    @property
+    def steps_taken(self) -> int:
+        return self.finished[0]
 
     @property
     def is_training(self) -> bool:
@@ -36,14 +40,13 @@ class Timekeeper:
 
     def finish_step(self) -> None:
         self._book()
-        training = self._spent["training"]
-        if self.steps_taken:  # The first step compiles, and says nothing about the others.
-            self._slowest = max(self._slowest, training - self._training_at_last_step)
-        self._training_at_last_step = training
+        (steps, before), training = self.finished, self._spent["training"]
+        if steps:  # The first step compiles, and says nothing about the others.
+            self._slowest = max(self._slowest, training - before)
         self.step += 1
-        self.steps_taken += 1
+        self.finished = steps + 1, training
         self.beat()
-        if self.steps_taken == 1:
+        if not steps:
             self._outlet.send(types.Stepping(self.step))
 
     def spent(self) -> dict[str, float]:

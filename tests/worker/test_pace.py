@@ -1,0 +1,19 @@
+"""The speed that a worker reports, on a clock that the test sets."""
+
+from unittest import mock
+
+from reknit.worker.reporter import _Window
+from reknit.worker.timekeeper import Timekeeper
+
+
+def test_a_step_longer_than_the_window_counts_in_full():
+    with mock.patch("reknit.worker.timekeeper.time") as time:
+        time.monotonic.return_value = 0
+        clock = Timekeeper(mock.Mock())
+        time.monotonic.return_value = 10
+        window = _Window(clock)
+        assert window.speed() == 0
+        time.monotonic.return_value = 12
+        clock.finish_step()
+        time.monotonic.return_value = 15
+        assert window.speed() == 1 / 12
