@@ -18,6 +18,7 @@ from reknit.events.tensorboard import read_metrics, write_metrics
 from reknit.events.timeline import Timeline
 from reknit.storage import LocalStore
 
+from support.checkpoints import files, save_steps
 from support.processes import SCRIPTS
 
 MARKUP = "<img src=x onerror=document.title='run'></pre></svg>"
@@ -128,3 +129,41 @@ def test_the_time_between_two_jobs_belongs_to_neither():
     ]
     expected = [("starting", 0, 2), ("training", 2, 5), ("recovering", 5, 6), ("training", 6, 9)]
     assert Timeline.of(events).stretches == [*expected, ("starting", 100, 101)]
+
+
+@pytest.mark.parametrize(
+    ("names", "ending", "expected"),
+    [([], [], [("a", 9)]), ([], [types.JobEnded("done", time=9)], []), (["a", "b"], [], [])],
+)
+def test_an_only_host_that_vanished_is_an_incident(names, ending, expected):
+    first, second = (types.JobStarted([], 1, "a", names=names, time=time) for time in (0, 100))
+    timeline = Timeline.of([first, types.Alive(time=9), *ending, second])
+    assert [(each.failure.host, each.failure.time) for each in timeline.incidents] == expected
+
+
+def test_a_damaged_checkpoint_is_marked(launch, tmp_path):
+    save_steps(tmp_path / "run", [1, 2])
+    files(tmp_path / "run", "packs")[-1].unlink()
+    launch.reknit("report", "run").finish()
+    rows = re.findall(r"<dt>step (\d)</dt>\s*<dd>(.*?)</dd>", (tmp_path / "report.html").read_text())
+    assert [(step, "<b>damaged</b>" in text) for step, text in rows] == [("1", False), ("2", True)]
+
+
+def measured(name, steps, value):
+    return types.Measured([(step, 1.0, {name: repr(value)}) for step in steps])
+
+
+def test_thinning_keeps_a_rare_metric_and_the_last_value(tmp_path, monkeypatch):
+    monkeypatch.setattr("reknit.events.tensorboard._BYTES_TO_DECODE", 2000)
+    store, rare = LocalStore(tmp_path), range(99, 700, 100)
+    write_metrics(store, [measured("loss", range(1000), 1.0), measured("bleu", rare, 2.0)])
+    metrics = read_metrics(store)
+    assert list(metrics["bleu"]) == list(rare)
+    assert max(metrics["loss"]) == 999
+    assert len(metrics["loss"]) < 100
+
+
+def test_a_metric_that_starts_again_is_not_spliced_but_scores_come_in_any_order(tmp_path):
+    store, scores = LocalStore(tmp_path), [types.Scored(step, {"f1": 0.5}) for step in (4, 2)]
+    write_metrics(store, [measured("loss", range(5), 100.0), measured("loss", range(2), 1.0), *scores])
+    assert read_metrics(store) == {"loss": {0: 1, 1: 1}, "evaluator/f1": {2: 0.5, 4: 0.5}}

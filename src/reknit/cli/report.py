@@ -54,6 +54,7 @@ def report(
         facts=list(status.facts(summary, when=clock)),
         timeline=timeline,
         checkpoints=catalog.summaries(catalog.commits()),
+        damaged=catalog.damaged,
         written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         span=(min(times), max(times)),
         charts=charts,

@@ -24,6 +24,7 @@ _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
 _SESSION_START = b"\x08\x01"
 _OURS = re.compile(rf"{TENSORBOARD}/events\.out\.tfevents\.[0-9]+\.[0-9]{{6}}\.[0-9a-f]{{8}}")
 _BYTES_TO_DECODE = 20_000_000
+_RARE = 10
 
 
 def write_metrics(store: Store, events: list[Measured | Resumed | Scored]) -> None:
@@ -35,22 +36,43 @@ def write_metrics(store: Store, events: list[Measured | Resumed | Scored]) -> No
 
 
 def read_metrics(store: Store) -> dict[str, dict[int, float]]:
-    """Each metric by step, thinned out in a long run. Of a step that was taken again, the later value."""
+    """Each metric by step, thinned out in a long run. One that goes back drops its later steps."""
     sizes = store.list(TENSORBOARD)
     keys = sorted(filter(_OURS.fullmatch, sizes))
     stride = 1 + sum(sizes[key] for key in keys) // _BYTES_TO_DECODE
     metrics: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for key in keys:
-        data, at, number = bytes(store.read(key, 0, sizes[key])), 0, 0
-        with suppress(IndexError, struct.error, UnicodeDecodeError):  # The rest of it is damaged.
-            while at < len(data):
-                start, number = at + 12, number + 1
-                at = start + struct.unpack_from("<Q", data, at)[0] + 4
-                is_wanted = number % stride == 0 or b"evaluator/" in data[start:at]
-                if is_wanted and _checked(data[start : at - 4]) == data[start:at]:
-                    for name, step, value in _scalars(data[start : at - 4]):
-                        metrics[name][step] = value
+        events = list(_sound_events(bytes(store.read(key, 0, sizes[key]))))
+        for event in _thinned(events, stride):
+            for name, step, value in _scalars(event):
+                points = metrics[name]
+                if not name.startswith("evaluator/"):  # Scores come in any order.
+                    while points and next(reversed(points)) >= step:
+                        points.popitem()
+                points[step] = value
     return metrics
+
+
+def _sound_events(data: bytes) -> Iterator[bytes]:
+    at = 0
+    with suppress(struct.error):  # The rest of it is damaged.
+        while at < len(data):
+            start = at + 12
+            at = start + struct.unpack_from("<Q", data, at)[0] + 4
+            if (event := data[start : at - 4]) and _checked(event) == data[start:at]:
+                yield event
+
+
+def _thinned(events: list[bytes], stride: int) -> list[bytes]:
+    """Each call of `log` is thinned on its own, so that a rare one stays and each keeps its last."""
+    if stride == 1:
+        return events
+    calls: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+    for index, event in enumerate(events):
+        if first := next(_scalars(event), None):
+            calls[first[0], len(event)].append(index)
+    kept = (index for each in calls.values() for index in each[:: -min(stride, 1 + len(each) // _RARE)])
+    return [events[index] for index in sorted(kept)]
 
 
 def _scalars(event: bytes) -> Iterator[tuple[str, int, float]]:

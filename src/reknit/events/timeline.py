@@ -9,6 +9,8 @@ from reknit.events import types
 Kind = Literal["starting", "training", "running", "stalled", "recovering"]
 """A script without `Run` is "running", since its steps cannot be seen."""
 
+_SILENT = "it fell silent, as when it is killed or its host goes down, and was started again"
+
 
 class Stretch(NamedTuple):
     kind: Kind
@@ -38,6 +40,8 @@ class Timeline:
         uses_run = any(isinstance(event, types.Entered) for event in events)
         for event in events:
             is_new_job = isinstance(event, types.JobStarted)
+            if kind and is_new_job and len(timeline.hosts) == 1:  # With several, the others report it.
+                timeline.incidents.append(Incident(types.Failed(timeline.hosts[0], None, _SILENT, time=last)))
             if kind and not is_new_job:  # Nothing is known of the time before a new agent's first word.
                 timeline._extend(Stretch(kind, last, max(last, event.time)))
                 if isinstance(event, types.Failed) and event.stalled_for and kind != "recovering":
