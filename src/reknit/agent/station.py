@@ -85,4 +85,5 @@ class Station:
         """A standby that is still importing is ahead of any cold start."""
         if self._prepare_by and (not self.host.is_warming or time.monotonic() > self._prepare_by):
             self._prepare_by = None
-            self.inbox.post(notices.Prepared(free_ports(len(self.plan.own_ranks) + 1)))
+            tasks = len(self.plan.own_ranks)  # TensorFlow opens their ports only after a long import.
+            self.inbox.post(notices.Prepared(free_ports(tasks + 1, reserved=tasks)))

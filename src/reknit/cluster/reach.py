@@ -108,10 +108,20 @@ def _probe(task: Task) -> str | None:
     return None
 
 
-def free_ports(count: int) -> list[int]:
-    """New ones for each launch, so that no worker dials a dead worker's."""
+def free_ports(count: int, *, reserved: int = 0) -> list[int]:
+    """New ones for each launch, so that no worker dials a dead worker's. The first `reserved` are kept."""
     with ExitStack() as held:
         probes = [held.enter_context(socket.socket()) for _ in range(count)]
         for probe in probes:
             probe.bind(("", 0))
+        for probe in probes[:reserved]:
+            _reserve(probe)
         return [probe.getsockname()[1] for probe in probes]
+
+
+def _reserve(probe: socket.socket) -> None:
+    """Leave its port in TIME_WAIT: for a minute a server can ask for it, but nobody gets it by chance."""
+    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    probe.listen()
+    with socket.create_connection(("127.0.0.1", probe.getsockname()[1])):
+        probe.accept()[0].close()
