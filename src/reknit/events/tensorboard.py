@@ -23,8 +23,10 @@ TENSORBOARD = "tensorboard"
 _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
 _SESSION_START = b"\x08\x01"
 _OURS = re.compile(rf"{TENSORBOARD}/events\.out\.tfevents\.[0-9]+\.[0-9]{{6}}\.[0-9a-f]{{8}}")
+_SCORE_PREFIX = "evaluator/"
 _BYTES_TO_DECODE = 20_000_000
 _RARE = 10
+"""A call of `log` that a file holds fewer times than this is not thinned."""
 
 
 def write_metrics(store: Store, events: list[Measured | Resumed | Scored]) -> None:
@@ -46,7 +48,7 @@ def read_metrics(store: Store) -> dict[str, dict[int, float]]:
         for event in _thinned(events, stride):
             for name, step, value in _scalars(event):
                 points = metrics[name]
-                if not name.startswith("evaluator/"):  # Scores come in any order.
+                if not name.startswith(_SCORE_PREFIX):  # Scores come in any order.
                     while points and next(reversed(points)) >= step:
                         points.popitem()
                 points[step] = value
@@ -100,7 +102,7 @@ def _records(events: list[Measured | Resumed | Scored]) -> Iterator[bytes]:
             yield _event(event.time, event.step or 0, _SESSION_LOG, _SESSION_START)
             continue
         if isinstance(event, Scored):
-            scores = (_scalar(f"evaluator/{name}", number) for name, number in event.metrics.items())
+            scores = (_scalar(_SCORE_PREFIX + name, number) for name, number in event.metrics.items())
             yield _event(event.time, event.step, _SUMMARY, b"".join(scores))
             continue
         suffix = f"/rank-{event.rank}" if event.rank else ""
