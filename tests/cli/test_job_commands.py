@@ -10,6 +10,10 @@ import socket
 import subprocess
 import sys
 
+import pytest
+from typer.testing import CliRunner
+
+from reknit.cli import app
 from reknit.cluster.tf_config import parse_tf_config
 from reknit.net import addresses
 
@@ -114,3 +118,19 @@ def test_a_terminal_shows_progress(directory):
             screen += os.read(ours, 4096)
         job.terminate()
     assert re.search(rb"\r\x1b\[Kstep [\d,]+ of 1,000,000 \| [\d.]+ steps/s", screen)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("host_count: 2\nspares: 2", "2 hosts, so with --spares 2 none would train"),
+        ("host_count: 3\nspares: 1\nmin_hosts: 3", "3 hosts, 1 of them spare, so --min-hosts 3 can never"),
+        ("min_hosts: 2\nslurm: {}", "For --on slurm: The job has 1 host, so --min-hosts 2"),
+        ("min_hosts: 0", "min_hosts must be a whole number"),
+    ],
+)
+def test_a_size_that_the_hosts_cannot_have_is_refused(launch, settings, message):
+    launch.script("", "train.py")
+    file = launch.script(f"script: train.py\n{settings}", "job.yaml")
+    result = CliRunner().invoke(app, ["check", "--offline", str(file)])
+    assert (result.exit_code, message in result.output) == (2, True), result.output

@@ -100,6 +100,12 @@ def test_where_the_hosts_meet(line, point):
     assert (result.meeting, result.problems, result.warnings) == (point, [], [])
 
 
+def test_a_range_of_hosts_sets_the_least():
+    result = meaning("--nnodes 2:4 --rdzv-backend c10d --rdzv-endpoint a")
+    assert (result.settings["min_hosts"], result.meeting.size, result.problems) == (2, 4, [])
+    assert "min_hosts" not in meaning("--nnodes 4:4").settings
+
+
 def test_flags_become_settings_or_remarks():
     result = meaning("--max_restarts 0 --shutdown-timeout 9 --rdzv_conf join_timeout=60,other=1 -r 3 -t 3")
     assert result.settings == {"max_restarts": 0, "grace": 9, "join_timeout": 60}
@@ -109,7 +115,7 @@ def test_flags_become_settings_or_remarks():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--nnodes 2:4", "Give one number, such as 4"),
+        ("--nnodes 4:2", "as in 2:4"),
         ("--nnodes 0", "--nnodes must be a whole number"),
         ("--nnodes 2 --node-rank 2", "from 0 to 1, not '2'"),
         ("--nnodes 2 --standalone", "Remove one"),

@@ -64,6 +64,8 @@ def _check_job(
         problems.append(f"{file}: has no `script` or `module`, so there is nothing to run.")
     if job.requirements and not os.path.isfile(job.requirements):
         problems.append(f"The requirements file {job.requirements} does not exist.")
+    if hosts := job.host_count or len(job.hosts):  # Otherwise a section or the platform gives the number.
+        problems += job.size_problems(hosts)
     of_sections = list(_check_sections(file, settings)) if file and not problems else []
     problems += [each.text for each in of_sections if each.level == "error"]
     if job.dir and not is_bucket(job.dir) and (problem := mounted_bucket_problem(job.dir)):

@@ -133,6 +133,7 @@ def _supervise(environment: ClusterEnvironment, meeting: MeetingPoint | None, pr
     nodes = NodeList()
     try:
         nodes = NodeList(secret=take_secret()) if meeting else node_list_of(job)
+        problems += job.size_problems(meeting.size if meeting else nodes.size)
     except ConfigError as error:
         problems.append(str(error))
     findings = [*(Finding("error", each) for each in problems), *preflight.check_files(job)]

@@ -31,7 +31,7 @@ from reknit.config.values import (
 from reknit.errors import ConfigError
 from reknit.net.tasks import Task
 from reknit.storage import is_bucket, resolve
-from reknit.units import KIB
+from reknit.units import KIB, count
 
 MOST_WORKERS = 1024
 LONGEST_NAME = 44  # With what each platform adds, it fits the 63 characters that they allow.
@@ -167,6 +167,14 @@ class Job:
     host_count: Annotated[
         int | None, whole(1, MOST_HOSTS), Flag("N", "In a Kubernetes JobSet: how many pods there are.")
     ] = None
+    spares: Annotated[
+        int, whole(0, MOST_HOSTS - 1), Flag("N", "How many of the hosts wait to replace a lost one.")
+    ] = 0
+    min_hosts: Annotated[
+        int | None,
+        whole(1, MOST_HOSTS),
+        Flag("N", "Go on with as few hosts as this. Default: the size is fixed."),
+    ] = None
     replicas: Annotated[
         int, whole(1, MOST_HOSTS), Flag("N", "Copies of a checkpoint on private disks. Default: 2.")
     ] = 2
@@ -214,6 +222,27 @@ class Job:
     def real_grace(self) -> float:
         """The seconds that a save has after a preemption's notice."""
         return min(self.grace, self.platform_grace)
+
+    @property
+    def survives_a_host(self) -> bool:
+        """Whether the job may go on while one of its hosts is away."""
+        return bool(self.spares or self.min_hosts)
+
+    def full_world_size(self, hosts: int) -> int | None:
+        """Return how many ranks train when all `hosts` are there, or None if the size is fixed."""
+        return (hosts - self.spares) * self.workers_per_host if self.min_hosts else None
+
+    def size_problems(self, hosts: int) -> list[str]:
+        """Return why `spares` and `min_hosts` do not fit a job of that many hosts, spares included."""
+        has = f"The job has {count(hosts, 'host')}"
+        if self.spares >= hosts:
+            return [f"{has}, so with --spares {self.spares} none would train. Spares count among the hosts."]
+        if self.min_hosts and self.min_hosts > hosts - self.spares:
+            waiting = f", {self.spares} of them spare" if self.spares else ""
+            return [
+                f"{has}{waiting}, so --min-hosts {self.min_hosts} can never train. Lower it, or add hosts."
+            ]
+        return []
 
     @property
     def command(self) -> list[str]:

@@ -129,7 +129,10 @@ def _check_signals(text: str) -> None:
 
 def _place(flags: Mapping[str, str], result: Translation) -> None:
     """Add to `result` which hosts take part."""
-    size, backend = _count_hosts(flags.get("--nnodes", "1")), flags.get("--rdzv-backend", "static")
+    least, size = _count_hosts(flags.get("--nnodes", "1"))
+    if least < size:
+        result.settings["min_hosts"] = least
+    backend = flags.get("--rdzv-backend", "static")
     options = _rendezvous_options(flags.get("--rdzv-conf", ""))
     if timeout := options.get("join_timeout") or options.get("timeout"):
         result.settings["join_timeout"] = _parse("join_timeout", timeout, "The timeout in --rdzv-conf")
@@ -160,14 +163,11 @@ def _place(flags: Mapping[str, str], result: Translation) -> None:
         result.settings |= {"hosts": (first,), "host_index": 0}
 
 
-def _count_hosts(text: str) -> int:
+def _count_hosts(text: str) -> tuple[int, int]:
     least, most = (parse_whole(each, "--nnodes", 1, MOST_HOSTS) for each in (text.split(":", 1) * 2)[:2])
-    if least != most:
-        raise ConfigError(
-            f"--nnodes is {text}, but a job has a fixed number of hosts. Give one number, such as {most}. "
-            "A checkpoint can be resumed on another number."
-        )
-    return most
+    if least > most:
+        raise ConfigError(f"--nnodes is {text}, but the smaller number comes first, as in {most}:{least}.")
+    return least, most
 
 
 def _rendezvous_options(text: str) -> dict[str, str]:

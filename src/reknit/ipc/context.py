@@ -56,6 +56,8 @@ class WorkerContext(msgspec.Struct, frozen=True):
     grace: float = 120.0
     """The seconds from a preemption's signal to the kill: `--grace`, or less if the platform gives less."""
     snapshots: SnapshotHomes | None = None
+    full_world_size: int | None = None
+    """The ranks of a job with `--min-hosts` when it lacks no host. None if the size is fixed."""
 
     def is_at(self, location: str) -> bool:
         return bool(self.directory) and os.path.realpath(location) == os.path.realpath(self.directory or "")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from reknit.arguments import refuse
 from reknit.config.job import LONGEST_NAME, Job
 from reknit.config.job_file import write_job
 from reknit.config.platform_specs import SPECS
@@ -81,7 +82,9 @@ class Submission:
             settings.setdefault("workers_per_host", settings["gpus_per_host"])
         settings.pop("host_index", None)
         code = Path(settings.get("code", folder))
-        return cls(settings, spec, settings.get("name") or _default_name(code, folder / file.stem), code)
+        made = cls(settings, spec, settings.get("name") or _default_name(code, folder / file.stem), code)
+        refuse(made.job.size_problems(made.host_count))
+        return made
 
     @property
     def job(self) -> Job:

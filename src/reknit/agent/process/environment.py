@@ -41,6 +41,9 @@ def context_of(
         history=start.history,
         grace=spec.job.real_grace,
         snapshots=snapshots if rank < ranks.world_size else None,
+        full_world_size=spec.job.full_world_size(
+            spec.nodes.meeting.size if spec.nodes.meeting else spec.nodes.size
+        ),
     )
 
 
