@@ -4,7 +4,7 @@ FRAMEWORK_TESTS := tests/training tests/loops tests/fit tests/gpu/test_jobs.py t
 CLUSTER_TESTS := tests/hosts tests/servers tests/chaos
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kubernetes/bin:$(CURDIR)/.tools/node_modules/.bin:$(PATH)
 
-.PHONY: demo quick test test-frameworks test-cluster test-gpu simulate chaos lint compile bench
+.PHONY: demo quick test test-frameworks test-cluster test-slow test-gpu simulate chaos lint compile bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py $(FRAMEWORK)
@@ -16,16 +16,20 @@ quick: compile
 
 # Four at once on two cores, since many tests wait for real deadlines.
 test: lint compile
-	.venv/bin/pytest -q -n 4 --dist worksteal $(addprefix --ignore ,$(FRAMEWORK_TESTS) $(CLUSTER_TESTS))
+	.venv/bin/pytest -q -n 4 --dist worksteal -m "not slow" $(addprefix --ignore ,$(FRAMEWORK_TESTS) $(CLUSTER_TESTS))
 
 # Whole PyTorch, TensorFlow and Keras jobs, the manual's snippets and the wheel.
 test-frameworks: compile
-	.venv/bin/pytest -q -n 2 --dist worksteal $(FRAMEWORK_TESTS)
+	.venv/bin/pytest -q -n 2 --dist worksteal -m "not slow" $(FRAMEWORK_TESTS)
 
 # Several hosts, each in namespaces of its own, and jobs of many TensorFlow processes.
 # Some run sshd, Slurm or a Kubernetes API server.
 test-cluster: compile
-	.venv/bin/pytest -q -n 2 --dist worksteal $(CLUSTER_TESTS)
+	.venv/bin/pytest -q -n 2 --dist worksteal -m "not slow" $(CLUSTER_TESTS)
+
+# The further cases of those scenarios, which would take CI past its time limit.
+test-slow: compile
+	.venv/bin/pytest -q -n 2 --dist worksteal -m slow
 
 # Every CUDA path on real devices. It fails without a GPU, and skips the tests that need two if there is one.
 test-gpu: compile
