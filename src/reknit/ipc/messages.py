@@ -68,7 +68,13 @@ class RunsLeft(Event, tag="runs_left"):
     count: int
 
 
-ForController = AnyEvent | UsesRun | Raised | WentCold | Durable | RunsLeft
+class Rescuable(Event, tag="rescuable"):
+    """After another rank's failure, this one needs up to so many seconds to keep its live state."""
+
+    seconds: float
+
+
+ForController = AnyEvent | UsesRun | Raised | WentCold | Durable | RunsLeft | Rescuable
 REPORTS = msgspec.json.Decoder(ForController | Imported | Ready | Forked)
 
 
@@ -82,7 +88,11 @@ class WorkersLost(msgspec.Struct, tag=True):
     addresses: set[tuple[str, int]]
 
 
-WorkerCommand = TrainingOver | WorkersLost
+class Rescue(msgspec.Struct, tag=True):
+    """Tells a `Rescuable` worker to keep its live state for the restart, and then to end at once."""
+
+
+WorkerCommand = TrainingOver | WorkersLost | Rescue
 C = TypeVar("C", bound=WorkerCommand)
 
 

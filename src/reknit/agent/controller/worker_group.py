@@ -204,6 +204,8 @@ class WorkerGroup:
                 self.workers.warm_up([rank])
                 if rank == 0:
                     self.auxiliary.warm_up()
+            case messages.Rescuable():
+                worker.rescue_within = event.seconds
             case types.Left():
                 worker.state, worker.ending = WorkerState.LEFT, event.ending
             case types.Committed():
@@ -337,8 +339,10 @@ class WorkerGroup:
         has_raised = isinstance(cause.reason, messages.Raised)
         others = [rank for rank in workers.alive() if not (has_raised and rank == cause.rank)]
         if self._health.watchdog.is_armed or not others:  # With a rank gone, `Run` can save nothing.
-            workers.kill(others)
-            self._end_within(_EXIT_HANDLER_GRACE)
+            survivors = [rank for rank in others if rank != cause.rank and workers[rank].rescue_within]
+            workers.rescue(survivors)
+            workers.kill(rank for rank in others if rank not in survivors)
+            self._end_within(max(_EXIT_HANDLER_GRACE, *(each.rescue_within for each in workers.trainers)))
         else:
             workers.signal(others, signal.SIGTERM)
             out.emit(reports.GivingGrace(others, after_worker_failure=True))

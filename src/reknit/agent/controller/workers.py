@@ -9,6 +9,7 @@ from reknit.agent.controller.effects import Outbox
 from reknit.agent.controller.failures import Failure, Reason
 from reknit.cluster.ranks import RankAssignment
 from reknit.events.types import Ending
+from reknit.ipc.messages import Rescue
 
 
 class WorkerState(enum.Enum):
@@ -31,6 +32,8 @@ class Worker:
     ending: Ending | None = None
     """How it left `Run`."""
     status: int | None = None
+    rescue_within: float = 0.0
+    """The seconds that it needs to keep its live state after another's failure, if it can."""
 
     @property
     def is_alive(self) -> bool:
@@ -77,6 +80,9 @@ class Workers:
 
     def kill(self, ranks: Iterable[int]) -> None:
         self._out.send_for(self.ranks, ranks, protocol.Kill)
+
+    def rescue(self, ranks: Iterable[int]) -> None:
+        self._out.send_for(self.ranks, ranks, lambda own: protocol.TellWorkers(own, Rescue()))
 
     def warm_up(self, ranks: Iterable[int]) -> None:
         self._out.send_for(self.ranks, ranks, protocol.WarmUp)
