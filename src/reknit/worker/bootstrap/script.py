@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-_WAYS_INTO_RUN = ".Run", "tensorflow.fit"
+_WAYS_INTO_RUN = ".Run", "tensorflow.fit", "transformers.attach", "lightning.attach"
 _TENSORFLOW = {"tensorflow", "keras", "tf_keras"}
 _TRAINS_WITH_TENSORFLOW = {"tf.distribute", "tensorflow.distribute", "reknit.tensorflow"}
 _SIGNS_OF_PYTORCH = {
@@ -27,7 +27,7 @@ def names_in(command: list[str]) -> set[str]:
     names: set[str] = set()
     for node in (node for path in _entry_files(command) for node in _nodes(path)):
         names |= {name.partition(".")[0] for name in _imported(node)}
-        is_candidate = isinstance(node, ast.Attribute) and node.attr in ("Run", "fit")
+        is_candidate = isinstance(node, ast.Attribute) and node.attr in ("Run", "fit", "attach")
         if is_candidate and ast.unparse(node).endswith(_WAYS_INTO_RUN):
             names.add("Run")
     return names

@@ -1,0 +1,125 @@
+"""Saves what training changes in a trainer's callbacks, in a subclass, and in the script's variables."""
+
+import inspect
+import time
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any, NamedTuple, cast
+
+from reknit.state.inventory import State
+from reknit.worker.loops.liveness import Live
+from reknit.worker.loops.members import attributes_of, is_own
+from reknit.worker.loops.scopes import Scope, scopes_of
+from reknit.worker.loops.variables import Records, Variables
+
+_CLOCKS = time.time, time.monotonic, time.perf_counter
+_NO_NAMES = Live(frozenset(), frozenset(), frozenset())
+
+
+class Owner(NamedTuple):
+    """An object whose attributes are watched, whatever its class, and also if they begin with `_`."""
+
+    instance: Any
+    skipped: Container[str] = ()
+
+
+class _Attributes(Scope):
+    """Presents the owners' attributes as variables, each named `owner.attribute`."""
+
+    owners: Mapping[str, Owner]
+
+    def read(self) -> dict[str, Any]:
+        return _attributes_of(self.owners)
+
+    def assign(self, name: str, value: object) -> None:
+        owner, _, attribute = name.rpartition(".")
+        object.__setattr__(self.owners[owner].instance, attribute, value)
+
+
+class TrainerVariables:
+    """Make it after the restore, and before any callback has run. Only what changes from then on is saved."""
+
+    def __init__(
+        self,
+        state: State,
+        objects: dict[str, Any],
+        caller: FrameType,
+        owners: Mapping[str, Owner],
+        opaque: Sequence[object] = (),
+    ) -> None:
+        """`caller` is the script's frame that started training. Nothing in `opaque` is looked into."""
+        known = {"state": dict(state), "opaque": [*opaque, *(each.instance for each in owners.values())]}
+        self._owners, self._caller = owners, caller
+        self._script = scopes_of([caller])
+        # These have no variables. They tell the walk which attributes of a model or a dataset get assigned.
+        self._methods = [
+            Scope("", cast(FrameType, SimpleNamespace(f_code=code, f_locals={})), False, _NO_NAMES)
+            for each in owners.values()
+            for code in _methods_of(type(each.instance))
+        ]
+        self._clock_readings: dict[str, float] = {}
+        self._as_made = Variables(known, objects).record([self._attributes()], to_keep=True)
+        self._variables = Variables(known, objects)
+        self._variables.enter_run(self._scopes())
+        self._variables.enter_loop(self._scopes())
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Run the callbacks' first hook. A time that it notes belongs to this process, and is not saved."""
+        before = [clock() for clock in _CLOCKS]
+        yield
+        spans = [(start, clock()) for start, clock in zip(before, _CLOCKS, strict=True)]
+        self._clock_readings = {
+            name: value
+            for name, record in self.record().items()
+            if type(value := record.get("content")) is float and any(a <= value <= b for a, b in spans)
+        }
+
+    def record(self, *, to_keep: bool = False) -> Records:
+        """Return what has changed. Records `to_keep` copy small values, and leave out the others."""
+        records = self._variables.record(self._scopes(), to_keep=to_keep)
+        for name, reading in self._clock_readings.items():
+            if records.get(name, {}).get("content") is reading:
+                del records[name]
+        return records
+
+    def put(self, records: Records, *, is_resized: bool, has_arrived: bool = True) -> None:
+        """Put records back. Once training `has_arrived` where they were made, warn of what they lack."""
+        # A hook that has run again may have changed what the records have as it was made.
+        unchanged = (self.record().keys() - records.keys()) & self._as_made.keys()
+        as_made = {
+            name: self._as_made[name] | {"is_as_entered": True}
+            for name in unchanged
+            if self._as_made[name]["kind"] == "data"
+        }
+        self._variables.put(as_made, self._scopes(), is_resized=False)
+        lost = self._variables.put(records, self._scopes(), is_resized=is_resized)
+        if has_arrived:
+            self._variables.report(lost)
+            self._as_made = {}
+
+    def _attributes(self) -> Scope:
+        names = frozenset(_attributes_of(self._owners))
+        scope = _Attributes("trainer", self._caller, False, Live(names, names, frozenset()))
+        scope.owners = self._owners
+        return scope
+
+    def _scopes(self) -> list[Scope]:
+        return [self._attributes(), *self._script, *self._methods]
+
+
+def _attributes_of(owners: Mapping[str, Owner]) -> dict[str, Any]:
+    return {
+        f"{name}.{attribute}": value
+        for name, owner in owners.items()
+        for attribute, value in attributes_of(owner.instance).items()
+        if attribute not in owner.skipped
+    }
+
+
+def _methods_of(kind: type) -> list[CodeType]:
+    """Return the code of the methods that the script has given a class, other than its constructor."""
+    methods = [vars(base) for base in kind.__mro__ if is_own(base)]
+    functions = [each for own in methods for name, each in own.items() if name != "__init__"]
+    return [inspect.unwrap(each).__code__ for each in functions if inspect.isfunction(each)]
