@@ -84,7 +84,9 @@ def test_a_peft_model_opens_as_an_adapter_and_merged(command, directory, tmp_pat
     command("export", directory, tmp_path / "alone/adapter_model.safetensors", *options)
     assert torch.equal(logits(peft.PeftModel.from_pretrained(base, tmp_path / "alone")), logits(model))
     command("export", directory, tmp_path / "merged/model.safetensors", *options)
-    torch.testing.assert_close(logits(opened(tmp_path / "merged", config)), logits(model))
+    # (W + BA)x rounds otherwise than Wx + B(Ax), so a merged model is equal only to float32's precision.
+    merged = logits(opened(tmp_path / "merged", config))
+    torch.testing.assert_close(merged, logits(model), rtol=0, atol=1e-6)
 
 
 def test_one_adapter_of_several_with_the_config_that_the_checkpoint_records(command, directory, tmp_path):

@@ -71,6 +71,19 @@ def test_a_run_moves_in_from_a_torch_file(command, directory, tmp_path, kind):
     assert_goes_on_alike(old, new_run(kind), directory)
 
 
+def test_an_epoch_loop_goes_on_in_the_middle_of_the_imported_epoch(command, directory, tmp_path):
+    train(old := new_run(), range(3))
+    torch.save(saved(old) | {"step": 3}, tmp_path / "old.pt")
+    command("import", directory, tmp_path / "old.pt")
+    with reknit.Run(new := new_run(), directory=directory) as run:
+        for epoch in run.epochs(3, start=1):
+            for index in run.batches(torch.utils.data.DataLoader(range(2), None)):
+                train(new, [2 * epoch + index])
+    train(old, range(3, 6))
+    assert run.step == 6
+    torch.testing.assert_close(new["model"].state_dict(), old["model"].state_dict(), rtol=0, atol=0)
+
+
 def test_a_file_with_its_own_names_and_extras(command, directory, tmp_path):
     loss = train(old := new_run(), range(3))
     content = {

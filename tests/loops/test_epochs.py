@@ -56,12 +56,18 @@ def stream(*, shuffle=False, **options):
     return DataLoader(rows, 3, collate_fn=lambda each: torch.tensor([row["x"] for row in each]), **options)
 
 
-def prepared(**options):
+def prepared(*, ranks=2, is_stateful=False, **options):
     from accelerate.data_loader import prepare_data_loader
 
+    loader = DataLoader(Augmented(), 3, shuffle=True, **options)
     return prepare_data_loader(
-        DataLoader(Augmented(), 3, shuffle=True, **options), num_processes=2, process_index=1
+        loader, num_processes=ranks, process_index=ranks - 1, use_stateful_dataloader=is_stateful
     )
+
+
+def asked_for_its_state():
+    (loader := stateful()).state_dict()
+    return loader
 
 
 LOADERS = {
@@ -84,6 +90,10 @@ LOADERS = {
     "stream in workers": lambda: stream(shuffle=True, num_workers=2),
     "accelerate": prepared,
     "accelerate workers": lambda: prepared(num_workers=2),
+    "accelerate stateful": lambda: prepared(is_stateful=True),
+    "accelerate stateful alone": lambda: prepared(is_stateful=True, ranks=1),
+    "accelerate stateful workers": lambda: prepared(is_stateful=True, num_workers=1),
+    "asked for its state": asked_for_its_state,
     "Batches": lambda: Batches(torch.randn(12, 2), global_batch_size=4, shuffle=True, epochs=1),
     "list": lambda: list(torch.randn(3, 4, 2)),
 }
@@ -209,12 +219,48 @@ def two_kinds_of_validation(enter, fault):
     return state["seen"]
 
 
-SHAPES = [two_loaders_and_a_limit, own_epoch_loop, loader_for_each_epoch]
-SHAPES += [lasting_generator_and_rare_sampler, two_kinds_of_validation]
+def stateful_validation(enter, fault):
+    from accelerate.data_loader import prepare_data_loader
+
+    direct = prepare_data_loader(DataLoader(range(2)), num_processes=1, use_stateful_dataloader=True)
+    with enter(state := {"seen": []}) as run:
+        for _ in run.epochs(2):
+            for _ in run.batches(range(2)):
+                fault()
+            state["seen"].append((len(list(direct)), torch.rand(()).item()))
+    return state["seen"]
+
+
+def mixed_precision_with_an_average_and_a_plateau(enter, fault):
+    loader = DataLoader(data := torch.randn(16, 2), 4, sampler=DistributedSampler(data, 1, 0))
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.1))
+    optimizer, average = torch.optim.AdamW(model.parameters(), 0.01), torch.optim.swa_utils.AveragedModel(model)
+    scaler = torch.amp.GradScaler("cpu", init_scale=8, growth_interval=3)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+    state = {"model": model, "optimizer": optimizer, "average": average, "scaler": scaler, "plateau": plateau}
+    with enter(state) as run:
+        for _ in run.epochs(3):
+            for index, x in enumerate(run.batches(loader, per_step=2)):
+                fault()
+                with torch.autocast("cpu", torch.bfloat16):
+                    loss = model(x).square().mean()
+                scaler.scale(loss).backward()
+                if index % 2:
+                    scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+                    average.update_parameters(model)
+            with torch.no_grad():
+                plateau.step(model.eval()(data).square().mean())
+            model.train()
+    tensors = [each.tolist() for part in (model, average) for each in part.state_dict().values()]
+    return tensors, scaler.get_scale(), optimizer.param_groups[0]["lr"]
+
+
+SHAPES = [mixed_precision_with_an_average_and_a_plateau, two_loaders_and_a_limit, own_epoch_loop, loader_for_each_epoch]
+SHAPES += [lasting_generator_and_rare_sampler, two_kinds_of_validation, stateful_validation]
 
 
 @pytest.mark.parametrize(
-    ("train", "how"), [*itertools.product(SHAPES, ["preempt"]), *itertools.product(SHAPES[:2], ["kill"])]
+    ("train", "how"), [*itertools.product(SHAPES, ["preempt"]), *itertools.product(SHAPES[:3], ["kill"])]
 )
 def test_other_shapes_of_the_loop(directory, train, how):
     result, processes = interrupted(train, directory, how)
@@ -273,13 +319,18 @@ def test_a_later_command_goes_on_after_early_stopping(directory):
     assert trained == list(itertools.product(range(4), "ab"))
 
 
-def test_a_stateful_loader_that_was_asked_for_its_state_gives_every_sample(directory):
-    from torchdata.stateful_dataloader import StatefulDataLoader
+def test_workers_that_began_before_the_run_are_refused_if_they_cannot_be_had_again(directory):
+    def first_batch(seed, **options):
+        new_process(directory), torch.manual_seed(seed)
+        loader = prepared(is_stateful=True, num_workers=1, **options)
+        with reknit.Run({}, directory=directory) as run:
+            next(run.batches(loader))
 
-    loader = StatefulDataLoader(range(3), None)
-    loader.state_dict()  # Accelerate does this when it prepares one.
-    with reknit.Run({}, directory=directory) as run:
-        assert list(run.batches(loader)) == [0, 1, 2]
+    with pytest.raises(reknit.StateError, match="leave out Accelerate's use_stateful_dataloader"):
+        first_batch(0, persistent_workers=True)
+    first_batch(0)
+    with pytest.raises(reknit.StateError, match="now draws another"):
+        first_batch(1)
 
 
 @pytest.mark.parametrize("is_stateful", [False, True])

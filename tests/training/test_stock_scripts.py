@@ -116,6 +116,49 @@ def test_ddp_on_three_ranks_is_exact_with_a_static_graph_and_when_it_is_made_ins
     }
 
 
+THAWED = """
+    import sys, torch, torch.distributed as dist, reknit
+
+    def train(steps, batches):
+        for step in steps:
+            if step == 2:
+                optimizer.add_param_group({"params": net[0].parameters(), "lr": 0.03})
+            model.zero_grad()
+            model(next(batches)).square().mean().backward()
+            optimizer.step(), average.update_parameters(net)
+
+    def make():
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+        optimizer = torch.optim.AdamW(net[1].parameters(), 0.01)
+        return torch.randn(48, 4), net, optimizer, torch.optim.swa_utils.AveragedModel(net)
+
+    def weights():
+        return torch.nn.utils.parameters_to_vector([*net.parameters(), *average.parameters()])
+
+    dist.init_process_group("gloo")
+    rows, net, optimizer, average = make()
+    model = torch.nn.parallel.DistributedDataParallel(net)
+    batches = reknit.torch.Batches(rows, global_batch_size=8)
+    with reknit.Run({"model": model, "optimizer": optimizer, "average": average, "data": batches}) as run:
+        train(run.steps(int(sys.argv[1])), batches)
+    trained = weights()
+    rows, net, optimizer, average = make()
+    model = net
+    train(range(run.step), iter(rows.split(8)))
+    print("difference", (trained - weights()).abs().max().item(), flush=True)
+    dist.destroy_process_group()
+"""
+
+
+def test_a_group_that_was_added_in_training_and_an_average_go_on_at_another_size(launch, directory):
+    script = launch.script(THAWED)
+    launch.run("--dir", directory, "-n", 2, "--cold", script, 4).finish()
+    output = launch.run("--dir", directory, "-n", 1, "--cold", script, 6).finish()
+    assert "Resumed from step 4" in output
+    assert float(re.findall(r"difference (\S+)", output)[0]) < 1e-6  # Two ranks sum in another order.
+
+
 @pytest.mark.timeout(600)
 def test_accelerate_is_exact_in_the_middle_of_an_accumulation(launch, tmp_path):
     expected, _ = result(launch, tmp_path / "bare", 2, "accelerate", "bare")

@@ -70,6 +70,7 @@ class Run:
         self._session = Session(state, options, current_context())
         self._steps: Steps = Steps(self._session, state, lambda: self._epochs.inputs)
         self._epochs = self._session.run_parts["loop"] = Epochs(self._session, self._steps)
+        self._session.run_parts["loaders"] = self._steps.loaders
         self._state = state
         self._saves_together = True
         self._exit = ExitStack()
@@ -140,6 +141,7 @@ class Run:
     def __enter__(self) -> Self:
         self._exit.enter_context(running(self._session, self._leave_loops))
         self._epochs.enter(self._state, sys._getframe(1))
+        self._exit.enter_context(self._steps.loaders.following())
         self._steps.watch()
         return self
 
@@ -148,4 +150,6 @@ class Run:
 
     def _leave_loops(self) -> bool:
         self._epochs.close()
-        return self._steps.close_open_step()
+        if has_stepped := self._steps.close_open_step():
+            self._steps.loaders.forget()  # Their positions are those of the step before.
+        return has_stepped

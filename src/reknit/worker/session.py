@@ -183,6 +183,11 @@ class Session:
         return self._worker.grace if self._worker else _USUAL_GRACE
 
     @property
+    def run_number(self) -> int:
+        """How many runs in this directory the script has left before this one."""
+        return self._parts.resumed.origin.run
+
+    @property
     def is_over(self) -> bool:
         """Whether the loop must take no further step."""
         return self.is_stopped or self._is_preempted or self._final_step is not None

@@ -175,6 +175,7 @@ class Epochs:
         if self._is_placed_by_step:
             self._skip_to_step(current, batches, per_step)
         yield current.taken
+        self._steps.is_in_batches = True
         self._steps.watch(on_counted=lambda: setattr(current, "taken", current.taken + 1))
 
         def hold() -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from reknit.state.heap import instances_of
 from reknit.state.inputs import ResumableInput, input_of, live_inputs
-from reknit.worker.loops.passes import InputPass, Pass, Place, StreamPass, has_shuffle_buffer, stream_of
+from reknit.worker.loops.passes import InputPass, Pass, Place, StreamPass, drop_early_iterator, early_iterator, has_shuffle_buffer, stream_of
 from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states
 
 
@@ -17,7 +17,8 @@ class Loaders:
         self._carried: Place = {}
         """What was restored for those that this process has not reached yet."""
         self._as_made: dict[int, States] = {}
-        self._persistent: list[Any] | None = None
+        self._with_iterators: list[Any] | None = None
+        """The loaders that keep their iterator, whose first pass draws other seeds than the later ones."""
         self._started: list[str] = []
         self._epochs_given: dict[int, int] = {}
 
@@ -29,13 +30,19 @@ class Loaders:
         """Find the loaders that were made before the epochs, and so outlive each of them."""
         loaders = instances_of("torch.utils.data", "DataLoader")
         self._started = self._started_names()
-        self._persistent = [each for each in loaders if getattr(each, "persistent_workers", False)]
+        self._with_iterators = [
+            each
+            for each in loaders
+            if getattr(each, "persistent_workers", False) or hasattr(each, "next_iter_state")
+        ]
         loaders += [*live_inputs, *instances_of("accelerate.data_loader", "DataLoaderAdapter")]
         self._as_made = {id(each): own_states(each) for each in loaders}
         states = global_states()
-        for each in self._persistent:
-            if _name_of(each) in self._started and not each._iterator:
-                iter(each)  # Only a loader's first pass draws its workers' seed.
+        for each in self._with_iterators:
+            if _name_of(each) in self._started:
+                drop_early_iterator(each)
+                if each.persistent_workers and each._iterator is None:
+                    iter(each)  # Only a loader's first pass draws its workers' seed.
         set_global_states(states)
 
     def new_pass(self, loader: Any, key: str, heartbeat: Callable[[], object]) -> Pass:
@@ -70,10 +77,14 @@ class Loaders:
         }
 
     def _started_names(self) -> list[str]:
-        """Name the loaders with persistent workers that the script has read by itself, as for validation."""
-        if self._persistent is None:
+        """Name the loaders that have used the iterator that they keep, as in a validation."""
+        if self._with_iterators is None:
             return self._started
-        return sorted(_name_of(each) for each in self._persistent if each._iterator)
+        return sorted(
+            _name_of(each)
+            for each in self._with_iterators
+            if each._iterator is not None and early_iterator(each) is None
+        )
 
 
 def _name_of(loader: Any) -> str:

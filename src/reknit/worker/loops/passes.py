@@ -47,6 +47,7 @@ class Pass:
 
     def carry_on(self, carried: Place, as_made: States | None) -> None:
         """Take over from an earlier pass, except where the script has changed the loader since `as_made`."""
+        drop_early_iterator(self.loader)
         now = own_states(self.loader)
         kept = {
             path: each
@@ -82,12 +83,15 @@ class Pass:
 
     def begin(self) -> Iterator[Any]:
         self._start = {"global": global_states(), "own": own_states(self.loader)}
+        if (early := early_iterator(self.loader)) is not None:
+            self._start["early_seed"] = early._base_seed
         return iter(self._iterable)
 
     def resume(self, place: Place) -> Iterator[Any]:
         """Return the rest of a pass, and leave the global generators as they are."""
         now, taken = global_states(), place["taken"]
         self._rewind(place)
+        self._take_up_early_iterator(place)
         batches = self.begin()
         after_first = None
         for _ in itertools.islice(batches, taken):
@@ -116,6 +120,14 @@ class Pass:
     def _rewind(self, place: Place) -> None:
         set_global_states(place["global"])
         set_own_states(self.loader, place["own"])
+
+    def _take_up_early_iterator(self, place: Place) -> None:
+        """Have the loader go on with the iterator that it has made before the run, if this pass did."""
+        base = base_of(self.loader)
+        if "early_seed" not in place:
+            drop_early_iterator(self.loader)
+        elif getattr(base, "_iterator", None) is not None:
+            base._initial_iter_for_state_dict = True
 
     def _too_short(self, taken: int) -> StateError:
         return StateError(
@@ -171,6 +183,25 @@ class StreamPass(Pass):
         batches = iter(self._iterable)
         set_global_states(now)
         return batches
+
+
+def base_of(loader: Any) -> Any:
+    """Return the loader inside one of Accelerate's, or else the loader itself."""
+    return getattr(loader, "__dict__", {}).get("base_dataloader", loader)
+
+
+def early_iterator(loader: Any) -> Any:
+    """Return the iterator that a `StatefulDataLoader` has made for its `state_dict`, if it will use that.
+
+    Accelerate asks for that state when it prepares a loader, so the first pass has drawn its seeds by then.
+    """
+    base = base_of(loader)
+    return base._iterator if getattr(base, "_initial_iter_for_state_dict", False) else None
+
+
+def drop_early_iterator(loader: Any) -> None:
+    if early_iterator(loader) is not None:
+        base_of(loader)._initial_iter_for_state_dict = False
 
 
 def stream_of(loader: Any) -> Any:

@@ -9,6 +9,7 @@ from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import State
 from reknit.worker.loops.checks import WATCHED_STEPS, StrayInputs
 from reknit.worker.loops.probes import Probes
+from reknit.worker.loops.stray_loaders import StrayLoaders
 from reknit.worker.loops.wrappers import inputs_zipped_before
 from reknit.worker.script_session import goes_on
 from reknit.worker.session import Session
@@ -30,6 +31,9 @@ class Steps:
         self._on_counted: Callable[[], object] = lambda: None
         self._strays = StrayInputs()
         self._counted = 0
+        self.is_in_batches = False
+        """Whether the steps are those of `run.batches`, which keeps its loader's place."""
+        self.loaders = StrayLoaders(session)
 
     def watch(self, on_counted: Callable[[], object] = lambda: None) -> None:
         """Start looking for signs of work. `on_counted` hears if a step that the script has left counts."""
@@ -42,9 +46,12 @@ class Steps:
         session.expect(total)
         self.settle(is_last=session.step + 1 == total)  # A `zip` leaves its last step open.
         self.watch()
+        self.is_in_batches = False
         if session.step < total:
             self.before_steps()
             session.mark_caught_up()
+        elif session.step == total and not session.is_over:  # The next loop may begin a pass of its own.
+            self.loaders.expect_nothing()
         loaders = [each for each in session.objects.values() if hasattr(each, "__iter__")]
         read_early = inputs_zipped_before(sys._getframe(), loaders) if loaders else []
         while session.step < total and not session.is_over:
@@ -66,6 +73,7 @@ class Steps:
             raise ConfigError(
                 "`advance` was called in an unfinished step of `steps` or `batches`, which count it."
             )
+        self.is_in_batches = False
         return self.end(may_be_last=True)
 
     def leave_open(self) -> None:
@@ -80,6 +88,10 @@ class Steps:
         if self._counted < WATCHED_STEPS:
             self._strays.look([*self._session.inputs, *self._other_inputs()])
             self._counted, self.is_used = self._counted + 1, True
+        if self.is_in_batches:
+            self.loaders.forget()
+        elif not self._session.is_over:
+            self.loaders.end_step()
         action = self._session.end_step(is_last=is_last, may_be_last=may_be_last, hold=hold)
         if self._probes:
             self._probes.finish_step()

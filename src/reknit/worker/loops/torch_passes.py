@@ -1,6 +1,7 @@
 """A pass over a map-style `DataLoader`, which resumes without loading the samples that it skips."""
 
 import copy
+import inspect
 import itertools
 import weakref
 from collections import deque
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, get_worker_info
 
 from reknit.errors import StateError
-from reknit.worker.loops.passes import Pass, Place
+from reknit.worker.loops.passes import Pass, Place, base_of, drop_early_iterator, early_iterator
 from reknit.worker.loops.randomness import (
     States,
     global_states,
@@ -20,6 +21,8 @@ from reknit.worker.loops.randomness import (
     set_own_states,
 )
 
+_LARGEST_CHOSEN_SEED = 2**32  # PyTorch's own seeds have 53 bits or more.
+
 
 class _Indices:
     """Stands in for a loader's sampler, and leaves out the first batches of a pass."""
@@ -27,13 +30,15 @@ class _Indices:
     def __init__(self, sampler: Any) -> None:
         self.source = self.original = sampler
         self.skip = self.skipped = 0
+        self.begun: Iterator[Any] | None = None
+        """The indices of the next pass, if the loader has asked its sampler for them already."""
 
     def __len__(self) -> int:
         return len(self.source)
 
     def __iter__(self) -> Iterator[Any]:
         # A sampler may draw its seed now or at its first index, and both must stay where they are.
-        indices, skip = iter(self.source), self.skip
+        indices, skip, self.begun = self.begun or iter(self.source), self.skip, None
 
         def rest() -> Iterator[Any]:
             self.skipped = sum(1 for _ in itertools.islice(indices, skip))
@@ -97,9 +102,7 @@ _copies: weakref.WeakKeyDictionary[Any, _Copy] = weakref.WeakKeyDictionary()
 
 def can_skip(loader: Any) -> bool:
     """Return whether this is a map-style loader of PyTorch, torchdata or Accelerate, with their own loop."""
-    loops = {
-        type(each).__iter__.__qualname__ for each in (loader, vars(loader).get("base_dataloader", loader))
-    }
+    loops = {type(each).__iter__.__qualname__ for each in (loader, base_of(loader))}
     is_known = loops <= {"DataLoader.__iter__", "StatefulDataLoader.__iter__", "DataLoaderShard.__iter__"}
     return is_known and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
 
@@ -107,9 +110,17 @@ def can_skip(loader: Any) -> bool:
 class SamplerPass(Pass):
     def __init__(self, loader: Any, heartbeat: Callable[[], object]) -> None:
         super().__init__(loader, heartbeat)
-        self._base = base = vars(loader).get("base_dataloader", loader)
+        self._base = base = base_of(loader)
         if not getattr(base, "in_order", True):
             raise StateError("A DataLoader with in_order=False has no place to resume from. Leave that out.")
+        if torch.initial_seed() > _LARGEST_CHOSEN_SEED:
+            drop_early_iterator(base)  # A restart could not make it again, and no order was asked for.
+        if base.persistent_workers and early_iterator(base) is not None:
+            raise StateError(
+                "This loader started its persistent workers when it was asked for its state, so their "
+                "generators cannot be saved. `run.batches` needs no state of the loader's: leave out "
+                "Accelerate's use_stateful_dataloader, or the call of `state_dict`."
+            )
         if not (base.persistent_workers and base in _copies):
             _copies[base] = _Copy(base)
         self._copy = _copies[base]
@@ -147,11 +158,24 @@ class SamplerPass(Pass):
         return self.taken == len(self._copy.indices)
 
     def begin(self) -> Iterator[Any]:
+        if self._workers and early_iterator(self._base) is not None:
+            return super().begin()  # Those workers have taken the first indices, which no twin can get.
         return self._iterate(0, None)
 
     def resume(self, place: Place) -> Iterator[Any]:
         if place["batch_size"] != self._base.batch_size:
             return self.resize(place, getattr(self._base.sampler, "num_replicas", 1))
+        self._take_up_early_iterator(place)
+        if "early_seed" in place:
+            early = early_iterator(self._base)
+            has_shuffled = self._workers or not (early is None or inspect.isgenerator(early._sampler_iter))
+            if has_shuffled and getattr(early, "_base_seed", None) != place["early_seed"]:
+                raise StateError(
+                    "The checkpoint is in a pass whose order was drawn before the run, when the loader was "
+                    "prepared, and the script now draws another. Put its seed and its loader back."
+                )
+            if self._workers:
+                return super().resume(place)
         now, (skip, mark) = global_states(), place["mark"]
         self._respawn(place["spawned_from"] if place["has_spawned"] else None, mark.get("workers", {}))
         self._rewind(place)
@@ -161,7 +185,7 @@ class SamplerPass(Pass):
         return self._iterate(skip, (mark, now, place["now"]))
 
     def resize(self, place: Place, ranks: int) -> Iterator[Any]:
-        base = self._base
+        drop_early_iterator(base := self._base)
         is_divisible = isinstance(base.sampler, DistributedSampler) and isinstance(
             base.batch_sampler, BatchSampler
         )
@@ -207,6 +231,9 @@ class SamplerPass(Pass):
         self._start["has_spawned"] = twin.spawned_from is not None
         if self._base.persistent_workers and twin.spawned_from is None:
             twin.spawned_from = {key: self._start[key] for key in ("global", "own")}
+        if (early := early_iterator(self._base)) is not None:
+            self._start["early_seed"], twin.indices.begun = early._base_seed, early._sampler_iter
+            drop_early_iterator(self._base)
         twin.indices.skip = self._fetched = skip
         batches = self._fetch(resumed)
         if self._base is self.loader:
@@ -221,7 +248,10 @@ class SamplerPass(Pass):
     def _fetch(self, resumed: tuple[Place, States, States] | None) -> Iterator[Any]:
         """Yield the batches from `taken` on. Those between the mark and there are loaded and dropped."""
         twin, first = self._copy, self.taken
+        before = twin.indices.begun and {"global": global_states(), "own": own_states(self.loader)}
         batches = iter(twin.loader)
+        if before:  # The loader's early iterator has drawn the seed that the twin has just drawn again.
+            self._rewind(before)
         is_ahead = bool(resumed and "global" in resumed[0])
         if resumed and not self._workers:
             # The sampler draws its seed at its first index, before the generators move on to this batch.

@@ -1,0 +1,187 @@
+"""A loader that a loop on `steps` or `advance` reads itself ends as without reknit, or is refused."""
+
+import itertools
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+
+import reknit
+
+from support.interrupting import Killed, new_process
+
+ROWS, PASS, TOTAL = list(range(6)), 3, 6
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Stream(IterableDataset):
+    def __init__(self, start=None):
+        self.start = start
+
+    def __iter__(self):
+        if self.start is None:
+            return iter(ROWS)
+        return itertools.islice(itertools.cycle(ROWS), self.start, None)
+
+
+def seeded(seed):
+    return DataLoader(ROWS, 2, shuffle=True, generator=torch.Generator().manual_seed(seed))
+
+
+def distributed(epoch=0):
+    (sampler := DistributedSampler(ROWS, 1, 0)).set_epoch(epoch)
+    return DataLoader(ROWS, 2, sampler=sampler)
+
+
+def prepared(*, shuffle=False, ranks=1):
+    from accelerate.data_loader import prepare_data_loader
+
+    loader = DataLoader(ROWS * ranks, 2, shuffle=shuffle)
+    return prepare_data_loader(loader, num_processes=ranks, process_index=0)
+
+
+def by_epochs(make, *, skips):
+    """Return a function that gives the batches from a step on, with a pass for each epoch."""
+
+    def batches(step):
+        for epoch in itertools.count(step // PASS):
+            yield from itertools.islice(make(epoch), max(0, step - epoch * PASS) * skips, None)
+
+    return batches
+
+
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def train(directory, batches_from, *, killed_at=None, validate=lambda: None):
+    new_process(directory)
+    with reknit.Run(state := {"seen": []}, directory=directory, save_every=killed_at) as run:
+        batches = iter(batches_from(run.step))
+        for step in run.steps(TOTAL):
+            if step == killed_at:
+                raise Killed
+            state["seen"].append((next(batches).tolist(), torch.rand(()).item()))
+            validate()
+    return state["seen"]
+
+
+def refused_steps(directory, batches_from, steps=range(1, 5), **options):
+    """Resume from each step, and return those that are refused. The others must end as if undisturbed."""
+    expected, refused = train(directory / "undisturbed", batches_from, **options), []
+    for step in steps:
+        with pytest.raises(Killed):
+            train(directory / str(step), batches_from, killed_at=step, **options)
+        try:
+            assert train(directory / str(step), batches_from, **options) == expected, step
+        except reknit.StateError as error:
+            assert "run.batches(loader)" in str(error)
+            assert reknit.Checkpoints(directory / str(step)).restore({"seen": []}) == step
+            refused.append(step)
+    return refused
+
+
+LOADERS = {
+    "in order": lambda epoch: DataLoader(ROWS, 2),
+    "distributed": distributed,
+    "seeded for each epoch": seeded,
+    "accelerate": lambda epoch: prepared(),
+    "stream": lambda epoch: DataLoader(Stream(), 2),
+}
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_pass_that_begins_anew_is_refused_before_anything_is_saved(directory, loader):
+    assert refused_steps(directory, by_epochs(LOADERS[loader], skips=False)) == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("batches_from", "refused"),
+    [
+        (lambda step: itertools.cycle(DataLoader(ROWS, 2)), [1, 2, 4]),
+        (lambda step: endless(seeded(1)), [1, 2, 3, 4]),
+        (lambda step: itertools.islice(endless(seeded(1)), step % PASS, None), [3, 4]),
+    ],
+    ids=["cycle", "one generator", "skips in the wrong epoch"],
+)
+def test_other_ways_to_lose_the_place(directory, batches_from, refused):
+    assert refused_steps(directory, batches_from, [1, 2, 3, 4]) == refused
+
+
+POSITIONED = {name: by_epochs(each, skips=True) for name, each in LOADERS.items()} | {
+    "from the first epoch": lambda step: itertools.islice(endless(seeded(1)), step, None),
+    "sampler": lambda step: DataLoader(ROWS, 2, sampler=(ROWS * 9)[2 * step :]),
+    "endless sampler": lambda step: DataLoader(ROWS, 2, sampler=Stream(2 * step)),
+    "subset": lambda step: DataLoader(Subset(range(99), range(2 * step, 2 * step + 20)), 2),
+    "endless stream": lambda step: DataLoader(Stream(2 * step), 2),
+}
+
+
+@pytest.mark.parametrize("script", POSITIONED)
+def test_a_script_that_goes_to_its_step_ends_as_if_undisturbed(directory, script):
+    assert refused_steps(directory, POSITIONED[script], [1, 3, 4]) == []
+
+
+def test_validation_is_left_alone(directory):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def validate():
+        with torch.random.fork_rng():
+            return list(DataLoader(ROWS, shuffle=True)), next(iter(keeps_its_iterator))
+
+    keeps_its_iterator = StatefulDataLoader(ROWS)
+    assert refused_steps(directory, lambda step: torch.arange(step, TOTAL), [1, 4], validate=validate) == []
+
+
+@pytest.mark.parametrize("ranks", [None, 1, 2])
+def test_a_shuffle_without_a_seed_is_refused_in_the_first_steps(directory, ranks):
+    new_process(directory), torch.rand(())
+    loader = prepared(shuffle=True, ranks=ranks) if ranks else DataLoader(ROWS, shuffle=True)
+    with pytest.raises(reknit.StateError, match="run.batches"), reknit.Run({}, directory=directory) as run:
+        for _ in loader:
+            run.advance()
+    assert run.step == 1
+
+
+def test_an_iterator_from_before_the_run_is_refused_and_the_remedy_goes_on(directory, caplog):
+    def launch(loop):
+        new_process(directory)
+        batches = iter(loader)
+        with reknit.Run({}, directory=directory, save_every=1) as run:
+            return loop(run, batches)
+
+    def by_itself(total):
+        return lambda run, batches: [next(batches) for _ in run.steps(total)]
+
+    def remedy(run, batches):
+        for _ in run.epochs(1, start=0):
+            return list(run.batches(loader))
+
+    loader = DataLoader(ROWS, None)
+    launch(by_itself(2))
+    assert "cannot resume in mid-epoch" in caplog.text
+    with pytest.raises(reknit.StateError, match=r"Step 2 was saved at batch 2 .* begun that pass anew"):
+        launch(by_itself(4))
+    assert launch(remedy) == ROWS[2:]
+
+
+@pytest.mark.parametrize("is_one_run", [True, False])
+def test_a_later_stage_may_begin_its_own_pass(directory, is_one_run):
+    def stages(killed_at=None):
+        new_process(directory)
+        for totals in [(2, 4)] if is_one_run else [(2,), (4,)]:
+            with reknit.Run({}, directory=directory) as run:
+                for total in totals:
+                    for step, row in zip(run.steps(total), DataLoader(ROWS, None), strict=False):
+                        if step == killed_at:
+                            raise Killed
+                        seen.append(row)
+
+    seen = []
+    with suppress(Killed):
+        stages(killed_at=2)
+    stages()
+    assert seen == [0, 1, 0, 1]
