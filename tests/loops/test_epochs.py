@@ -234,7 +234,10 @@ def stateful_validation(enter, fault):
 def mixed_precision_with_an_average_and_a_plateau(enter, fault):
     loader = DataLoader(data := torch.randn(16, 2), 4, sampler=DistributedSampler(data, 1, 0))
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.1))
-    optimizer, average = torch.optim.AdamW(model.parameters(), 0.01), torch.optim.swa_utils.AveragedModel(model)
+    optimizer, average = (
+        torch.optim.AdamW(model.parameters(), 0.01),
+        torch.optim.swa_utils.AveragedModel(model),
+    )
     scaler = torch.amp.GradScaler("cpu", init_scale=8, growth_interval=3)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
     state = {"model": model, "optimizer": optimizer, "average": average, "scaler": scaler, "plateau": plateau}
@@ -255,7 +258,12 @@ def mixed_precision_with_an_average_and_a_plateau(enter, fault):
     return tensors, scaler.get_scale(), optimizer.param_groups[0]["lr"]
 
 
-SHAPES = [mixed_precision_with_an_average_and_a_plateau, two_loaders_and_a_limit, own_epoch_loop, loader_for_each_epoch]
+SHAPES = [
+    mixed_precision_with_an_average_and_a_plateau,
+    two_loaders_and_a_limit,
+    own_epoch_loop,
+    loader_for_each_epoch,
+]
 SHAPES += [lasting_generator_and_rare_sampler, two_kinds_of_validation, stateful_validation]
 
 

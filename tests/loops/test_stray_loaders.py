@@ -17,13 +17,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class Stream(IterableDataset):
-    def __init__(self, start=None):
-        self.start = start
+    def __init__(self, start=None, rows=ROWS):
+        self.start, self.rows = start, rows
 
     def __iter__(self):
         if self.start is None:
             return iter(ROWS)
-        return itertools.islice(itertools.cycle(ROWS), self.start, None)
+        return itertools.islice(itertools.cycle(self.rows), self.start, None)
 
 
 def seeded(seed):
@@ -78,7 +78,8 @@ def refused_steps(directory, batches_from, steps=range(1, 5), **options):
         try:
             assert train(directory / str(step), batches_from, **options) == expected, step
         except reknit.StateError as error:
-            assert "run.batches(loader)" in str(error)
+            if "run.batches(loader)" not in str(error):
+                raise
             assert reknit.Checkpoints(directory / str(step)).restore({"seen": []}) == step
             refused.append(step)
     return refused
@@ -116,7 +117,8 @@ POSITIONED = {name: by_epochs(each, skips=True) for name, each in LOADERS.items(
     "sampler": lambda step: DataLoader(ROWS, 2, sampler=(ROWS * 9)[2 * step :]),
     "endless sampler": lambda step: DataLoader(ROWS, 2, sampler=Stream(2 * step)),
     "subset": lambda step: DataLoader(Subset(range(99), range(2 * step, 2 * step + 20)), 2),
-    "endless stream": lambda step: DataLoader(Stream(2 * step), 2),
+    "long stream": lambda step: DataLoader(Stream(2 * step, range(99)), 2),
+    "endless stream": lambda step: DataLoader(Stream(2 * step), 2, generator=torch.Generator()),
 }
 
 
@@ -140,9 +142,8 @@ def test_validation_is_left_alone(directory):
 def test_a_shuffle_without_a_seed_is_refused_in_the_first_steps(directory, ranks):
     new_process(directory), torch.rand(())
     loader = prepared(shuffle=True, ranks=ranks) if ranks else DataLoader(ROWS, shuffle=True)
-    with pytest.raises(reknit.StateError, match="run.batches"), reknit.Run({}, directory=directory) as run:
-        for _ in loader:
-            run.advance()
+    with pytest.raises(reknit.StateError, match="another order"), reknit.Run({}, directory=directory) as run:
+        [run.advance() for _ in loader]
     assert run.step == 1
 
 
@@ -157,8 +158,10 @@ def test_an_iterator_from_before_the_run_is_refused_and_the_remedy_goes_on(direc
         return lambda run, batches: [next(batches) for _ in run.steps(total)]
 
     def remedy(run, batches):
+        seen = []
         for _ in run.epochs(1, start=0):
-            return list(run.batches(loader))
+            seen += list(run.batches(loader))
+        return seen
 
     loader = DataLoader(ROWS, None)
     launch(by_itself(2))

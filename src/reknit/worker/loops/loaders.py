@@ -6,7 +6,16 @@ from typing import Any
 
 from reknit.state.heap import instances_of
 from reknit.state.inputs import ResumableInput, input_of, live_inputs
-from reknit.worker.loops.passes import InputPass, Pass, Place, StreamPass, drop_early_iterator, early_iterator, has_shuffle_buffer, stream_of
+from reknit.worker.loops.passes import (
+    InputPass,
+    Pass,
+    Place,
+    StreamPass,
+    drop_early_iterator,
+    early_iterator,
+    has_shuffle_buffer,
+    stream_of,
+)
 from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states
 
 

@@ -111,7 +111,7 @@ class StrayLoaders:
     def _begin_again(
         self, new: "ScriptPass", begin: Callable[[], None], saved: Position, restored: States
     ) -> None:
-        """Begin a pass without drawing its workers' seed, if the undisturbed run drew that before this step."""
+        """Begin a pass without drawing its workers' seed, if the undisturbed run drew it earlier."""
 
         def move(old: States, to: States) -> None:
             if global_states() == old:

@@ -84,7 +84,7 @@ class ScriptPass:
         if sys.getrefcount(iterator) <= 2 + (getattr(loader, "_iterator", None) is iterator):
             return 0
         count: int = iterator._num_yielded
-        if count and (prepared := self._prepared and self._prepared()) is not None:
+        if count and self._prepared and (prepared := self._prepared()) is not None:
             return count - (not prepared.end_of_dataloader)  # Accelerate reads one batch ahead.
         return count
 
@@ -178,7 +178,7 @@ def _stock_name(sampler: Any) -> str:
 
 def _is_unused(generator: Any) -> bool:
     seeded = torch.Generator(generator.device).manual_seed(generator.initial_seed())
-    return torch.equal(generator.get_state(), seeded.get_state())
+    return bool(torch.equal(generator.get_state(), seeded.get_state()))
 
 
 def _length(sized: Any) -> int | None:
