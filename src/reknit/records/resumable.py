@@ -10,7 +10,7 @@ import msgspec
 from reknit.errors import StateError
 from reknit.records.ordering.batching import Position
 from reknit.records.ordering.cursor import VERSION, Contents, Cursor
-from reknit.state.inputs import ResumableInput, input_of, live_inputs
+from reknit.state.inputs import ResumableInput, Share, input_of, live_inputs
 
 
 class _State(msgspec.Struct, omit_defaults=True):
@@ -135,6 +135,16 @@ class _Input(ResumableInput):
 
     def position(self) -> object:
         return self.owner._cursor.position
+
+    def share(self) -> Share | None:
+        step, ranks = self.owner._cursor.taken, self.owner._cursor.plan.ranks
+        return Share(len(step.items), step.size, ranks) if step and step.size and ranks > 1 else None
+
+    def is_solo(self) -> bool:
+        return self.owner._cursor.plan.is_solo
+
+    def is_hosts_own(self) -> bool:
+        return self.owner._cursor.source.is_hosts_own
 
     def check(self, state: Mapping[str, Any]) -> object:
         return self.owner._check(state)

@@ -4,7 +4,15 @@ import functools
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+
+class Share(NamedTuple):
+    """One rank's part of a global batch."""
+
+    own: int
+    total: int
+    ranks: int
 
 
 class ResumableInput(Protocol):
@@ -19,6 +27,15 @@ class ResumableInput(Protocol):
 
     def position(self) -> object:
         """Return a value that changes with each batch that is handed out."""
+
+    def share(self) -> Share | None:
+        """Return this rank's share of the batch that was handed out last, if that is known."""
+
+    def is_solo(self) -> bool:
+        """Return whether this rank gets all of every batch, however many ranks there are."""
+
+    def is_hosts_own(self) -> bool:
+        """Return whether it reads data that no other host can."""
 
     def check(self, state: Mapping[str, Any]) -> object:
         """Raise `StateError` if the owner would refuse to load `state`. Change nothing."""

@@ -16,6 +16,7 @@ from reknit.cluster.tf_config import current_cluster
 from reknit.errors import ConfigError
 from reknit.ipc.context import current_context
 from reknit.state import keras_preprocessing
+from reknit.state.inputs import input_of
 from reknit.state.inventory import State
 from reknit.state.keras_kinds import keras_of
 from reknit.storage import Location, resolve
@@ -25,13 +26,15 @@ from reknit.tensorflow.evaluation import make_inference_work
 from reknit.tensorflow.feeds.base import Feed, Resume
 from reknit.tensorflow.feeds.choice import data_of, feed_of
 from reknit.tensorflow.feeds.pipelines import splits_without_a_seed
+from reknit.tensorflow.feeds.records import BufferedRecordsFeed
 from reknit.tensorflow.feeds.tensors import is_arrays, map_tensors, rows_in
 from reknit.tensorflow.patching import replaced
 from reknit.tensorflow.peers import Peers
 from reknit.tensorflow.randomness import legacy_generators
 from reknit.tensorflow.steps import Stepper
 from reknit.worker.evaluator import Evaluate
-from reknit.worker.run import Run
+from reknit.worker.loops.resizing import WITH_MIN_HOSTS
+from reknit.worker.session import Options
 
 
 class _Finished(NamedTuple):
@@ -89,6 +92,7 @@ def fit(
         data, validation_data = _split(data, validation_split)
     _check_split(data)
     training = feed_of(data, peers, batch_size, shuffle=shuffle, seed=seed, resume=resume)
+    _check_resizable(training)
     training.stage = stage
     validation = None
     if validation_data is not None:
@@ -139,7 +143,7 @@ def _check_model(model: Any) -> None:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    known = {*inspect.signature(Run).parameters, *inspect.signature(fit).parameters}
+    known = {*inspect.signature(Options).parameters, *inspect.signature(fit).parameters}
     if name := min(options.keys() - known, default=None):
         raise ConfigError(f"`fit` has no argument {name!r}.{units.did_you_mean(name, known)}")
 
@@ -150,6 +154,16 @@ def _check_split(data: Any) -> None:
             "This dataset is split by `take`, `skip` or `shard` after a shuffle that has no seed. "
             "Each worker and each restart would make another split, and train on held-out rows. "
             "Give that shuffle a `seed`."
+        )
+
+
+def _check_resizable(feed: Feed) -> None:
+    context, source = current_context(), input_of(feed)
+    is_buffered = isinstance(feed, BufferedRecordsFeed) and source and not source.is_solo()
+    if is_buffered and context and context.full_world_size:
+        raise ConfigError(
+            f"{WITH_MIN_HOSTS}, and this pipeline holds back records of each worker's share, as `shuffle` "
+            "and `batch` do. Leave both to `Records`, or make it with solo=True."
         )
 
 

@@ -20,6 +20,7 @@ from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import Inventory, PendingSteps, State
 from reknit.storage import Location, open_store
 from reknit.worker.loops.checks import check_loaders
+from reknit.worker.loops.resizing import check_resizable
 from reknit.worker.snapshots import Snapshots
 from reknit.worker.telemetry.sink import EventSink
 from reknit.worker.telemetry.timer import StepTimer
@@ -81,6 +82,8 @@ def resume(
     inventory = manager.inventory_of(state)
     if not _runs_left[manager.store.location]:  # A later run goes on with the iterators of the one before.
         check_loaders(inventory.objects)
+    if worker and worker.full_world_size:
+        check_resizable(inventory)
     collect(inventory)  # What cannot be saved is refused now, not at the first save.
     if manager.group.is_chief:
         for caution in dict.fromkeys(inventory.cautions):

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from reknit.storage import DEFAULT_TIMEOUT, Location
 from reknit.worker.consensus import StepRequests
 from reknit.worker.evaluator import Evaluate
 from reknit.worker.loops.epochs import Epochs
+from reknit.worker.loops.resizing import KeptBatches
 from reknit.worker.loops.steps import Steps
 from reknit.worker.script_session import goes_on, running
 from reknit.worker.session import DEFAULT_SAVE_EVERY, Hyperparameters, Options, Session
@@ -34,6 +35,7 @@ class Run:
     `hyperparameters` says whose settings an optimizer and its scheduler resume with.
     In a job's evaluator, entering scores each checkpoint with `evaluate` and then exits.
     `timeout` bounds each wait for storage or for another rank.
+    `weigh_ranks` weighs each rank's PyTorch loss by its share of a batch that the ranks do not divide.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Run:
         hyperparameters: Hyperparameters = "edited",
         evaluate: Evaluate | None = None,
         timeout: float | str = DEFAULT_TIMEOUT,
+        weigh_ranks: bool = True,
     ) -> None:
         options = Options(
             directory=directory,
@@ -67,10 +70,18 @@ class Run:
             evaluate=evaluate,
             timeout=timeout,
         )
-        self._session = Session(state, options, current_context())
+        self._worker = worker = current_context()
+        self._session = Session(state, options, worker)
+        kept = (
+            KeptBatches(worker.full_world_size, worker.world_size)
+            if worker and worker.full_world_size
+            else None
+        )
         self._steps: Steps = Steps(self._session, state, lambda: self._epochs.inputs)
-        self._epochs = self._session.run_parts["loop"] = Epochs(self._session, self._steps)
+        self._epochs = self._session.run_parts["loop"] = Epochs(self._session, self._steps, kept)
+        self._weighs_ranks = weigh_ranks
         self._session.run_parts["loaders"] = self._steps.loaders
+        self._steps.loaders.may_resize = bool(kept)
         self._state = state
         self._saves_together = True
         self._exit = ExitStack()
@@ -143,10 +154,28 @@ class Run:
         self._epochs.enter(self._state, sys._getframe(1))
         self._exit.enter_context(self._steps.loaders.following())
         self._steps.watch()
+        if "torch" in sys.modules and self._session.world_size > 1:
+            self._watch_backward_passes()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._exit.__exit__(kind, error, traceback)
+
+    def _watch_backward_passes(self) -> None:
+        from reknit.worker.loops.rank_weights import RankWeights, weighing_losses
+        from reknit.worker.loops.unreduced import UnreducedGradients
+
+        weights = RankWeights(lambda: [*self._session.inputs, *self._epochs.inputs], self._epochs.share)
+        # The check searches the heap, which must not delay a restart.
+        is_checked = bool(self._worker and self._worker.full_world_size and not self._worker.restarts)
+        unreduced = self._exit.enter_context(closing(UnreducedGradients(is_checked=is_checked)))
+        self._steps.after_step += [weights.end_step, unreduced.end_step]
+
+        def weight() -> float:
+            unreduced.note_backward()
+            return weights.weight() if self._weighs_ranks else 1.0
+
+        self._exit.enter_context(weighing_losses(weight))
 
     def _leave_loops(self) -> bool:
         self._epochs.close()

@@ -112,7 +112,7 @@ class Shuffled(_Shuffled):
         if self._is_one_window or self._plan.ranks == 1:
             return super().share_of(step)
         slots = shares.slots_by_lane(self._plan, self.index.records, step.start, len(step.items))
-        return Step([step.items[slot] for slot in slots], step.start, step.end, slots)
+        return Step([step.items[slot] for slot in slots], step.start, step.end, slots, len(step.items))
 
     def _own_places(self, span: Span, first: int, end: int) -> Offsets:
         if self._plan.ranks == 1:

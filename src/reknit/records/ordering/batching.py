@@ -30,6 +30,8 @@ class Step(NamedTuple):
     end: Position
     slots: list[int] | None = None
     """Where in the global batch the items are, unless the ranks take its slots in turn."""
+    size: int = 0
+    """In a rank's share: how many records the whole batch has, or 0 if that is not known."""
 
 
 class Segment(NamedTuple):
@@ -60,6 +62,7 @@ class BatchPlan:
     last_batch: LastBatch
     rank: int
     ranks: int
+    is_solo: bool = False
 
     @classmethod
     def checked(
@@ -88,6 +91,7 @@ class BatchPlan:
             last_batch=one_of(last_batch, get_args(LastBatch), "last_batch"),
             rank=rank,
             ranks=ranks,
+            is_solo=bool(solo),
         )
 
     def check_epoch(self, total: int, where: str) -> None:
@@ -128,7 +132,7 @@ class BatchPlan:
             first, slot = 0, left_over if self.last_batch == "carry" else 0
 
     def share_of(self, step: Step) -> Step:
-        return Step(step.items[self.rank :: self.ranks], step.start, step.end)
+        return Step(step.items[self.rank :: self.ranks], step.start, step.end, size=len(step.items))
 
 
 def epochs_between(start: Position, stop: int | None) -> Iterable[int]:

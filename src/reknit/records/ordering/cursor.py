@@ -41,6 +41,7 @@ class RecordSource(ABC):
     contents: Contents
     version = VERSION
     gives_dicts = False
+    is_hosts_own = False
     columns: tuple[str, ...] | None = None
     total: int | None = None
     """The records in an epoch, if that can be known."""

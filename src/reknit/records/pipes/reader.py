@@ -108,7 +108,10 @@ class PipeReader:
             return steps, self._has_ended, self._error
 
     def share_of(self, step: Step, rank: int) -> Step:
-        return step._replace(items=step.items[self._ranks.index(rank) :: len(self._ranks)])
+        # Other hosts may fill other slots, and a short batch here says nothing of theirs.
+        elsewhere = self._plan.global_batch_size - self._size
+        size = len(step.items) + elsewhere if len(step.items) == self._size or not elsewhere else 0
+        return step._replace(items=step.items[self._ranks.index(rank) :: len(self._ranks)], size=size)
 
     def silence(self) -> tuple[float, str] | None:
         """Return for how long the pipe has given nothing, and the message for that."""

@@ -42,6 +42,7 @@ class PipeSource(RecordSource):
     ) -> None:
         self.gives_dicts = read_options.framing().gives_dicts
         self.contents = Contents("pipe")
+        self.is_hosts_own = not pipe.is_replicated
         self._allows_reorder = allows_reorder
         self._pipe = pipe
         self._options = read_options

@@ -14,7 +14,7 @@ from typing import Any
 
 from reknit.errors import ConfigError, StateError
 from reknit.state.holder import Holder
-from reknit.state.inputs import ResumableInput
+from reknit.state.inputs import ResumableInput, Share
 from reknit.state.inventory import Inventory, State
 from reknit.state.objects import Tree
 from reknit.state.tensor import Tensor
@@ -25,6 +25,7 @@ from reknit.worker.loops.loaders import Loaders
 from reknit.worker.loops.loop_variables import LoopVariables
 from reknit.worker.loops.passes import Pass, Place
 from reknit.worker.loops.randomness import global_states, set_global_states
+from reknit.worker.loops.resizing import KeptBatches
 from reknit.worker.loops.steps import Steps
 from reknit.worker.loops.wrappers import check_epochs
 from reknit.worker.script_session import goes_on
@@ -36,7 +37,9 @@ log = logging.getLogger("reknit")
 class Epochs:
     _variables: LoopVariables
 
-    def __init__(self, session: Session, steps: Steps) -> None:
+    def __init__(self, session: Session, steps: Steps, kept: KeptBatches | None) -> None:
+        """`kept` is for a job whose size may change."""
+        self._kept = kept
         self._session = session
         self._steps = steps
         self._loaders = Loaders()
@@ -68,6 +71,10 @@ class Epochs:
         """Whether the script is running code again that it had run before the checkpoint."""
         return self._undo is not None and self._session.step == self._session.resumed_step
 
+    def share(self) -> Share | None:
+        """Return this rank's share of the batch that the loop is at, if the ranks' shares may differ."""
+        return self._pass.share() if self._pass and self._steps.is_open else None
+
     def holder(self, inventory: Inventory) -> Holder:
         return _SavedPlace(self._place, self._restore)
 
@@ -78,6 +85,8 @@ class Epochs:
         if saved := self._saved:
             is_resized = saved["ranks"] != self._session.world_size
             self._loaders.restore(saved, is_resized=is_resized)
+            if self._kept:
+                self._kept.restore(saved.get("kept_batches") or {})
             self._variables.restore(
                 saved["variables"], is_resized=is_resized, is_in_epoch=_is_in_epoch(saved)
             )
@@ -218,6 +227,8 @@ class Epochs:
         place, ranks = (self._saved["pass"], self._saved["ranks"]) if self._saved else (None, 0)
         self._catch_up()
         self._variables.open_pass()
+        if self._kept:
+            self._kept.keep(loader, key, session.objects, is_training=not self._is_validating())
         with session.working("skipping batches") as heartbeat:
             self._pass = current = self._loaders.new_pass(loader, key, heartbeat)
             self._loaders.carry_on(key, is_resumed=bool(place), is_in_epoch=self._is_in_epoch)
@@ -285,6 +296,7 @@ class Epochs:
             "epoch_start": self._epoch_start,
             "pass": self._pass and self._pass.place_to_save(),
             "variables": self._variables.place(),
+            "kept_batches": self._kept and self._kept.place(),
             "ranks": self._session.world_size,
         }
 

@@ -43,6 +43,9 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
             if (name in assigned or name in _LINKS or type(each) is float)
             and not (is_sampler and type(each) is int)
         }
+        if "batch_sampler" in attributes:  # The run may have put in one of its own, which is no change.
+            batches = attributes["batch_sampler"]
+            attributes["batch_sampler"] = getattr(batches, "stands_in_for", batches)
     elif not is_own(kind) and not all(contents.survey(each, ()).is_data for each in attributes.values()):
         return {}
     return {("attribute", name): each for name, each in attributes.items()}

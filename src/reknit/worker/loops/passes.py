@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from reknit.errors import StateError
-from reknit.state.inputs import ResumableInput
+from reknit.state.inputs import ResumableInput, Share
 from reknit.worker.loops.randomness import (
     States,
     global_states,
@@ -55,6 +55,10 @@ class Pass:
             if not as_made or as_made.get(path) == now.get(path)
         }
         set_own_states(self.loader, kept)
+
+    def share(self) -> Share | None:
+        """Return this rank's share of the current batch, if the ranks' shares may differ."""
+        return None
 
     def place_to_save(self) -> Place:
         return self._place_before_peek or self.place()

@@ -24,6 +24,7 @@ class Steps:
         """Whether the script is in a step that has not been counted."""
         self.is_used = False
         self.before_steps: Callable[[], object] = lambda: None
+        self.after_step: list[Callable[[], object]] = []
         self._session = session
         self._state = state
         self._other_inputs = other_inputs
@@ -92,6 +93,8 @@ class Steps:
             self.loaders.forget()
         elif not self._session.is_over:
             self.loaders.end_step()
+        for each in self.after_step:
+            each()
         action = self._session.end_step(is_last=is_last, may_be_last=may_be_last, hold=hold)
         if self._probes:
             self._probes.finish_step()

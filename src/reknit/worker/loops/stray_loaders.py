@@ -10,13 +10,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from reknit.errors import StateError
+from reknit.errors import ConfigError, StateError
 from reknit.state.holder import Holder
 from reknit.state.inputs import input_of
 from reknit.state.inventory import Inventory
 from reknit.state.objects import Tree
 from reknit.worker.loops.checks import WATCHED_STEPS
 from reknit.worker.loops.randomness import States, global_states, set_global_states
+from reknit.worker.loops.resizing import WITH_MIN_HOSTS
 from reknit.worker.session import Session
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Position(NamedTuple):
 
 class StrayLoaders:
     def __init__(self, session: Session) -> None:
+        self.may_resize = False
         self._session = session
         self._passes: list[ScriptPass] = []
         self._positions: dict[str, Position] = {}
@@ -151,6 +153,11 @@ class StrayLoaders:
 
     def _check_early(self, current: "ScriptPass") -> None:
         """Tell the user now, and not at the first failure, unless something in the state may put it back."""
+        if self.may_resize:
+            raise ConfigError(
+                f"{WITH_MIN_HOSTS}, and the loop reads a DataLoader of {type(current.dataset).__name__} by "
+                f"itself, whose batches would change with it. {_USE_BATCHES}, or use reknit.torch.Batches."
+            )
         if current.is_stateful or any(map(_may_hold_a_loader, self._session.objects.values())):
             return
         if current.lacks_seed and self._steps <= WATCHED_STEPS:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, get_worker_info
+from torch.utils.data import get_worker_info
 
 from reknit.errors import StateError
+from reknit.state.inputs import Share
+from reknit.worker.loops.global_batch import GlobalBatchSampler, Layout, layout_of
 from reknit.worker.loops.passes import Pass, Place, base_of, drop_early_iterator, early_iterator
 from reknit.worker.loops.randomness import (
     States,
@@ -127,6 +129,7 @@ class SamplerPass(Pass):
         self._workers = base.num_workers
         self._fetched = 0
         self._samples_before = 0
+        self._layout = layout_of(base) if base is loader else None
         # What it takes to fetch a batch again. Accelerate is one ahead, and workers resume by whole rounds.
         self._marks: deque[tuple[int, Place]] = deque(maxlen=2)
         self._copy.indices.source, self._copy.indices.skip = self._copy.indices.original, 0
@@ -136,6 +139,7 @@ class SamplerPass(Pass):
         if not self._workers and self._fetched == self.taken:
             mark = self.taken, {}
         sizes = {"batch_size": self._base.batch_size, "samples_before": self._samples_before}
+        sizes["layout"] = self._layout and list(self._layout)
         return (
             super().place()
             | sizes
@@ -157,13 +161,18 @@ class SamplerPass(Pass):
     def is_at_end(self) -> bool:
         return self.taken == len(self._copy.indices)
 
+    def share(self) -> Share | None:
+        batches = self._copy.indices.source
+        return batches.share_of(self.taken) if isinstance(batches, GlobalBatchSampler) else None
+
     def begin(self) -> Iterator[Any]:
         if self._workers and early_iterator(self._base) is not None:
             return super().begin()  # Those workers have taken the first indices, which no twin can get.
         return self._iterate(0, None)
 
     def resume(self, place: Place) -> Iterator[Any]:
-        if place["batch_size"] != self._base.batch_size:
+        is_laid_out_anew = place.get("layout") and Layout(*place["layout"]) != self._layout
+        if is_laid_out_anew or place["batch_size"] != self._base.batch_size:
             return self.resize(place, getattr(self._base.sampler, "num_replicas", 1))
         self._take_up_early_iterator(place)
         if "early_seed" in place:
@@ -186,10 +195,8 @@ class SamplerPass(Pass):
 
     def resize(self, place: Place, ranks: int) -> Iterator[Any]:
         drop_early_iterator(base := self._base)
-        is_divisible = isinstance(base.sampler, DistributedSampler) and isinstance(
-            base.batch_sampler, BatchSampler
-        )
-        if not (is_divisible and base is self.loader and base.batch_size and place.get("batch_size")):
+        before = place.get("layout") or (place.get("batch_size") and (ranks, place["batch_size"]))
+        if not (self._layout and before):
             if (
                 getattr(base.sampler, "num_replicas", 1) == ranks
                 and place.get("batch_size") != base.batch_size
@@ -199,18 +206,17 @@ class SamplerPass(Pass):
                     "Finish the epoch with that size, or use a DistributedSampler or Batches."
                 )
             return super().resize(place, ranks)
-        self._divide_rest(place["samples_before"] + place["taken"] * place["batch_size"] * ranks)
-        return self.begin()
+        if Layout(*before) != self._layout:
+            self._divide_rest(place["samples_before"] + place["taken"] * Layout(*before).global_batch_size)
+            return self.begin()
+        self._divide_rest(place["samples_before"])
+        self.taken = place["taken"]
+        return self._iterate(self.taken - self.taken % max(1, self._workers), None)
 
     def _divide_rest(self, samples_before: int) -> None:
         """Share out the samples that follow these in the epoch's order, as the sampler shares out all."""
-        base, everything = self._base, copy.copy(self._base.sampler)
-        size, ranks = len(base.sampler.dataset), base.sampler.num_replicas
-        vars(everything).update(num_replicas=1, rank=0, num_samples=size, total_size=size)
-        rest = list(DistributedSampler.__iter__(everything))[samples_before:]
-        each = len(rest) // ranks if base.sampler.drop_last else -(-len(rest) // ranks)
-        own = list(itertools.islice(itertools.cycle(rest), base.sampler.rank, each * ranks, ranks))
-        self._copy.indices.source = BatchSampler(own, base.batch_size, base.drop_last)
+        assert self._layout
+        self._copy.indices.source = GlobalBatchSampler(self._base.batch_sampler, self._layout, samples_before)
         self._samples_before = samples_before
 
     def _respawn(self, spawned_from: Place | None, states: dict[int, States]) -> None:

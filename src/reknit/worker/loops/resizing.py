@@ -1,0 +1,140 @@
+"""Keeps the global batch of a job with `--min-hosts`, or refuses what would not survive another size.
+
+The refusals come before or in the first step, and not when the first host is lost.
+"""
+
+import dis
+import itertools
+import logging
+import sys
+from types import FrameType
+from typing import Any
+
+from reknit.errors import ConfigError
+from reknit.state.inputs import ResumableInput, input_of
+from reknit.state.inventory import Inventory, is_runs_own
+from reknit.worker.loops.passes import Place
+
+WITH_MIN_HOSTS = "With --min-hosts the number of ranks may change at any step"
+
+log = logging.getLogger("reknit")
+
+
+def check_resizable(inventory: Inventory) -> None:
+    """Raise if the state has a position that only holds for this number of ranks."""
+    for name, holder in inventory.holders.items():
+        if holder.kind == "iterator" and not is_runs_own(name):
+            raise ConfigError(
+                f"{WITH_MIN_HOSTS}, and the position of {name!r} holds for one number only. Take it out of "
+                "the state and loop over `run.batches(loader)`, or use reknit.torch.Batches."
+            )
+    for name, each in inventory.inputs.items():
+        # `fit` wraps its input, and cuts each rank's rows from a solo one by itself.
+        _check_input(each, must_share=inventory.objects.get(name) is each.owner)
+
+
+class KeptBatches:
+    """The global batch of each loader in `run.batches`, as it was when the run began."""
+
+    def __init__(self, full_world_size: int, world_size: int) -> None:
+        self._absent = full_world_size - world_size
+        self._layouts: Place = {}
+        """For each pass of an epoch: its layout, and the one that the script last asked for."""
+        self._has_checked_length = False
+
+    def place(self) -> Place:
+        return dict(self._layouts)
+
+    def restore(self, place: Place) -> None:
+        self._layouts = dict(place)
+
+    def keep(self, loader: Any, key: str, objects: dict[str, Any], *, is_training: bool) -> None:
+        """Have `loader` give this rank's share of the same global batches at any size."""
+        if (source := input_of(loader)) and source.owner is loader:
+            _check_input(source, must_share=is_training)
+        elif _has_layout(loader):
+            self._keep_layout(loader, key, objects)
+        elif is_training:
+            raise ConfigError(
+                f"{WITH_MIN_HOSTS}, and reknit cannot share out this {type(loader).__name__} anew. Use "
+                "reknit.torch.Batches, or a plain DataLoader with a batch_size and PyTorch's own "
+                "DistributedSampler. To keep one size, give --spares in place of --min-hosts."
+            )
+
+    def _keep_layout(self, loader: Any, key: str, objects: dict[str, Any]) -> None:
+        from reknit.worker.loops.global_batch import Layout, given_layout, keep_layout
+
+        given, length = given_layout(loader), len(loader)
+        if not self._layouts and self._absent > 0 and not loader.batch_sampler.sampler.rank:
+            log.warning(
+                "The run begins without some of its hosts, and keeps its global batch of %d when they come. "
+                "To choose that number yourself, use reknit.torch.Batches.",
+                given.global_batch_size,
+            )
+        kept, before = self._layouts.get(key) or next(iter(self._layouts.values()), (given, given))
+        self._layouts[key] = [list(keep_layout(loader, Layout(*kept), Layout(*before))), list(given)]
+        if not self._has_checked_length:
+            self._has_checked_length = True
+            _check_length(loader, length, objects)
+
+
+def _check_input(source: ResumableInput, *, must_share: bool) -> None:
+    if source.is_hosts_own():
+        raise ConfigError(
+            f"{WITH_MIN_HOSTS}, and no other host can read the rest of a lost host's pipe. Read files, or a "
+            "SageMaker channel that is not sharded."
+        )
+    if must_share and source.is_solo():
+        raise ConfigError(
+            f"{WITH_MIN_HOSTS}, and a {type(source.owner).__name__} with solo=True is not shared out among "
+            "them. Give all ranks the same data without `solo`. If it is for validation, keep it out of "
+            "the state."
+        )
+
+
+def _has_layout(loader: Any) -> bool:
+    torch: Any = sys.modules.get("torch")
+    if not (torch and isinstance(loader, torch.utils.data.DataLoader)) or "base_dataloader" in vars(loader):
+        return False
+    from reknit.worker.loops.global_batch import layout_of
+    from reknit.worker.loops.torch_passes import can_skip
+
+    return can_skip(loader) and layout_of(loader) is not None
+
+
+def _check_length(loader: Any, length_before: int, objects: dict[str, Any]) -> None:
+    """Object to a `len(loader)` from before the loop, since it counted the batches of another size."""
+    # Other schedulers have their number of steps in their `state_dict`, which puts it right.
+    schedulers = [name for name, each in objects.items() if _has_function(each)]
+    if not (schedulers or length_before != len(loader)) or not (line := _line_with_length(loader)):
+        return
+    problem = (
+        f"{WITH_MIN_HOSTS}, and `len(loader)` at {line} changes with it. Count the steps from "
+        "`len(dataset)` and a fixed global batch size."
+    )
+    if schedulers:
+        raise ConfigError(f"{problem} Otherwise {schedulers[0]!r} could follow another schedule.")
+    if not loader.batch_sampler.sampler.rank:
+        log.warning("%s It gave %d, and an epoch has %d batches.", problem, length_before, len(loader))
+
+
+def _has_function(scheduler: Any) -> bool:
+    parts = getattr(scheduler, "_schedulers", ())
+    return hasattr(scheduler, "lr_lambdas") or any(map(_has_function, parts))
+
+
+def _line_with_length(loader: Any) -> str | None:
+    """Return where a function that is still running has taken the loader's length, above its current line."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if not frame.f_globals.get("__name__", "").startswith("reknit."):
+            names = {
+                name for name, each in (frame.f_globals | dict(frame.f_locals)).items() if each is loader
+            }
+            code = dis.get_instructions(frame.f_code) if names else ()
+            done = [each for each in code if each.offset < frame.f_lasti and each.opname != "PUSH_NULL"]
+            for call, argument in itertools.pairwise(done):
+                if call.argval == "len" and isinstance(argument.argval, str) and argument.argval in names:
+                    return f"{frame.f_code.co_filename}:{call.positions and call.positions.lineno}"
+        frame = frame.f_back
+    return None

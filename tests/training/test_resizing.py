@@ -1,0 +1,101 @@
+"""The global batch, the records and the weights stay through changes of size."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from reknit.worker.loops.global_batch import GlobalBatchSampler, Layout
+
+from support.processes import SCRIPTS
+
+FURTHER = "fsdp-batches ddp-loader ddp-divided ddp-accumulated ddp-workers"
+
+
+@pytest.mark.parametrize(
+    "cases", ["ddp-batches fsdp-drop ddp-growing", pytest.param(FURTHER, marks=pytest.mark.slow)]
+)
+def test_the_weights_are_those_of_one_process_without_reknit(launch, tmp_path, cases):
+    output = launch.python(SCRIPTS / "resized_job.py", tmp_path, *cases.split()).finish()
+    assert output.count("matches") == len(cases.split())
+
+
+@given(
+    st.integers(5, 40), st.integers(1, 5), st.integers(1, 5), st.integers(1, 4), st.booleans(), st.booleans()
+)
+def test_any_ranks_share_the_batches_of_pytorchs_sampler(samples, first, ranks, size, cuts, drops):
+    def own(rank, ranks):
+        return BatchSampler(DistributedSampler(range(samples), ranks, rank, drop_last=cuts), size, drops)
+
+    expected = [list(own(rank, first)) for rank in range(first)]
+    samplers = [GlobalBatchSampler(own(rank, ranks), Layout(first, size)) for rank in range(ranks)]
+    batches = [list(each) for each in samplers]
+    assert {len(each) for each in (*samplers, *batches)} == {len(expected[0])}
+    assert ranks != first or batches == expected
+    for number in range(len(expected[0])):
+        shares = [each.share_of(number) for each in samplers]
+        counted = [
+            index for each, share in zip(batches, shares, strict=True) for index in each[number][: share.own]
+        ]
+        assert sorted(counted) == sorted(index for each in expected for index in each[number])
+        assert all(each[number] for each in batches)
+        assert {share.total for share in shares} == {len(counted)}
+
+
+REFUSED = """
+    import contextlib, os, torch, torch.distributed as dist, reknit
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    dist.init_process_group("gloo")
+    data = torch.ones(12, 1)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters())
+
+    class Cycling:
+        __iter__ = state_dict = load_state_dict = lambda self, *state: {}
+
+    class Sorted(DistributedSampler):
+        def __iter__(self):
+            return iter(sorted(super().__iter__()))
+
+    def train(name, loader, context=contextlib.nullcontext, **state):
+        try:
+            with reknit.Run({"model": model, **state}, directory=name) as run:
+                for x in run.batches(loader):
+                    with context():
+                        model(x).mean().backward()
+        except reknit.ConfigError as error:
+            print(f"{name} at step {run.step}: {error}")
+        else:
+            print(f"{name} trains")
+
+    def with_schedule(name, kind):
+        loader = DataLoader(data, 2, sampler=DistributedSampler(data))
+        total = len(loader)
+        train(name, loader, scheduler=kind(total))
+
+    schedulers = torch.optim.lr_scheduler
+    plain = DataLoader(data, 2, sampler=DistributedSampler(data))
+    with_schedule("cosine", lambda total: schedulers.CosineAnnealingLR(optimizer, total))
+    with_schedule("lambda", lambda total: schedulers.LambdaLR(optimizer, lambda step: step / total))
+    train("list", list(data.split(2)))
+    train("sampler", DataLoader(data, 2, sampler=Sorted(data)))
+    train("iterator", plain, other=Cycling())
+    train("solo", reknit.torch.Batches(data, global_batch_size=2, solo=True))
+    train("no_sync", plain, model.no_sync)
+"""
+
+
+def test_what_would_not_survive_another_size_is_refused_before_a_step_counts(launch):
+    output = launch.run("-n", 2, "--min-hosts", 1, "--cold", launch.script(REFUSED)).finish()
+    assert "cosine trains" in output
+    remedies = {
+        "lambda": "`len(dataset)`",
+        "list": "reknit.torch.Batches",
+        "sampler": "PyTorch's own DistributedSampler",
+        "iterator": "'other' holds for one number only",
+        "solo": "without `solo`",
+        "no_sync": "per_step",
+    }
+    for name, remedy in remedies.items():
+        assert [remedy in line for line in output.splitlines() if f"{name} at step 0" in line] == [True] * 2
