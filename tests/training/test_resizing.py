@@ -43,10 +43,11 @@ def test_any_ranks_share_the_batches_of_pytorchs_sampler(samples, first, ranks, 
 
 
 REFUSED = """
-    import contextlib, os, torch, torch.distributed as dist, reknit
+    import contextlib, gc, torch, torch.distributed as dist, reknit
     from torch.utils.data import DataLoader, DistributedSampler
 
     dist.init_process_group("gloo")
+    gc.freeze()  # Each run searches the heap.
     data = torch.ones(12, 1)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     optimizer = torch.optim.SGD(model.parameters())
@@ -59,8 +60,9 @@ REFUSED = """
             return iter(sorted(super().__iter__()))
 
     def train(name, loader, context=contextlib.nullcontext, **state):
+        run = reknit.Run({"model": model, **state}, directory=name)
         try:
-            with reknit.Run({"model": model, **state}, directory=name) as run:
+            with run:
                 for x in run.batches(loader):
                     with context():
                         model(x).mean().backward()
@@ -87,7 +89,7 @@ REFUSED = """
 
 
 def test_what_would_not_survive_another_size_is_refused_before_a_step_counts(launch):
-    output = launch.run("-n", 2, "--min-hosts", 1, "--cold", launch.script(REFUSED)).finish()
+    output = launch.run("-n", 2, "--min-hosts", 1, "--cold", "--max-restarts", 0, launch.script(REFUSED)).finish()
     assert "cosine trains" in output
     remedies = {
         "lambda": "`len(dataset)`",

@@ -21,7 +21,7 @@ class Layout(NamedTuple):
         return self.ranks * self.batch_size
 
 
-class GlobalBatchSampler(BatchSampler):
+class GlobalBatchSampler(BatchSampler):  # type: ignore[misc]
     """Gives this rank's share of each global batch of a `layout`, after an epoch's first `samples_before`.
 
     At the layout's own size, those are the batches that `original` gives.
