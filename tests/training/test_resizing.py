@@ -85,12 +85,21 @@ REFUSED = """
     train("iterator", plain, other=Cycling())
     train("solo", reknit.torch.Batches(data, global_batch_size=2, solo=True))
     train("no_sync", plain, model.no_sync)
+    try:
+        with reknit.Run({"model": model}, directory="stray") as run:
+            for x in plain:
+                run.advance()
+    except reknit.ConfigError as error:
+        print(error)
 """
 
 
-def test_what_would_not_survive_another_size_is_refused_before_a_step_counts(launch):
-    output = launch.run("-n", 2, "--min-hosts", 1, "--cold", "--max-restarts", 0, launch.script(REFUSED)).finish()
+def test_what_would_not_survive_another_size_is_refused_at_once(launch):
+    output = launch.run(
+        "-n", 2, "--min-hosts", 1, "--cold", "--max-restarts", 0, launch.script(REFUSED)
+    ).finish()
     assert "cosine trains" in output
+    assert output.count("by itself, whose batches would change") == 2
     remedies = {
         "lambda": "`len(dataset)`",
         "list": "reknit.torch.Batches",
