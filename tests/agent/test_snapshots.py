@@ -9,8 +9,8 @@ import pytest
 
 from reknit.checkpoint.format.manifest import CommitMetadata
 from reknit.checkpoint.memory.buffer import SharedBuffer
-from reknit.checkpoint.memory.copier import CopyPlan, HostShare
-from reknit.checkpoint.memory.layout import Label, SnapshotId, read_trailer
+from reknit.checkpoint.memory.copier import CopyPlan
+from reknit.checkpoint.memory.layout import HostShare, Label, SnapshotId, read_trailer
 from reknit.checkpoint.memory.service import AgentBuffers
 from reknit.checkpoint.save.items import WriteItem
 from reknit.state.tensor import ArrayTensor
@@ -90,7 +90,7 @@ def test_a_kill_in_a_snapshot_and_another_in_its_restore(launch, directory):
     at = ["--at", -1, IN_A_RESTORE, "--at", 8, IN_A_COPY]
     output = launch.run("--dir", directory, *EVERY_STEP, COUNTER, *NO_SAVES, *at).finish()
     assert starts(output) == [0, 8]
-    assert "Resumed from step 8. It is a snapshot in memory. 1 step was lost." in output
+    assert "Resumed from step 8. It is a snapshot in memory. 1 step was lost, since" in output
 
 
 def test_a_crash_that_repeats_ends_the_job_with_its_steps_committed(launch, directory):
@@ -134,7 +134,7 @@ def test_a_preemption_in_a_long_step_commits_the_last_snapshot(launch, directory
 
 
 DAMAGE = """
-for each in run._session._parts.snapshots._store._own:
+for each in run._session._parts.memory.store._own:
     each.write(4096, b"damage")
 die()
 """
@@ -242,9 +242,9 @@ def test_a_script_that_catches_an_error_gets_no_nan_and_nothing_that_it_has_dele
 
 
 def replicas_hash(weights, rank):
-    buffer = SharedBuffer(AgentBuffers().paths(rank)[0])
+    buffer = SharedBuffer(AgentBuffers().files(1)[0][1])
     sources = {"weights": WriteItem(ArrayTensor(weights, "replicated"))}
-    label = Label("", 1, 0, CommitMetadata(), 0, False)
+    label = Label("", rank, 2, 1, 0, CommitMetadata(), 0, False)
     taken = CopyPlan(sources, HostShare(rank, 2)).copy(sources, buffer, SnapshotId(1, 1), label)
     return read_trailer(buffer.read, taken.header).replicas
 
@@ -266,7 +266,7 @@ ONE_RANK_HOLDS = """
         for epoch in run.epochs(1):
             for batch in run.batches(range(12)):
                 run._session._parts.saves.settle(fail_fast=False)
-                run._session._is_any(run._session._parts, "sum gradients", lambda: True)
+                run._session._parts.boundaries.is_any("sum gradients", lambda: True)
                 if is_first and batch == 8:
                     os.kill(os.getpid(), 9)
 """

@@ -251,9 +251,7 @@ def test_the_secret_shows_nowhere(hosts, tmp_path):
 
 
 def test_a_host_that_is_replaced_gets_its_snapshot_from_the_next(hosts):
-    confirmed = (
-        "while run._session._parts.snapshots._store._rounds._verdict.name == 'PENDING': time.sleep(0.01)"
-    )
+    confirmed = "while run._session._parts.memory.store._rounds._verdict.name == 'PENDING': time.sleep(0.01)"
     script = ["--save-every", 1000, "--at", "each", confirmed]
     stuck = ["--at", 9, "restarts or (print('stuck'), time.sleep(600))"]
     options = {"among": (0, 1), "flags": ["--snapshots", "every-step"]}
@@ -269,3 +267,22 @@ def test_a_host_that_is_replaced_gets_its_snapshot_from_the_next(hosts):
         assert "Resumed from step 9. It is a snapshot in memory." in outputs[0]
         for rank, output in enumerate(outputs):
             assert f"ended at 30 with {sum(np.random.RandomState(rank).random(30).tolist())}" in output
+
+
+def test_a_host_that_is_replaced_is_rescued_by_the_next_from_its_step_record(hosts):
+    records = "from step_records import use_records; use_records(); np.random.seed = lambda rank, seed=np.random.seed: seed(0)"
+    meet = "run._session._parts.boundaries.is_any('sum gradients', lambda: True)"
+    has_arrived = (
+        "sum(each.label.step == 9 for each in run._session._parts.memory.store.buffers.offers()) == 2"
+    )
+    stuck = f"while not ({has_arrived}): time.sleep(0.01)\nprint('stuck'), time.sleep(600)"
+    script = ["--save-every", 1000, "--size", 20_000, "--at", -1, records, "--at", "each", meet]
+    script += ["--at", 9, f"restarts or exec({stuck!r})"]
+    agents = hosts.start_all(*script, among=(0, 1))
+    for agent in agents:
+        agent.expect(r"\] stuck")
+    agents[1].close()
+    agents[1] = hosts.start(1, *script, among=(0, 1))
+    outputs = [agent.finish() for agent in agents]
+    assert "Resumed from step 9. It was rescued from a survivor." in outputs[0]
+    assert all(final_weight(0, 30) in output for output in outputs)

@@ -8,8 +8,8 @@ import time
 import numpy as np
 
 import reknit
+from reknit.checkpoint.memory.hosts import HostBuffers
 from reknit.checkpoint.memory.source import SnapshotSource
-from reknit.checkpoint.memory.store import SnapshotStore
 from reknit.storage import RetryingStore
 
 framework, data, steps, pause = sys.argv[1:]
@@ -43,7 +43,7 @@ hold_when_asked(RetryingStore, "put", "save")
 hold_when_asked(RetryingStore, "read", "restore")
 hold_when_asked(SnapshotSource, "read", "restore")
 if os.path.exists("flipped"):  # Only a restore from the checkpoint reads the damage.
-    SnapshotStore.find = lambda store: {}
+    HostBuffers.offers = lambda buffers: []
 
 
 def rows_of(batch):

@@ -1,5 +1,6 @@
 """A PyTorch loop with all that makes a step's state hard to recover. It dies at each place in turn.
 
+With `--records` it has step records and few snapshots, as a larger state would.
 Without `--reknit` it is the plain script, whose result the other must have.
 """
 
@@ -11,6 +12,7 @@ import sys
 import time
 
 import torch
+from step_records import use_records
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -19,7 +21,17 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import reknit
 
 kind, has_reknit = sys.argv[1], "--reknit" in sys.argv
-PLACES = ["forward", "backward", "optimizer", "between optimizers", "after the update", "validation"]
+PLACES = [
+    "forward",
+    "backward",
+    "optimizer",
+    "between optimizers",
+    "after the update",
+    "a write",
+    "validation",
+]
+if "--records" in sys.argv:
+    use_records()
 torch.distributed.init_process_group("gloo")
 rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
 restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
@@ -49,7 +61,7 @@ def reach(place, *, is_due):
 
 
 def is_due():
-    return updates >= 2 + 2 * restarts
+    return updates >= 3 + 3 * restarts
 
 
 first.register_step_post_hook(lambda *_: reach("optimizer", is_due=is_due()))
@@ -63,10 +75,12 @@ state = {
 }
 updates, total, drawn = 0, 0.0, []
 with reknit.Run(state) if has_reknit else contextlib.nullcontext() as run:
-    for epoch in run.epochs(3) if run else range(3):
+    for epoch in run.epochs(4) if run else range(4):
         loader.sampler.set_epoch(epoch)
         for index, (x, y) in enumerate(run.batches(loader, per_step=2) if run else loader):
-            net[0].weight.data.mul_(0.999)
+            if updates % 3 == 1:
+                net[0].weight.data[0, :3] = 0
+                reach("a write", is_due=is_due())
             loss = nn.functional.mse_loss(model(x), y) * (
                 float("inf") if (kind, updates) == ("ddp", 5) else 1
             )

@@ -2,15 +2,15 @@
 
 import random
 
-import msgspec
 import pytest
 
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import CommitMetadata
-from reknit.checkpoint.memory.candidates import Offer, choose
+from reknit.checkpoint.memory.candidates import Address, Offer, choose
 from reknit.checkpoint.memory.confirming import Rotation, Siblings
-from reknit.checkpoint.memory.layout import PASSED, Header, Label, SnapshotId, encode_mark
-from reknit.worker.snapshot_period import SnapshotPeriod
+from reknit.checkpoint.memory.layout import PASSED, Header, HostShare, Label, SnapshotId, encode_mark
+from reknit.net.snapshot_homes import RECORD_SLOTS, RESCUE_SLOT, BufferKey
+from reknit.worker.snapshot_pace import EVERY_STEP, PacePolicy
 
 NONE = SnapshotId(0, 0)
 
@@ -26,8 +26,9 @@ class Buffer:
         self.data[offset : offset + len(data)] = data
 
 
-def label(step, saves_begun=0, *, may_be_last=False):
-    return Label("", step, saves_begun, CommitMetadata(), 0, may_be_last)
+def offer(name, rank, size, *, slot=0, node="a", is_guest=False, share=None, may_be_last=False):
+    label = Label("", rank, size, name.serial, 3, CommitMetadata(), 0, may_be_last)
+    return Offer(name, label, Address(node, BufferKey(rank, slot, is_guest)), share)
 
 
 def rank(own, others, attempt, kept, *, may_skip):
@@ -46,7 +47,7 @@ def rank(own, others, attempt, kept, *, may_skip):
 
 def newest_common(buffers):
     names = [[Header.read(each.read).id for each in pair] for pair in buffers]
-    offers = [[Offer(name, label(name.serial), b"") for name in own if name.serial] for own in names]
+    offers = [offer(name, rank, len(names)) for rank, own in enumerate(names) for name in own if name.serial]
     return next((each.name for each in choose(offers, NONE, None)[0]), None)
 
 
@@ -78,41 +79,87 @@ def test_a_snapshot_that_all_ranks_have_is_never_given_up_for_an_older_or_none(l
                 best = found
 
 
-def offers(*ranks):
-    return [[Offer(SnapshotId(2, serial), label(serial, 3), b"same") for serial in own] for own in ranks]
+def offers(*ranks, **options):
+    return [
+        offer(SnapshotId(2, serial), rank, len(ranks), **options)
+        for rank, own in enumerate(ranks)
+        for serial in own
+    ]
+
+
+def chosen(given, went_on=NONE, newest=None):
+    found, why = choose(given, went_on, newest)
+    return [each.name.serial for each in found] or why
 
 
 def test_only_an_exact_snapshot_that_is_newer_than_the_checkpoint_is_chosen():
-    def chosen(given, went_on=NONE, newest=None):
-        found, why = choose(given, went_on, newest)
-        return [each.name.serial for each in found] or why
-
     assert chosen(offers([7, 8], [8, 7])) == [8, 7]
     assert chosen(offers([7, 8], [6, 7]), newest=Commit(2, 3, 5)) == [7]
     assert "checkpoint is newer" in chosen(offers([7], [7]), newest=Commit(2, 4, 7))
     assert "checkpoint is newer" in chosen(offers([7], [7]), newest=Commit(3, 1, 2))  # As after a rollback.
     assert "of rank 1 is gone" in chosen(offers([7], []))
     drifted = offers([7], [7])
-    drifted[1][0].replicas = b"other"
+    drifted[1].replicas = b"other"
     assert "drifted apart" in chosen(drifted)
-    advanced = [
-        [msgspec.structs.replace(each, label=label(0, may_be_last=True)) for each in offers([7, 8])[0]]
-    ]
-    assert chosen(advanced, went_on=SnapshotId(2, 7)) == [7]
+    assert chosen(offers([7, 8], may_be_last=True), went_on=SnapshotId(2, 7)) == [7]
 
 
+def test_step_records_count_only_with_a_survivors_tensors_of_the_same_step():
+    given = offers([3], [3]) + offers([7, 8], [7, 8], slot=RECORD_SLOTS[0])
+    assert chosen(given) == [3]
+    assert "no survivor" in choose(given, NONE, None)[1]
+    assert chosen(given + offers([7], [], slot=RESCUE_SLOT)) == [7, 3]
+    assert chosen(given + offers([8], [8])) == [8, 3]
+
+
+def test_a_snapshot_serves_any_hosts_that_are_left_unless_two_neighbours_are_lost():
+    for seed in range(300):
+        chance, name = random.Random(seed), SnapshotId(1, 1)
+        hosts, each, slot = chance.randint(2, 6), chance.randint(1, 3), chance.choice([0, RECORD_SLOTS[0]])
+        left = chance.sample(range(hosts), chance.randint(1, hosts))
+        given = [
+            offer(
+                name,
+                rank,
+                hosts * each,
+                slot=slot,
+                node=str(at),
+                is_guest=at != rank // each,
+                share=HostShare(rank % each, each),
+            )
+            for rank in range(hosts * each)
+            for at in {rank // each, (rank // each + 1) % hosts}.intersection(left)
+        ]
+        given += [offer(name, 0, hosts * each, slot=RESCUE_SLOT, node=str(left[0]))] if slot else []
+        found = choose(given, NONE, None)[0]
+        assert bool(found) == all(host in left or (host + 1) % hosts in left for host in range(hosts)), seed
+        for size in (hosts * each, hosts * each + 1) if found else ():
+            route = found[0].route(rank := chance.randrange(size), size, here := str(chance.choice(left)))
+            wanted = [rank] if size == hosts * each else list(range(hosts * each))
+            assert [part.key.position for part in route.parts] == wanted, seed
+            assert [share.node for share in route.shares] == [here] * each, seed
+            assert bool(route.rescue) == bool(slot), seed
+
+
+@pytest.mark.parametrize("record_share", [None, 0.01, 0.4])
 @pytest.mark.parametrize(
-    ("step", "cost"), [(0.0005, 0.001), (0.02, 0.001), (0.15, 0.001), (0.1, 2), (3, 0.02), (3, 2)]
+    ("step", "cost"),
+    [(0.0005, 0.001), (0.02, 0.001), (0.15, 0.001), (0.1, 0.002), (0.1, 2), (3, 0.02), (3, 2)],
 )
-def test_snapshots_take_their_share_of_the_time_and_the_period_seldom_changes(step, cost):
-    chance, policy, period, changes, taken, spent = random.Random(0), SnapshotPeriod(), 1, 0, 0, 0
-    steps = max(300, int(3000 * cost / step))
+def test_copies_take_their_share_of_the_time_and_the_pace_seldom_changes(step, cost, record_share):
+    chance, policy, pace, changes, taken, spent = random.Random(0), PacePolicy(), EVERY_STEP, 0, 0, [0, 0]
+    steps = max(600, int(3000 * cost / step))
     for number in range(1, steps + 1):
-        wanted = policy.review(period, number, number * step)
-        changes, period = changes + (wanted != period), wanted
-        if not number % period:
-            policy.note_cost(took := cost * chance.uniform(0.95, 1.05) * (8 if taken < 2 else 1))
-            taken, spent = taken + 1, spent + (took if taken >= 2 else 0)
-    assert spent <= 0.01 * steps * step
-    assert changes <= 4
-    assert (period == 1) == (cost <= 0.01 * step)
+        wanted = policy.review(pace, number, number * step, can_rescue=bool(record_share))
+        changes, pace = changes + (wanted != pace), wanted
+        if not number % pace.period:
+            policy.snapshot.note(took := cost * chance.uniform(0.95, 1.05) * (8 if taken < 2 else 1))
+            taken, spent[0] = taken + 1, spent[0] + (took if taken >= 2 else 0)
+        elif pace.has_records:
+            policy.record.note(cost * record_share)
+            spent[1] += cost * record_share
+    assert spent[0] <= 0.01 * steps * step
+    assert sum(spent) <= 0.0125 * steps * step + 3 * cost  # A few records show what they cost.
+    assert changes <= 6
+    assert (pace == EVERY_STEP) == (cost <= 0.01 * step)
+    assert pace.has_records == bool(record_share and cost * record_share <= 0.01 * step < cost)

@@ -1,6 +1,7 @@
 """Stands in for `torch.cuda`, with these rules from CUDA's and PyTorch's documentation and source.
 
 - Kernels, and copies to pinned memory, run later and in order. A copy to other memory waits for them.
+- A stream that PyTorch makes does not wait for the default one.
 - Each thread has a current device, at first 0, and a runtime call opens a context on it.
 - A failed call leaves an error with its thread, which that thread's next kernel reports.
 - While one thread captures a graph, no other may query or wait for an event, or unpin memory.
@@ -22,6 +23,7 @@ SUCCESS, OUT_OF_MEMORY = 0, 2
 class _Thread(threading.local):
     device = 0
     error = SUCCESS
+    stream = None
 
 
 class FakeCuda:
@@ -56,6 +58,8 @@ class FakeCuda:
             "manual_seed_all": self._seed_all,
             "cudart": lambda: runtime,
             "Event": self._event,
+            "Stream": lambda index: SimpleNamespace(synchronize=lambda: None),
+            "stream": self._stream,
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
 
@@ -120,12 +124,20 @@ class FakeCuda:
         yield
         self._thread.device = before
 
+    @contextmanager
+    def _stream(self, stream):
+        self._thread.stream = stream
+        yield
+        self._thread.stream = None
+
     def _synchronize(self, index):
         self.contexts.add(index)
         self.waits += 1
         self.catch_up()
 
     def _copy(self, target, source, is_queued):
+        if self._thread.stream:
+            return target.copy_(source.as_subclass(torch.Tensor))
         self.launch(lambda: target.copy_(source.as_subclass(torch.Tensor)))
         if not is_queued:
             self.catch_up()

@@ -75,9 +75,10 @@ def _history(summary: Status) -> Iterator[tuple[str, str]]:
         failed = types.Failed(each.host, each.step, each.cause, each.process, rank=each.rank)
         yield "", f"{clock(each.time)}  {failed}{recovery}"
         if each.resumed_from:
-            is_snapshot = each.resumed_from == "snapshot"
+            is_rescue = each.resumed_from == "rescue"
+            is_snapshot = is_rescue or each.resumed_from == "snapshot"
             resumed = types.Resumed(
-                each.resumed_step, 0, is_snapshot, None, each.steps_lost, each.why_no_snapshot
+                each.resumed_step, 0, is_snapshot, None, each.steps_lost, each.why_no_snapshot, is_rescue
             )
             yield "", f"  {resumed}"
     for index, warning in enumerate(summary.warnings):

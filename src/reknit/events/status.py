@@ -23,15 +23,16 @@ class Restart(msgspec.Struct):
     process: str | None = None
     recovered_in: float | None = None
     resumed_step: int | None = None
-    resumed_from: Literal["snapshot", "checkpoint", "start"] | None = None
+    resumed_from: Literal["rescue", "snapshot", "checkpoint", "start"] | None = None
     steps_lost: int | None = None
     why_no_snapshot: str = ""
 
     def note_resumed(self, event: types.Resumed) -> None:
         self.resumed_step, self.steps_lost, self.why_no_snapshot = event.step, event.steps_lost, event.why
-        self.resumed_from = (
-            "snapshot" if event.is_from_snapshot else "start" if event.step is None else "checkpoint"
-        )
+        if event.is_from_snapshot:
+            self.resumed_from = "rescue" if event.is_rescue else "snapshot"
+        else:
+            self.resumed_from = "start" if event.step is None else "checkpoint"
 
 
 class Status(msgspec.Struct):

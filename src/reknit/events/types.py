@@ -61,12 +61,14 @@ class Resumed(Event, tag="Resumed"):
     steps_lost: int | None = None
     """After a failure, how many finished steps are taken again."""
     why: str = ""
-    """Why no snapshot served."""
+    """Why no later step could be restored."""
+    is_rescue: bool = False
+    """Whether the snapshot is made of step records and a survivor's tensors."""
 
     def __str__(self) -> str:
         text = "Starting again." if self.step is None else f"Resumed from step {self.step}."
         if self.is_from_snapshot:
-            text += " It is a snapshot in memory."
+            text += " It was rescued from a survivor." if self.is_rescue else " It is a snapshot in memory."
         if self.steps_lost is not None:
             lost = units.steps_lost(self.steps_lost) if self.steps_lost else "No step was lost"
             text += f" {lost}, since {self.why}." if self.why else f" {lost}."

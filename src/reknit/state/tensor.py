@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
 import numpy as np
@@ -26,6 +27,9 @@ class Device(Protocol):
         """Make copies to `memory` fast, and return a function that undoes it. May raise `PinningError`."""
 
     def synchronize(self) -> None: ...
+
+    def own_stream(self) -> AbstractContextManager[object]:
+        """Have this thread's copies wait for no other work. They are done when it is left."""
 
 
 class Tensor(ABC):
@@ -78,7 +82,17 @@ class Tensor(ABC):
             hasher.update(self.contiguous(box).reshape(-1).view(np.uint8).data)
         return hasher.intdigest()
 
+    def fingerprint(self, box: Box) -> Callable[[], bytes]:
+        """Start on 16 bytes that change with the content of `box`, and return a function that gives them."""
+        found = xxhash.xxh3_128_digest(self.contiguous(box).reshape(-1).view(np.uint8).data)
+        return lambda: found
+
+    def fingerprint_of(self, copy: Array) -> bytes | None:
+        """Return the `fingerprint` of a box from its copy, or None if that is the copy's hash."""
+        return None
+
     def contiguous(self, box: Box) -> Array:
+        """Return the content of `box`, which may be a view."""
         copy = np.empty(box.shape, dtype_named(self.dtype))
         self.read(box, copy)
         return copy

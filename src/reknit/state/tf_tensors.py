@@ -44,13 +44,19 @@ class AssignedTensor(Tensor):
         self._unread = len(boxes)
 
     def read(self, box: Box, out: Array) -> None:
+        out[...] = self._part(box)
+
+    def contiguous(self, box: Box) -> Array:
+        return np.require(self._part(box), requirements="C")
+
+    def _part(self, box: Box) -> Array:
         # The reads share one value, since a variable with sparse updates is copied whole each time. It goes
         # with the last read: while it lives, the variable's next update needs new memory.
         with self._lock:
             value = tf.convert_to_tensor(self._source) if self._value is None else self._value
             self._unread -= 1
             self._value = value if self._unread > 0 else None
-        out[...] = _on_host(value, box)
+        return _on_host(value, box)
 
     def write(self, box: Box, data: Array) -> None:
         with self._lock:

@@ -1,13 +1,15 @@
 """Reads and writes PyTorch tensors: on the CPU, on an accelerator, or sharded as DTensors."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from xxhash import xxh3_128_digest
 
 from reknit.errors import StateError
 from reknit.state.box import Box, Shape
@@ -16,6 +18,7 @@ from reknit.state.tensor import ArrayTensor, PinningError, Placement, Tensor
 from reknit.threads import in_background
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
+_COLUMNS = 1021  # A prime, so that the rows of a matrix seldom begin in the same column.
 _WORDS_AT_ONCE = 1 << 22  # The sum may widen its input, in memory that training needs.
 
 
@@ -70,9 +73,20 @@ def is_dtensor(tensor: Any) -> bool:
 
 def sum_of_words(tensor: Any) -> int:
     """Compute a checksum on the tensor's own device, since a copy to the host would stall the step."""
+    return int(sum(part.sum(dtype=torch.int64) for part in _words(tensor).split(_WORDS_AT_ONCE)))
+
+
+def _sums_by_row_and_column(tensor: Any) -> Any:
+    """Sum the words in both directions, so that changes which cancel out or swap values still show."""
+    words = _words(tensor)
+    end = len(words) - len(words) % _COLUMNS
+    table = words[:end].view(-1, _COLUMNS)
+    return torch.cat([table.sum(0, dtype=torch.int64), table.sum(1, dtype=torch.int64), words[end:].long()])
+
+
+def _words(tensor: Any) -> Any:
     word = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
-    parts = tensor.contiguous().reshape(-1).view(word).split(_WORDS_AT_ONCE)
-    return int(sum(part.sum(dtype=torch.int64) for part in parts))
+    return tensor.contiguous().reshape(-1).view(word)
 
 
 def _wrap_local(local: Any, placement: Placement, shape: Shape, box: Box | None) -> Tensor:
@@ -92,7 +106,8 @@ def _view(tensor: Any, dtype: np.dtype[Any]) -> Array:
         "strides": tuple(stride * dtype.itemsize for stride in tensor.stride()),
         "typestr": f"|V{dtype.itemsize}",
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+    # The script may give the tensor other memory, while a rescue reads this view.
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor.detach())).view(dtype)
 
 
 @dataclass(frozen=True)
@@ -119,6 +134,13 @@ class CudaDevice:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.index)
 
+    @contextmanager
+    def own_stream(self) -> Iterator[None]:
+        # PyTorch's streams do not wait for the default one, in which a collective may be stuck.
+        with torch.cuda.device(self.index), torch.cuda.stream(stream := torch.cuda.Stream(self.index)):
+            yield
+            stream.synchronize()
+
 
 class _CopiedTensor(Tensor):
     """Memory that only PyTorch can reach."""
@@ -136,6 +158,17 @@ class _CopiedTensor(Tensor):
 
     def checksum(self) -> int:
         return sum_of_words(self._local) if self.device else super().checksum()
+
+    def fingerprint(self, box: Box) -> Callable[[], bytes]:
+        if not self.device:
+            return super().fingerprint(box)
+        sums = _sums_by_row_and_column(self._local[box.within(self.box)])
+        return lambda: xxh3_128_digest(sums.cpu().numpy().data)
+
+    def fingerprint_of(self, copy: Array) -> bytes | None:
+        return (
+            xxh3_128_digest(_sums_by_row_and_column(self._share(copy)).numpy().data) if self.device else None
+        )
 
     def _share(self, array: Array) -> Any:
         return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(self._local.dtype).view(array.shape)

@@ -19,6 +19,7 @@ from reknit.cluster.group import ControlGroup, RoundType
 from reknit.cluster.kvstore import IDLE_WAIT
 from reknit.errors import PeerError
 from reknit.threads import spawn
+from reknit.worker.snapshot_pace import Pace
 
 
 class StepRequests(msgspec.Struct, frozen=True):
@@ -32,8 +33,8 @@ class StepRequests(msgspec.Struct, frozen=True):
     overdue: bool = False
     """A preemption has waited too long for the end of a step. This one is served at once."""
     snapshot: bool = False
-    snapshot_every: int | None = None
-    """From now on take a snapshot every so many steps, or with 0 never again."""
+    pace: Pace | None = None
+    """How to take snapshots from now on."""
 
     @staticmethod
     def merged(several: Iterable["StepRequests"]) -> "StepRequests":
@@ -50,7 +51,7 @@ class StepRequests(msgspec.Struct, frozen=True):
             self.provisional or other.provisional,
             self.overdue or other.overdue,
             self.snapshot or other.snapshot,
-            min({self.snapshot_every, other.snapshot_every} - {None}, default=None),  # type: ignore[type-var]
+            min(filter(None, (self.pace, other.pace)), default=None),
         )
 
     def __bool__(self) -> bool:
@@ -122,7 +123,8 @@ class StepConsensus:
     def unserved(self) -> StepRequests:
         """Return the requests that came too late for a step boundary."""
         with self._changed:
-            return StepRequests.merged([self._requests, self._cast, self._in_vote, *self._decided.values()])
+            found = self._requests, self._cast, self._in_vote, *self._decided.values()
+        return StepRequests.merged([NOTHING, *(each for each in found if each is not NOTHING)])
 
     def close(self) -> None:
         self._is_closed = True

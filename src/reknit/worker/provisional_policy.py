@@ -1,4 +1,6 @@
-"""Decides when to begin a provisional save, which is written only if a preemption comes in a long step."""
+"""Decides when to copy the state in case a preemption comes in a long step, and to compare the replicas."""
+
+import math
 
 LONG_SHARE_OF_GRACE = 0.25
 """Work that takes longer may leave too little of the grace period for a save."""
@@ -26,7 +28,9 @@ class ProvisionalPolicy:
         if before is not None and now - before > self._long:
             last, self._last_long_step = self._last_long_step, step
             self._next_long_step = 2 * step - last
-        return now >= self._due or step + 1 == self._next_long_step
+        if is_time := now >= self._due:
+            self._due = math.inf  # The ranks may agree on a later step.
+        return is_time or step + 1 == self._next_long_step
 
     def note_copy(self, began: float, now: float) -> None:
         self._due = now + max(_LEAST_INTERVAL, (now - began) / self._share)

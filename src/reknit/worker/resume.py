@@ -21,7 +21,7 @@ from reknit.state.inventory import Inventory, PendingSteps, State
 from reknit.storage import Location, open_store
 from reknit.worker.loops.checks import check_loaders
 from reknit.worker.loops.resizing import check_resizable
-from reknit.worker.snapshots import Snapshots
+from reknit.worker.snapshot_memory import SnapshotMemory
 from reknit.worker.telemetry.sink import EventSink
 from reknit.worker.telemetry.timer import StepTimer
 
@@ -76,7 +76,7 @@ def resume(
     sink: EventSink,
     timer: StepTimer,
     worker: WorkerContext | None,
-    snapshots: Snapshots,
+    memory: SnapshotMemory,
 ) -> ResumePoint:
     """Check the state, claim the directory, and restore."""
     inventory = manager.inventory_of(state)
@@ -118,8 +118,8 @@ def resume(
         _COMPARE, "compare its input", lambda: settings, begin, manager.store.timeout
     )
     with timer.using(manager.store, "restoring"):
-        if not has_ended and (rescued := snapshots.resume(origin)):
-            summary = Summary.of(rescued.source.manifest)
+        if not has_ended and (snapshot := memory.resume(origin)):
+            summary = Summary.of(snapshot.source.manifest)
             return ResumePoint(summary, pending_steps, inputs, objects, origin, has_ended)
         if restored := manager.restore(
             lambda: manager.inventory_of(state), "latest", selection, run=origin.run
@@ -128,23 +128,24 @@ def resume(
             if manager.group.is_chief:
                 _warn_if_diverged(manager, summary)
             return ResumePoint(summary, pending_steps, inputs, objects, origin, has_ended)
-        snapshots.check_untouched()
+        memory.check_untouched()
         if warm_start:
             _start_from(warm_start, manager, state, sink, timer)
     return ResumePoint(None, pending_steps, inputs, objects, origin, has_ended, first_step)
 
 
 def report_resumed(
-    resumed: ResumePoint, snapshots: Snapshots, failure: LastFailure | None, seconds: float, sink: EventSink
+    resumed: ResumePoint, memory: SnapshotMemory, failure: LastFailure | None, seconds: float, sink: EventSink
 ) -> None:
     """Say where the run goes on from, and after a failure what that has cost."""
-    summary, rescued = resumed.summary, snapshots.rescued
-    event = types.Resumed(summary and summary.commit.step, seconds, bool(rescued))
-    if rescued and rescued.durable:
-        event.checkpoint_step = rescued.durable[0].step
+    summary, snapshot = resumed.summary, memory.restored
+    event = types.Resumed(summary and summary.commit.step, seconds, bool(snapshot))
+    event.is_rescue = bool(snapshot and snapshot.is_rescue)
+    if snapshot and snapshot.durable:
+        event.checkpoint_step = snapshot.durable[0].step
     if failure and not resumed.is_repeat and not resumed.has_ended:
         event.steps_lost = max(0, failure.step - (resumed.first_step if event.step is None else event.step))
-        event.why = snapshots.why_not_rescued if event.steps_lost and not rescued else ""
+        event.why = memory.why_no_later_step if event.steps_lost else ""
     if summary and summary.notes.stopped:
         sink.note(f"Resumed from step {summary.commit.step}, where the run was stopped.")
     elif summary or event.steps_lost:

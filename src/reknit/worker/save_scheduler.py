@@ -15,7 +15,7 @@ from reknit import units
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Origin
 from reknit.checkpoint.manager import CheckpointManager
-from reknit.checkpoint.memory.restoring import Rescued
+from reknit.checkpoint.memory.restoring import FoundSnapshot
 from reknit.checkpoint.save.committer import Saved
 from reknit.cluster.group import ControlGroup, RoundType
 from reknit.errors import ReknitError, StateError, StorageError, Unrecoverable
@@ -113,14 +113,14 @@ class SaveScheduler:
         """What the save that is in flight was asked for."""
         return self._last_asked[1] if self._is_busy else NOTHING
 
-    def take_over(self, rescued: Rescued, *, commits: bool) -> None:
+    def take_over(self, snapshot: FoundSnapshot, *, commits: bool) -> None:
         """Go on from a snapshot. With `commits` it is saved, in case the job is about to fail for good."""
-        started, label = time.monotonic(), rescued.label
+        started, label = time.monotonic(), snapshot.label
         self._unsaved_since = started - label.unsaved_for
-        self.durable = rescued.durable and DurableCommit(*rescued.durable)
-        if commits:
+        self.durable = snapshot.durable and DurableCommit(*snapshot.durable)
+        if commits and label.world_size == self.turns.size:
             with self._timer.doing("saving"):
-                future = self._save_snapshot(rescued, is_rescue=True)
+                future = self._save_snapshot(snapshot, is_rescue=True)
             self._follow(label.step, NOTHING, future, started)
 
     def save_provisionally(self, step: int, origin: Origin) -> None:
@@ -134,7 +134,7 @@ class SaveScheduler:
                     )
 
     def commit_last_copy(
-        self, group: ControlGroup, find_snapshot: Callable[[ControlGroup], Rescued | None]
+        self, group: ControlGroup, find_snapshot: Callable[[ControlGroup], FoundSnapshot | None]
     ) -> None:
         """Commit the newest copy of the state that all ranks have. The training thread may be busy."""
         is_free = self.copies_in_use.acquire(blocking=False)
@@ -227,7 +227,7 @@ class SaveScheduler:
     def _is_busy(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
-    def _save_snapshot(self, snapshot: Rescued, *, is_rescue: bool = False) -> Future[Saved]:
+    def _save_snapshot(self, snapshot: FoundSnapshot, *, is_rescue: bool = False) -> Future[Saved]:
         notes = msgspec.structs.replace(snapshot.label.notes, is_rescue=is_rescue)
         return self._manager.saver.start(snapshot.label.step, snapshot.source.to_save, notes)
 

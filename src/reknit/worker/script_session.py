@@ -12,7 +12,9 @@ from reknit.worker.signals import catching_preemption
 
 
 @contextmanager
-def running(session: Session, has_stepped: Callable[[], bool] = lambda: False) -> Iterator[None]:
+def running(
+    session: Session, has_stepped: Callable[[], bool] = lambda: False, *, first_step: int = 0
+) -> Iterator[None]:
     """Start the session and close it at the end. In an evaluator, score checkpoints and exit instead."""
     if is_evaluator():
         session.score_checkpoints()
@@ -21,7 +23,7 @@ def running(session: Session, has_stepped: Callable[[], bool] = lambda: False) -
         catching_preemption(session.request_preemption),
         calling_when_overdue(session.grace * LONG_SHARE_OF_GRACE, session.commit_last_copy),
     ):
-        session.start()
+        session.start(first_step)
         try:
             yield
         except BaseException as error:

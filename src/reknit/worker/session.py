@@ -18,11 +18,11 @@ import msgspec
 
 from reknit import units
 from reknit.arguments import one_of, parse_duration, parse_interval
-from reknit.checkpoint.memory.restoring import Rescued
+from reknit.checkpoint.memory.restoring import FoundSnapshot
 from reknit.checkpoint.repository.repository import Step
 from reknit.checkpoint.repository.retention import DEFAULT_LAST, Keep
 from reknit.checkpoint.restore.selection import Patterns, Selection
-from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, RoundType
+from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, ControlGroup, RoundType
 from reknit.errors import ConfigError, PeerError, ReknitError, StateError
 from reknit.events import types
 from reknit.ipc.context import WorkerContext
@@ -30,6 +30,7 @@ from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import RunPart, State
 from reknit.state.scalars import read_later
 from reknit.storage import DEFAULT_TIMEOUT, Location
+from reknit.worker.boundaries import Boundaries
 from reknit.worker.collective_timeouts import lifting_collective_timeouts
 from reknit.worker.consensus import NOTHING, StepConsensus, StepRequests
 from reknit.worker.directory import open_manager
@@ -37,6 +38,7 @@ from reknit.worker.evaluator import Evaluate, score_checkpoints
 from reknit.worker.provisional_policy import ProvisionalPolicy
 from reknit.worker.resume import ResumePoint, WarmStart, note_run_left, report_resumed, resume
 from reknit.worker.save_scheduler import DurableCommit, SaveScheduler
+from reknit.worker.snapshot_memory import SnapshotMemory
 from reknit.worker.snapshots import Snapshots
 from reknit.worker.telemetry.metrics import MetricsReporter
 from reknit.worker.telemetry.sink import EventSink
@@ -98,8 +100,6 @@ class _Leaving(msgspec.Struct):
 
 
 _LEAVE: RoundType[_Leaving, _Leaving] = RoundType(_Leaving, _Leaving)
-_ANY: RoundType[bool, bool] = RoundType(bool, bool)
-_PAUSE: RoundType[StepRequests, StepRequests] = RoundType(StepRequests, StepRequests)
 
 
 class _Parts(NamedTuple):
@@ -111,8 +111,9 @@ class _Parts(NamedTuple):
     consensus: StepConsensus
     metrics: MetricsReporter
     resumed: ResumePoint
-    provisional: ProvisionalPolicy
+    memory: SnapshotMemory
     snapshots: Snapshots
+    boundaries: Boundaries
 
 
 class Session:
@@ -146,7 +147,6 @@ class Session:
         self.objects: dict[str, Any] = {}
         """The state's framework objects by name, from `start` on."""
         self._hyperparameters = one_of(options.hyperparameters, get_args(Hyperparameters), "hyperparameters")
-        self._held = NOTHING
         self._state = state
         self._worker = worker
         self._evaluate = options.evaluate
@@ -165,7 +165,6 @@ class Session:
         self._is_signalled = False
         self._is_preempted = False
         self._buckets: DDPBuckets | None = None
-        self._saves_provisionally = False
         self._started: _Parts | None = None
         self._cleanup: ExitStack | None = None
 
@@ -200,8 +199,8 @@ class Session:
         """Do the work of a job's evaluator, in place of `start`. Return whether a later stage has begun."""
         return score_checkpoints(self._manager, self._state, self._evaluate)
 
-    def start(self) -> None:
-        """Claim the directory and restore the state."""
+    def start(self, first_step: int = 0) -> None:
+        """Claim the directory and restore the state. With nothing to restore, count from `first_step`."""
         if self._cleanup:
             raise ConfigError("A Run can be entered once. Make a new one.")
         manager, group = self._manager, self._manager.group
@@ -215,11 +214,12 @@ class Session:
             cleanup.callback(manager.release)
             sink.send(types.Entered(manager.store.location))
             edits = self._add_framework_parts(cleanup)
-            snapshots = Snapshots(manager, self._state, self._worker, timer, saves)
-            cleanup.push(lambda kind, error, traceback: snapshots.close(free=error is None))
+            memory = SnapshotMemory(manager, self._state, self._worker)
+            cleanup.push(lambda kind, error, traceback: memory.close(free=error is None))
             resumed = resume(
-                manager, self._state, self._selection, self._warm_start, sink, timer, self._worker, snapshots
+                manager, self._state, self._selection, self._warm_start, sink, timer, self._worker, memory
             )
+            resumed = resumed._replace(first_step=resumed.first_step + first_step)
             failure = self._worker.last_failure_in(manager.store.location) if self._worker else None
             self.step = resumed.first_step
             if found := resumed.summary:
@@ -229,24 +229,37 @@ class Session:
                 saves.durable = DurableCommit(found.commit, found.time)
                 if edits:
                     self._apply_edits(edits, resumed, sink)
-            if rescued := snapshots.rescued:
-                saves.take_over(rescued, commits=bool(failure and failure.may_come_again))
+            if memory.restored:
+                saves.take_over(memory.restored, commits=bool(failure and failure.may_come_again))
             self.objects = resumed.objects
             timer.resume(self.step)
-            report_resumed(resumed, snapshots, failure, time.monotonic() - started, sink)
+            report_resumed(resumed, memory, failure, time.monotonic() - started, sink)
             consensus = StepConsensus(
                 group.subchannel("steps"),
                 self.step,
-                self._save_times(snapshots.rescued),
+                self._save_times(memory.restored),
                 manager.store.timeout,
             )
             cleanup.callback(consensus.close)
-            consensus.on_overdue = lambda ranks: saves.commit_last_copy(ranks, snapshots.find_newest)
-            self._saves_provisionally = group.is_chief and not manager.has_servers
+            snapshots = Snapshots(manager, self._state, memory, timer, saves, resumed.origin)
+            cleanup.callback(snapshots.stop)
+            if self.is_over:
+                snapshots.stop()
+
+            def find_copy(ranks: ControlGroup) -> FoundSnapshot | None:
+                snapshots.rescue()
+                return memory.find_newest(ranks)
+
+            consensus.on_overdue = lambda ranks: saves.commit_last_copy(ranks, find_copy)
             provisional = ProvisionalPolicy(self.grace, self.step)
+            boundaries = Boundaries(
+                manager, resumed, saves, snapshots, consensus, provisional, self._every_steps
+            )
             metrics = MetricsReporter(sink, timer, has_peers=group.size > 1)
             cleanup.callback(metrics.close)
-            self._started = _Parts(sink, timer, saves, consensus, metrics, resumed, provisional, snapshots)
+            self._started = _Parts(
+                sink, timer, saves, consensus, metrics, resumed, memory, snapshots, boundaries
+            )
             cleanup.callback(setattr, self, "_started", None)
             self._cleanup = cleanup.pop_all()
 
@@ -306,7 +319,8 @@ class Session:
             return Action.PREEMPT if self._is_preempted else self._undo_step(parts)
         if not parts.timer.steps_taken:
             self.mark_caught_up()
-            _drain(parts)  # Recovery ends with the first step, so that must have run.
+            parts.memory.restored = None
+            parts.boundaries.drain()  # Recovery ends with the first step, so that must have run.
         for pending in parts.resumed.pending_steps:
             pending.throttle()
         self.step += 1
@@ -316,53 +330,29 @@ class Session:
         if self._is_signalled:
             self._is_signalled = False
             parts.consensus.request(StepRequests(preempt=True))
-        if (
-            self._saves_provisionally
-            and not self._held.provisional
-            and parts.provisional.is_due(self.step, time.monotonic())
-        ):
-            parts.consensus.request(StepRequests(provisional=True))
-        if (period := parts.snapshots.end_step()) is not None:
-            parts.consensus.request(StepRequests(snapshot_every=period))
-        requests = _without_snapshots(parts, self.step, parts.consensus.at_step_boundary(self.step))
-        if is_last:
-            requests |= StepRequests(save=True)
-        elif self._every_steps and self.step % self._every_steps == 0:
-            requests |= StepRequests(periodic=True)
-        if self._held is not NOTHING:
-            requests, self._held = requests | self._held, NOTHING
-        if requests is NOTHING and not parts.snapshots.is_due:
-            return Action.CONTINUE
-        is_held = hold() or (not is_last and self._is_settling())
-        if requests:  # A rank that saved alone would wait for one that has gone on to the next step.
-            is_held = self._is_any(parts, f"reach step {self.step}", lambda: is_held)
-        if is_held:
-            parts.snapshots.put_off()
-            self._held = requests
-            return Action.CONTINUE
-        return self._act(parts, requests, is_last=is_last, may_be_last=may_be_last)
+        served = parts.boundaries.after_step(
+            self.step,
+            is_last=is_last,
+            may_be_last=may_be_last,
+            hold=lambda: hold() or (not is_last and self._is_settling()),
+        )
+        return self._follow(served)
 
     def between_steps(self, requests: StepRequests, *, ends_loop: bool = True) -> Action:
         """Act now on the requests and on any signal, for a loop whose state knows where it stands."""
-        parts = self._parts
-        parts.provisional.end_pause(time.monotonic())
+        boundaries = self._parts.boundaries
         if ends_loop:
             self.end_loop()
-        return self._act(parts, self._pause(parts, requests), may_be_last=not ends_loop)
+        return self._follow(
+            boundaries.between_steps(self.step, requests | self._take_own(), may_be_last=not ends_loop)
+        )
 
     def before_long_work(self, *, can_save: Callable[[], bool]) -> Action:
         """Serve a preemption or copy the state, if all ranks `can_save`. Saves wait for `between_steps`."""
-        parts = self._parts
-        is_due = self._saves_provisionally and parts.provisional.begin_pause(time.monotonic())
-        self._held = agreed = self._pause(parts, StepRequests(provisional=is_due))
-        if not (agreed.preempt or agreed.provisional or parts.snapshots.is_due) or self._is_any(
-            parts, f"save step {self.step}", lambda: self._is_settling() or not can_save()
-        ):
-            return Action.CONTINUE
-        if agreed.preempt:
-            return self._act(parts, agreed)
-        self._held = msgspec.structs.replace(agreed, provisional=False) or NOTHING
-        return self._act(parts, StepRequests(provisional=agreed.provisional))
+        served = self._parts.boundaries.before_long_work(
+            self.step, self._take_own(), hold=lambda: self._is_settling() or not can_save()
+        )
+        return self._follow(served)
 
     def save_now(self, requests: StepRequests) -> Action | None:
         """Act between two steps if every rank asks for it soon. Otherwise do nothing, and return None."""
@@ -378,7 +368,7 @@ class Session:
             def needs_restore() -> bool:
                 return point.needs_restore(manager.inventory_of(self._state))
 
-            if self._is_any(parts, "resume its loop", needs_restore):
+            if parts.boundaries.is_any("resume its loop", needs_restore):
                 self._restore_again(parts)
             point.put_values_back(manager.inventory_of(self._state))
 
@@ -411,6 +401,8 @@ class Session:
                 note_run_left(self._manager, self._worker)
             return
         try:
+            if isinstance(error, Exception):
+                parts.snapshots.rescue(error)
             with suppress(ReknitError):  # The script's own error is the one to raise.
                 parts.saves.settle(fail_fast=True)
         finally:
@@ -425,21 +417,18 @@ class Session:
     def _is_settling(self) -> bool:
         return bool(self._buckets and self._buckets.is_settling())
 
-    def _is_any(self, parts: _Parts, activity: str, own: Callable[[], bool]) -> bool:
-        return parts.saves.turns.gather_broadcast(_ANY, activity, own, any, self._manager.store.timeout)
+    def _take_own(self) -> StepRequests:
+        is_signalled, self._is_signalled = self._is_signalled, False
+        return StepRequests(preempt=is_signalled, stop=self.is_stopped)
 
-    def _pause(self, parts: _Parts, requests: StepRequests) -> StepRequests:
-        """Return all that any rank has asked for and that has not been served."""
-        own = requests | self._held | parts.consensus.take_unsent()
-        own |= StepRequests(
-            preempt=self._is_signalled, stop=self.is_stopped, snapshot=parts.snapshots.is_overdue()
-        )
-        self._held, self._is_signalled = NOTHING, False
-        activity, timeout = f"pause after step {self.step}", self._manager.store.timeout
-        agreed = parts.saves.turns.gather_broadcast(
-            _PAUSE, activity, lambda: own, StepRequests.merged, timeout
-        )
-        return _without_snapshots(parts, None, agreed)
+    def _follow(self, served: StepRequests) -> Action:
+        if served.stop:
+            self.is_stopped, self._ended_at = True, self.step
+            self._parts.snapshots.stop()
+        if served.preempt:
+            self._is_preempted = True
+            return Action.PREEMPT
+        return Action.STOP if served.stop else Action.CONTINUE
 
     def _add_framework_parts(self, cleanup: ExitStack) -> "TorchHyperparameters | None":
         if "torch" not in sys.modules:
@@ -466,41 +455,15 @@ class Session:
         elif changes := edits.apply_edits():
             sink.note(f"The script was edited, and its new settings take effect:{units.bullets(changes)}")
 
-    def _save_times(self, rescued: Rescued | None) -> Iterator[float]:
+    def _save_times(self, snapshot: FoundSnapshot | None) -> Iterator[float]:
         """Yield the seconds until each timed save. After a failure the first may come early.
 
         A script that saves by steps gets none, since its state may be whole only at those steps.
         """
         if seconds := self._every_seconds:
             early = self._worker.history.first_save_within if self._worker else None
-            yield seconds - rescued.label.unsaved_for if rescued else min(early or seconds, seconds)
+            yield seconds - snapshot.label.unsaved_for if snapshot else min(early or seconds, seconds)
             yield from itertools.repeat(seconds)
-
-    def _act(
-        self, parts: _Parts, requests: StepRequests, *, is_last: bool = False, may_be_last: bool = False
-    ) -> Action:
-        action = self._save(parts, requests, is_last=is_last) if requests else Action.CONTINUE
-        if parts.snapshots.is_due and not self.is_over:
-            # A restart from a later step would not ask again for a save that the failure has cut short.
-            owed = parts.saves.in_flight | self._held | parts.consensus.unserved()
-            is_exact = not (owed.must_save or (owed.periodic and self._every_steps))
-            parts.snapshots.take(self.step, is_exact=is_exact, may_be_last=may_be_last)
-        return action
-
-    def _save(self, parts: _Parts, requests: StepRequests, *, is_last: bool) -> Action:
-        _drain(parts)
-        if requests.stop:
-            self.is_stopped, self._ended_at = True, self.step
-        if requests.preempt:
-            parts.saves.save_last(self.step, requests, parts.resumed.origin)
-            self._is_preempted = True
-            return Action.PREEMPT
-        if requests.periodic or requests.must_save:
-            parts.saves.save(self.step, requests, parts.resumed.origin, is_last=is_last or requests.stop)
-        else:
-            parts.saves.save_provisionally(self.step, parts.resumed.origin)
-        parts.provisional.note_copy(parts.saves.met_at, time.monotonic())
-        return Action.STOP if self.is_stopped else Action.CONTINUE
 
     def _undo_step(self, parts: _Parts) -> Action:
         """Put the final state back, after a loop has trained on a run that had ended before this process."""
@@ -521,9 +484,9 @@ class Session:
         return parts.saves.turns.gather_broadcast(_LEAVE, activity, lambda: own, _Leaving.merged, timeout)
 
     def _commit_final_state(self, parts: _Parts, has_stepped: Callable[[], bool]) -> None:
-        _drain(parts)
+        parts.boundaries.drain()
         self.step = self.step if self._final_step is None else self._final_step
-        own = _Leaving(self._ended_at == self.step, has_stepped(), self._held | parts.consensus.unserved())
+        own = _Leaving(self._ended_at == self.step, has_stepped(), parts.boundaries.unserved)
         agreed = self._agree(parts, f"leave the run at step {self.step}", own)
         if self._overruns or parts.resumed.is_repeat:
             self._restore_again(parts)
@@ -552,7 +515,7 @@ class Session:
     def _restore_again(self, parts: _Parts) -> None:
         manager = self._manager
         with parts.timer.using(manager.store, "restoring"):
-            if not parts.snapshots.restore_again():
+            if not parts.memory.restore_again():
                 manager.restore(lambda: manager.inventory_of(self._state), "latest", self._selection)
 
     def _report_end(self, sink: EventSink, saves: SaveScheduler, error: BaseException | None) -> None:
@@ -566,17 +529,3 @@ class Session:
         else:
             ending: types.Ending = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
             sink.end(step, ending, f"{type(error).__name__}: {error}", lost)
-
-
-def _without_snapshots(parts: _Parts, step: int | None, agreed: StepRequests) -> StepRequests:
-    """Pass on what the ranks have agreed about snapshots, and return the rest."""
-    parts.snapshots.note_boundary(step, agreed.snapshot_every, is_asked=agreed.snapshot)
-    if agreed is NOTHING or not agreed:
-        return NOTHING
-    return msgspec.structs.replace(agreed, snapshot=False, snapshot_every=None)
-
-
-def _drain(parts: _Parts) -> None:
-    """Wait for the steps that are scheduled, while the watchdog can see it."""
-    for pending in parts.resumed.pending_steps:
-        pending.drain()

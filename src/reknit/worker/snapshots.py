@@ -1,29 +1,24 @@
-"""Takes a run's snapshots at the same step boundaries on all ranks, and resumes from the last of them."""
+"""Takes a run's snapshots and step records at the same boundaries on all ranks."""
 
-import functools
 import logging
-import threading
 import time
 
 from reknit.checkpoint.format.manifest import Origin
 from reknit.checkpoint.manager import CheckpointManager
 from reknit.checkpoint.memory.layout import Label, SnapshotId
-from reknit.checkpoint.memory.restoring import Rescued, SnapshotRestore
-from reknit.checkpoint.memory.store import NoRoom, SnapshotStore
-from reknit.cluster.group import ControlGroup
-from reknit.errors import ReknitError, StateError
-from reknit.ipc.context import WorkerContext
+from reknit.checkpoint.memory.replicas import Likeness, compare_ranks
+from reknit.checkpoint.memory.store import NoRoom
+from reknit.checkpoint.save.items import WriteItem
+from reknit.errors import StateError
 from reknit.state.inventory import State
 from reknit.state.memo import Memo
 from reknit.threads import gc_paused
+from reknit.worker.call_stack import CallStack
+from reknit.worker.rescuing import CATCH_UP_WITHIN, offer_rescue, withdraw_rescue
 from reknit.worker.save_scheduler import SaveScheduler
-from reknit.worker.snapshot_period import SHARE_OF_TIME, SnapshotPeriod
+from reknit.worker.snapshot_memory import SnapshotMemory
+from reknit.worker.snapshot_pace import EVERY_STEP, OFF, SHARE_OF_TIME, Pace, PacePolicy
 from reknit.worker.telemetry.timer import StepTimer
-
-_buffers_in_use = threading.Lock()
-"""A rank has one pair of buffers, so a run inside another does without."""
-_have_raised: set[str] = set()
-"""The directories of the runs that this process has left with an error. The script may try one again."""
 
 log = logging.getLogger("reknit")
 
@@ -33,175 +28,173 @@ class Snapshots:
         self,
         manager: CheckpointManager,
         state: State,
-        worker: WorkerContext | None,
+        memory: SnapshotMemory,
         timer: StepTimer,
         saves: SaveScheduler,
+        origin: Origin,
     ) -> None:
-        self.rescued: Rescued | None = None
-        """The snapshot that the run has resumed from."""
-        self.is_due = False
+        self.pace = EVERY_STEP if memory.homes else OFF
         self._manager = manager
         self._state = state
+        self._memory = memory
         self._timer = timer
         self._saves = saves
-        self._holds_buffers = _buffers_in_use.acquire(blocking=False)
-        self._homes = worker.snapshots if worker and self._holds_buffers else None
-        self._directory = worker.key_of(manager.store.location) if worker else ""
-        self._failure = worker and worker.history.last_failure
-        self._restore = SnapshotRestore(
-            manager.repository,
-            manager.group,
-            manager.store.timeout,
-            functools.partial(manager.inventory_of, state),
-        )
-        self._is_unable = False
-        self._store = self._open()
-        if self._store and worker and worker.history.has_run_out_of_memory:
-            self._do_without("the job has run out of memory")
-        self._period = 1 if self._homes else 0
-        self._periods = SnapshotPeriod()
+        self._notes = manager.notes(origin)
+        self._policy = PacePolicy()
+        self._likeness = Likeness() if manager.group.size == 1 else None
         self._boundaries = 0
         """It names the snapshots, since it is the same on all ranks, also if one has put a snapshot off."""
-        self._has_taken = False
-        self._origin = Origin("", 0)
-        self._unfollowed: SnapshotId | None = None
+        self._is_snapshot_due = False
+        self._unfollowed: tuple[SnapshotId, CallStack] | None = None
+        """The last one taken, if the script may have left its loop after it."""
+        self._has_offered = False
         self._taken_at = time.monotonic()
         self._memo = Memo()
 
     @property
-    def why_not_rescued(self) -> str:
-        return self._restore.why_not
+    def is_on(self) -> bool:
+        return self.pace != OFF
 
-    def resume(self, origin: Origin) -> Rescued | None:
-        """Restore the state from a snapshot, if all ranks have one that is newer than the checkpoint."""
-        self._origin = origin
-        if self._homes:
-            has_raised = bool(self._failure and self._failure.has_raised) or self._directory in _have_raised
-            self.rescued = self._restore.newest(
-                self._store, self._is_of_this_run, self._manager.saver.attempt, refuses_nan=has_raised
-            )
-        if self.rescued:
-            self._manager.build_on_newest_commit()
-        return self.rescued
+    @property
+    def is_due(self) -> bool:
+        """Whether a snapshot or a step record is."""
+        return self._is_snapshot_due or self.pace.has_records
 
-    def find_newest(self, group: ControlGroup) -> Rescued | None:
-        """Return the snapshot that a restart would resume from."""
-        if not self._homes:
+    def end_step(self) -> Pace | None:
+        """Note that a step has ended. Return another pace, if all ranks should agree on one."""
+        memory = self._memory
+        if not (self.is_on and memory.homes):
             return None
-        return self._restore.find_newest(self._store, self._is_of_this_run, group)
-
-    def check_untouched(self) -> None:
-        """Raise if a damaged snapshot has changed a state that no checkpoint has then replaced."""
-        if self._restore.has_written:
-            self.close(free=True)
-            raise ReknitError(f"The run must start again, since {self.why_not_rescued}.")
-
-    def restore_again(self) -> bool:
-        """Restore the snapshot that the run has resumed from, and return whether there is one."""
-        if self.rescued and (problem := self._restore.load(self.rescued.source)):
-            raise ReknitError(f"The snapshot could not be read a second time: {problem}.")
-        return bool(self.rescued)
-
-    def end_step(self) -> int | None:
-        """Note that a step has ended. Return another period, if all ranks should agree on one."""
-        if not self._period:
-            return None
-        self.rescued = None
-        if self._unfollowed and self._store:
-            self._store.note_went_on(self._unfollowed)
+        if not memory.store:
+            return OFF
+        if self._unfollowed:
+            memory.store.note_went_on(self._unfollowed[0])
             self._unfollowed = None
-        if self._is_unable:
-            return 0
-        if not self._manager.group.is_chief or (self._homes and self._homes.is_every_step):
+        if not self._manager.group.is_chief or memory.homes.is_every_step:
             return None
-        wanted = self._periods.review(self._period, *self._timer.finished)
-        return None if wanted == self._period else wanted
+        can_rescue = bool(self._likeness and self._likeness.can_rescue)
+        wanted = self._policy.review(self.pace, *self._timer.finished, can_rescue=can_rescue)
+        return None if wanted == self.pace else wanted
 
-    def note_boundary(self, step: int | None, period: int | None, *, is_asked: bool = False) -> None:
+    def note_boundary(self, step: int | None, pace: Pace | None, *, is_asked: bool = False) -> None:
         """Take up what all ranks have agreed on after a step, or with no `step` between two."""
         self._boundaries += 1
-        if period is not None and self._period:
-            self._period = period
-            if not period:
-                self.close(free=True)
-        is_time = is_asked or self._period == 1 or (step is not None and not step % (self._period or 1))
-        self.is_due = bool(self._period) and (self.is_due or is_time)
+        if pace and self.is_on:
+            self.pace = pace
+            if pace == OFF:
+                self.stop()
+                self._memory.close(free=True)
+        if period := self.pace.period:
+            self._is_snapshot_due |= is_asked or period == 1 or (step is not None and not step % period)
 
     def put_off(self) -> None:
         """Tell the other ranks that this one takes no snapshot here, or they would leave out the next."""
-        if self._store:
-            self._store.leave_out(SnapshotId(self._manager.saver.attempt, self._boundaries))
+        if store := self._memory.store:
+            store.note_passed(self._name)
 
     def is_overdue(self) -> bool:
         """Return whether so much time has passed between steps, as in a validation, that one is worth it."""
-        is_chief = self._manager.group.is_chief
-        return is_chief and (time.monotonic() - self._taken_at) * SHARE_OF_TIME > self._periods.cost
+        unsaved_for = time.monotonic() - self._taken_at
+        return self._manager.group.is_chief and unsaved_for * SHARE_OF_TIME > self._policy.snapshot.seconds
 
-    def take(self, step: int, *, is_exact: bool, may_be_last: bool) -> None:
-        """Take the snapshot that is due, unless this rank's would not be exact. All ranks must call it."""
-        manager, saver = self._manager, self._manager.saver
-        if manager.group.size > 1 and saver.can_split is None:  # A provisional save will soon tell.
+    def take(self, step: int, *, is_exact: bool, may_be_last: bool, compares: bool) -> None:
+        """Take what is due, unless this rank's would not be exact. All ranks must call it.
+
+        With `compares`, they first compare their replicas, and then take a snapshot in any case.
+        """
+        if self._likeness is None and not compares:  # The ranks will soon agree to.
             return
-        self.is_due, self._has_taken = False, True
-        name, began = SnapshotId(saver.attempt, self._boundaries), time.monotonic()
+        is_snapshot, self._is_snapshot_due = self._is_snapshot_due or compares, False
+        began = time.monotonic()
         with self._timer.doing("saving"), gc_paused():
             try:
-                sources = manager.collect(self._state, self._memo)  # A `state_dict` may need all ranks.
+                sources = self._manager.collect(self._state, self._memo)  # A `state_dict` may need all ranks.
             except StateError:  # A save will say so.
-                is_exact = False
+                sources, is_exact = {}, False
             self._memo.drop_unused()
-            if not self._store or self._is_unable:
-                return
-            if not is_exact:
-                self._store.leave_out(name)
-                return
-            label = Label(
-                self._directory,
-                step,
-                saver.sequence,
-                manager.notes(self._origin),
-                self._saves.unsaved_for,
-                may_be_last,
-            )
             collecting = time.monotonic() - began
-            try:
-                with self._saves.copies_in_use:
-                    copying = self._store.take(name, label, sources, can_split=bool(saver.can_split))
-            except (NoRoom, OSError) as error:
-                self._do_without(str(error))
-                return
-        if copying is not None:
-            self._periods.note_cost(collecting + copying)
-            self._taken_at, self._unfollowed = time.monotonic(), name if may_be_last else None
+            if (
+                is_exact
+                and compares
+                and self._likeness
+                and self._likeness.can_rescue
+                and self.pace.period > 1
+            ):
+                self._write(
+                    step, sources, collecting, is_snapshot=False, may_be_last=may_be_last
+                )  # For its cost.
+            if compares and self._manager.group.size > 1:
+                self._likeness = compare_ranks(sources, self._saves.turns, self._manager.store.timeout)
+            if is_exact:
+                self._write(step, sources, collecting, is_snapshot=is_snapshot, may_be_last=may_be_last)
+            self.put_off()
 
-    def close(self, *, free: bool) -> None:
-        """With `free`, give the memory back, unless it holds the snapshots of a later run in the script."""
-        (_have_raised.discard if free else _have_raised.add)(self._directory)
-        free &= self._has_taken or self._restore.has_written or self._is_unable
-        store, self._store, self._period, self.is_due = self._store, None, 0, False
-        self._memo = Memo()
-        if store:
-            store.close(free=free)
-        if self._holds_buffers:
-            self._holds_buffers = False
-            _buffers_in_use.release()
-
-    def _is_of_this_run(self, label: Label) -> bool:
-        own = self._directory, self._origin, self._manager.stage or 0
-        return (label.directory, label.notes.origin, label.notes.stage) == own
-
-    def _open(self) -> SnapshotStore | None:
-        if not self._homes:
-            return None
+    def rescue(self, error: BaseException | None = None) -> None:
+        """Keep what only this process knows of the last step. Any thread may call it."""
+        if not (store := self._memory.store):
+            return
         try:
-            return SnapshotStore(self._homes, self._manager.group.subchannel("snapshots"))
-        except OSError as error:
-            self._do_without(f"the agent's memory cannot be opened: {error.strerror}")
-            return None
+            if (unfollowed := self._unfollowed) and unfollowed[1].has_looped(error):
+                store.note_went_on(unfollowed[0])
+            store.rescue()
+        except Exception as problem:  # noqa: BLE001  After a failure, a device may refuse any call.
+            log.debug("The live state could not be kept: %r", problem)
 
-    def _do_without(self, reason: str) -> None:
-        self._is_unable = True
-        if self._homes and self._manager.group.rank == min(self._homes.files):
-            log.warning(
-                "No snapshots are taken, since %s. A failure goes back to the last checkpoint.", reason
-            )
+    def stop(self) -> None:
+        self.pace, self._is_snapshot_due, self._memo = OFF, False, Memo()
+        if self._has_offered:
+            withdraw_rescue()
+
+    @property
+    def _name(self) -> SnapshotId:
+        return SnapshotId(self._manager.saver.attempt, self._boundaries)
+
+    def _write(
+        self,
+        step: int,
+        sources: dict[str, WriteItem],
+        collecting: float,
+        *,
+        is_snapshot: bool,
+        may_be_last: bool,
+    ) -> None:
+        manager, memory, name = self._manager, self._memory, self._name
+        if not (store := memory.store):
+            return
+        group, can_split = manager.group, bool(self._likeness and self._likeness.can_split)
+        label = Label(
+            memory.directory,
+            group.rank,
+            group.size,
+            step,
+            manager.saver.sequence,
+            self._notes,
+            self._saves.unsaved_for,
+            may_be_last,
+        )
+        memory.is_written = True
+        try:
+            with self._saves.copies_in_use:
+                copying = store.take(name, label, sources, can_split=can_split) if is_snapshot else None
+                if copying is not None:
+                    self._policy.snapshot.note(collecting + copying)
+                    self._taken_at = time.monotonic()
+                elif self.pace.has_records or not is_snapshot:
+                    self._policy.record.note(
+                        collecting + store.record(name, label, sources, can_split=can_split)
+                    )
+                else:
+                    return
+        except (NoRoom, OSError) as error:
+            memory.do_without(str(error))
+            return
+        self._unfollowed = (name, CallStack()) if may_be_last else None
+        has_use = may_be_last or self.pace.has_records
+        if has_use and group.size > 1 and not self._has_offered:
+            self._has_offered = True
+            offer_rescue(self._rescue_when_caught_up, sum(each.tensor.nbytes for each in sources.values()))
+
+    def _rescue_when_caught_up(self) -> None:
+        if store := self._memory.store:
+            store.catch_up(CATCH_UP_WITHIN)
+            self.rescue()

@@ -31,16 +31,16 @@ class SnapshotService:
         # With parameter servers, a snapshot would bring the whole model to the chief.
         if job.snapshots == "off" or not job.max_restarts or ranks.is_async or own not in by_node:
             return None
-        files, is_every_step = (
-            {rank: self._buffers.paths(rank) for rank in by_node[own]},
-            job.snapshots != "auto",
-        )
-        if len(nodes := list(by_node)) == 1:
-            return SnapshotHomes(files, is_every_step=is_every_step)
-        following = nodes[(nodes.index(own) + 1) % len(nodes)]
-        peer = membership.members[following]
-        endpoint = Endpoint(peer.ip, peer.snapshot_port, self._secret(membership.generation))
-        return SnapshotHomes(files, endpoint, by_node[following], is_every_step)
+        nodes = list(by_node)
+        secret = self._secret(membership.generation)
+        agents = {
+            node: Endpoint(member.ip, member.snapshot_port, secret)
+            for node, member in membership.members.items()
+            if node in by_node and node != own
+        }
+        following = nodes[(nodes.index(own) + 1) % len(nodes)] if agents else None
+        files = self._buffers.files(len(by_node[own]))
+        return SnapshotHomes(own, by_node[own], files, agents, following, job.snapshots != "auto")
 
     def close(self) -> None:
         if self._server:

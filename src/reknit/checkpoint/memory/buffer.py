@@ -1,11 +1,12 @@
 """One of an agent's buffers, as a worker sees it."""
 
+import fcntl
 import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -56,6 +57,15 @@ class SharedBuffer:
             except PinningError:  # Copies are slower then, and so snapshots become rarer.
                 self._unpin = lambda: None
         return self._memory
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep out the other processes that ask for this lock."""
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
 
     def free(self) -> None:
         """Give the memory back to the system."""

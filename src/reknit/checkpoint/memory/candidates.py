@@ -1,85 +1,122 @@
-"""Finds the snapshots that a rank could resume from, and chooses among those of all ranks."""
+"""Chooses a snapshot from the parts that the hosts have, and tells each rank where its own are."""
 
-from collections.abc import Sequence
+from collections import defaultdict
 from typing import NamedTuple
 
 import msgspec
 
 from reknit.checkpoint.format.keys import Commit
-from reknit.checkpoint.memory.layout import (
-    Header,
-    Label,
-    Read,
-    SnapshotId,
-    Trailer,
-    read_trailer,
-)
+from reknit.checkpoint.memory.layout import HostShare, Label, SnapshotId
+from reknit.net.snapshot_homes import RECORD_SLOTS, RESCUE_SLOT, BufferKey
+
+_NONE_TAKEN = "no snapshot had been taken"
+_NOT_EVERY_STEP = "copying the state after every step would have slowed training"
 
 
-class Found(NamedTuple):
-    """One rank's part of a snapshot."""
-
-    slot: int
-    read: Read
-    trailer: Trailer
-
-
-def parts_in(buffers: Sequence[Read]) -> dict[SnapshotId, Found]:
-    """Return the whole snapshots in one rank's buffers. One that cannot be reached has none."""
-    found = {}
-    for slot, read in enumerate(buffers):
-        try:
-            if trailer := read_trailer(read, header := Header.read(read)):
-                found[header.id] = Found(slot, read, trailer)
-        except OSError:
-            break
-    return found
-
-
-class Candidate(NamedTuple):
-    own: Found
-    sharers: list[Found]
-    """The ranks of one host, who have the replicated tensors among them."""
-
-
-def candidates(
-    own: dict[SnapshotId, Found], hosts: Sequence[Sequence[dict[SnapshotId, Found]]]
-) -> dict[SnapshotId, Candidate]:
-    """Join a rank's own parts with those of the first host that has all of the replicated tensors."""
-    joined = {}
-    for name, part in own.items():
-        whole = ([each[name] for each in ranks] for ranks in hosts if all(name in each for each in ranks))
-        if (sharers := next(whole, None) if part.trailer.replicas else []) is not None:
-            joined[name] = Candidate(part, sharers)
-    return joined
+class Address(NamedTuple):
+    node: str
+    key: BufferKey
 
 
 class Offer(msgspec.Struct, array_like=True):
-    """What a rank tells rank 0 of a candidate."""
+    """What one buffer holds: a rank's part of a snapshot, its step record, or a survivor's tensors."""
 
     name: SnapshotId
     label: Label
-    replicas: bytes
+    address: Address
+    share: HostShare | None = None
+    replicas: bytes = b""
+
+    @property
+    def is_record(self) -> bool:
+        return self.address.key.slot in RECORD_SLOTS
 
 
-def choose(offers: list[list[Offer]], went_on: SnapshotId, newest: Commit | None) -> tuple[list[Offer], str]:
-    """Return the exact snapshots that are newer than the `newest` commit, best first, or else why not."""
-    by_rank = [{each.name: each for each in own} for own in offers]
-    chosen, why_not = [], "no snapshot had been taken"
-    for name in sorted({name for own in by_rank for name in own}):
-        parts = [own[name] for own in by_rank if name in own]
-        if newest and (name.attempt, parts[0].label.saves_begun) < newest.order:
-            why_not = "the checkpoint is newer than any snapshot"
-        elif len(parts) < len(by_rank):
-            why_not = (
-                f"the snapshot of rank {next(r for r, own in enumerate(by_rank) if name not in own)} is gone"
-            )
-        elif len({each.label.step for each in parts}) > 1:
-            why_not = "the ranks were at different steps"
-        elif len({each.replicas for each in parts}) > 1:
-            why_not = "the ranks' replicas had drifted apart"
-        elif parts[0].label.may_be_last and went_on < name:
-            why_not = "the loop may have been left after its only snapshot"
+class Route(msgspec.Struct, array_like=True):
+    """Where one rank reads a snapshot from."""
+
+    name: SnapshotId
+    parts: list[Address]
+    """Its own part, or at another world size those of all ranks that took it."""
+    shares: list[Address]
+    """The parts that have the replicated tensors among them."""
+    rescue: Address | None
+    """A survivor's tensors, if any of those is a step record."""
+
+
+class Candidate(NamedTuple):
+    """Each list has the copies of one part."""
+
+    name: SnapshotId
+    parts: list[list[Offer]]
+    shares: list[list[Offer]]
+    rescues: list[Offer]
+
+    def route(self, rank: int, size: int, node: str) -> Route:
+        def nearest(copies: list[Offer]) -> Offer:
+            return min(copies, key=lambda each: (each.address.node != node, each.address.key.is_guest))
+
+        parts = list(map(nearest, [self.parts[rank]] if size == len(self.parts) else self.parts))
+        shares = list(map(nearest, self.shares))
+        rescue = nearest(self.rescues).address if any(each.is_record for each in parts + shares) else None
+        return Route(self.name, [each.address for each in parts], [each.address for each in shares], rescue)
+
+    @property
+    def slot(self) -> int | None:
+        """The slot that the ranks have it in, unless it needs a rescue."""
+        return None if self.rescues else self.parts[0][0].address.key.slot
+
+
+def choose(
+    offers: list[Offer], went_on: SnapshotId | None, newest: Commit | None
+) -> tuple[list[Candidate], str]:
+    """Return the exact snapshots that are newer than the `newest` commit, best first, and why none is later.
+
+    `went_on` is the last snapshot after which the loop is known to have gone on, if that matters.
+    """
+    by_name: defaultdict[SnapshotId, list[Offer]] = defaultdict(list)
+    for each in offers:
+        by_name[each.name].append(each)
+    chosen, flaw, gap = [], "", ""
+    for name, found in sorted(by_name.items()):
+        label = found[0].label
+        if newest and (name.attempt, label.saves_begun) < newest.order:
+            gap = "the checkpoint is newer than any snapshot"
+        elif absent := set(range(label.world_size)) - {each.label.rank for each in _parts(found)}:
+            gap = f"the snapshot of rank {min(absent)} is gone"
+        elif label.may_be_last and went_on is not None and went_on < name:
+            flaw = "the script may have left its loop after the last step"
+        elif isinstance(joined := _join(name, found), str):
+            flaw = joined
         else:
-            chosen.append(parts[0])
-    return chosen[::-1], "" if chosen else why_not
+            chosen.append(joined)
+            flaw = gap = ""
+    return chosen[::-1], flaw or gap or (_NOT_EVERY_STEP if chosen else _NONE_TAKEN)
+
+
+def _parts(found: list[Offer]) -> list[Offer]:
+    return [each for each in found if each.address.key.slot != RESCUE_SLOT]
+
+
+def _join(name: SnapshotId, found: list[Offer]) -> Candidate | str:
+    """Put a snapshot together from all ranks' parts, or say why it would not be exact."""
+    offers, rescues = _parts(found), [each for each in found if each.address.key.slot == RESCUE_SLOT]
+    if len({each.label.step for each in offers}) > 1:
+        return "the ranks were at different steps"
+    if len({each.replicas for each in offers}) > 1:
+        return "the ranks' replicas had drifted apart"
+    size, copied = offers[0].label.world_size, [each for each in offers if not each.is_record]
+    if len({each.label.rank for each in copied}) == size:
+        offers, rescues = copied, []
+    elif not rescues:
+        return "no survivor still had the state of the last step"
+    parts: list[list[Offer]] = [[] for _ in range(size)]
+    shares: defaultdict[int, defaultdict[int, list[Offer]]] = defaultdict(lambda: defaultdict(list))
+    for each in offers:
+        parts[each.label.rank].append(each)
+        if each.share and (each.is_record or not each.address.key.is_guest):
+            shares[each.share.sharers][each.share.position].append(each)
+    whole = next((list(own.values()) for sharers, own in shares.items() if len(own) == sharers), [])
+    if offers[0].share and not whole:
+        return "no host still has all of the replicated tensors"
+    return Candidate(name, parts, whole, rescues)

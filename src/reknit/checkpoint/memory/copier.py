@@ -1,6 +1,10 @@
 """Copies a rank's state into a buffer. It is fast enough for every step, since it reuses its last plan."""
 
+import functools
+import operator
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import msgspec
@@ -9,12 +13,24 @@ from xxhash import xxh3_128_digest
 
 from reknit.checkpoint.format.manifest import Item
 from reknit.checkpoint.memory.buffer import SharedBuffer
-from reknit.checkpoint.memory.layout import BODY, Entry, Extent, Header, Label, SnapshotId, Table, Trailer
+from reknit.checkpoint.memory.layout import (
+    BODY,
+    NOT_COPIED,
+    Entry,
+    Extent,
+    Header,
+    HostShare,
+    Label,
+    SnapshotId,
+    Table,
+    Trailer,
+)
 from reknit.checkpoint.save.items import WriteItem
 from reknit.checkpoint.save.snapshot import CORES, PIECE_ALIGNMENT, Chunk, cut, round_up
 from reknit.state.box import Box
 from reknit.state.dtypes import ITEMSIZES, Array, dtype_named
-from reknit.state.tensor import Tensor
+from reknit.state.inventory import is_runs_own
+from reknit.state.tensor import Device, Tensor
 from reknit.threads import map_all
 from reknit.units import KIB, MIB
 
@@ -23,13 +39,6 @@ _SMALL = 64 * KIB
 _SAMPLED = 256
 """Of a larger one, each rank copies so many elements for that comparison."""
 _WORTH_THREADS = 64 * MIB
-
-
-class HostShare(NamedTuple):
-    """Which part of the replicated tensors a rank copies, so that its host has them once."""
-
-    position: int
-    sharers: int
 
 
 class Taken(NamedTuple):
@@ -44,20 +53,25 @@ class _Place(NamedTuple):
     tensor: int
     """Its position among the sources."""
     box: Box
-    out: Array
+    out: Array | None
+    """None for a piece that is not copied."""
     data: memoryview
 
 
 class CopyPlan:
     """Where each piece goes, for sources with these names, types and shapes."""
 
-    def __init__(self, sources: dict[str, WriteItem], share: HostShare | None) -> None:
-        """Without a `share`, this rank copies everything."""
+    def __init__(
+        self, sources: dict[str, WriteItem], share: HostShare | None, *, is_record: bool = False
+    ) -> None:
+        """Without a `share`, this rank has everything. A step record copies nothing that is `rescuable`."""
         tensors = {name: each for name, each in sources.items() if each.kind == "tensor"}
         self._signature = _signature(sources, share)
         shared = {name: each for name, each in tensors.items() if share and _is_worth_splitting(each.tensor)}
         own = {name: each for name, each in tensors.items() if name not in shared}
         positions = {id(each.tensor): position for position, each in enumerate(sources.values())}
+        self.left_out = list(rescuable(sources)) if is_record else []
+        self._left_out = {id(sources[name].tensor) for name in self.left_out}
         self._extents: list[Extent] = []
         self._tensors: list[int] = []
         self._compared: list[int] = []
@@ -67,7 +81,8 @@ class CopyPlan:
         entries = self._lay_out(own, HostShare(0, 1), positions, is_split=False)
         self.own_end = self.nbytes
         entries |= self._lay_out(shared, share or HostShare(0, 1), positions, is_split=True)
-        self._has_split = bool(shared)
+        self._share = share if shared else None
+        self._threads = CORES if sum(each.length for each in self._extents) > _WORTH_THREADS else 1
         self._table = msgspec.Raw(msgspec.msgpack.encode(Table(entries, self._extents)))
 
     def fits(self, sources: dict[str, WriteItem], share: HostShare | None) -> bool:
@@ -83,33 +98,71 @@ class CopyPlan:
         for device in devices:
             device.synchronize()  # The host runs ahead, and the step may yet fail on the device.
         waited = time.monotonic() - began
+        places = self._begin(tensors, buffer, devices)
+        hashes = self._copy_from_devices(tensors, places, devices) if devices else self._copy(tensors, places)
+        replicas = (
+            xxh3_128_digest(b"".join([hashes[each] for each in self._compared])) if self._share else b""
+        )
+        trailer = Trailer(label, self._table, b"".join(hashes), _values(sources), self._share, replicas)
+        return Taken(self._finish(buffer, name, trailer), self.own_end, waited)
+
+    def copy_aside(
+        self, sources: dict[str, WriteItem], buffer: SharedBuffer, name: SnapshotId, label: Label
+    ) -> Trailer:
+        """Copy tensors from any thread, without waiting for a device's work, which may never end."""
+        tensors = [each.tensor for each in sources.values()]
+        places = self._begin(tensors, buffer, set())
+
+        def read(place: _Place) -> tuple[bytes, bytes]:
+            tensor = tensors[place.tensor]
+            assert place.out is not None
+            with tensor.device.own_stream() if tensor.device else nullcontext():
+                tensor.read(place.box, place.out)
+            own = xxh3_128_digest(place.data)
+            return own, tensor.fingerprint_of(place.out) or own
+
+        hashes, fingerprints = map(b"".join, zip(*map_all(read, places, threads=CORES), strict=True))
+        trailer = Trailer(label, self._table, hashes, {}, None, b"", fingerprints)
+        self._finish(buffer, name, trailer)
+        return trailer
+
+    def _begin(self, tensors: list[Tensor], buffer: SharedBuffer, devices: set[Device]) -> list[_Place]:
         buffer.write(0, Header().encode())
-        places = self._places_in(buffer, buffer.reserve(self.nbytes, devices), tensors)
         for position, boxes in self._several.items():
             tensors[position].expect_reads(boxes)
+        return self._places_in(buffer, buffer.reserve(self.nbytes, devices), tensors)
 
+    def _finish(self, buffer: SharedBuffer, name: SnapshotId, trailer: Trailer) -> Header:
+        buffer.write(self.nbytes, encoded := msgspec.msgpack.encode(trailer))
+        buffer.write(
+            0, (header := Header(*name, self.nbytes, len(encoded), xxh3_128_digest(encoded))).encode()
+        )
+        return header
+
+    def _copy(self, tensors: list[Tensor], places: list[_Place]) -> list[bytes]:
         def read(place: _Place) -> bytes:
-            tensors[place.tensor].read(place.box, place.out)
-            return b"" if devices else xxh3_128_digest(place.data)  # While the bytes are in the cache.
+            position, box, out, data = place
+            if out is None:
+                return tensors[position].fingerprint(box)()
+            tensors[position].read(box, out)
+            return xxh3_128_digest(data)  # While the bytes are in the cache.
 
-        is_large = self.nbytes > _WORTH_THREADS
-        hashes = map_all(read, places, threads=CORES) if is_large and not devices else list(map(read, places))
+        return map_all(read, places, threads=self._threads) if self._threads > 1 else list(map(read, places))
+
+    def _copy_from_devices(
+        self, tensors: list[Tensor], places: list[_Place], devices: set[Device]
+    ) -> list[bytes]:
+        """Queue all the work on this thread, and then wait for it once."""
+        results: list[Callable[[], bytes]] = []
+        for position, box, out, data in places:
+            if out is None:
+                results.append(tensors[position].fingerprint(box))
+            else:
+                tensors[position].read(box, out)
+                results.append(functools.partial(xxh3_128_digest, data))
         for device in devices:
             device.synchronize()
-        if devices:
-            hashes = map_all(
-                lambda each: xxh3_128_digest(each.data), places, threads=CORES if is_large else 1
-            )
-        replicas = (
-            xxh3_128_digest(b"".join(hashes[each] for each in self._compared)) if self._has_split else b""
-        )
-        trailer = msgspec.msgpack.encode(
-            Trailer(label, self._table, b"".join(hashes), _values(sources), replicas)
-        )
-        buffer.write(self.nbytes, trailer)
-        header = Header(*name, self.nbytes, len(trailer), xxh3_128_digest(trailer))
-        buffer.write(0, header.encode())
-        return Taken(header, self.own_end, waited)
+        return map_all(operator.call, results, threads=self._threads)
 
     def _lay_out(
         self, sources: dict[str, WriteItem], share: HostShare, positions: dict[int, int], *, is_split: bool
@@ -118,6 +171,7 @@ class CopyPlan:
         tensors = {id(each.tensor): each.tensor for each in sources.values()}
         for identity, chunks in cut(sources, *share).items():
             extents[identity] = list(range(len(self._extents), len(self._extents) + len(chunks)))
+            not_copied = len(chunks) if identity in self._left_out else 0
             if is_split:
                 self._compared.append(len(self._extents) + len(chunks))
                 chunks.append(_sample(tensors[identity]))
@@ -125,9 +179,10 @@ class CopyPlan:
                 self._compared += extents[identity]
             if len(chunks) > 1:
                 self._several[positions[identity]] = [chunk.box for chunk in chunks]
-            for chunk in chunks:
+            self._tensors += [positions[identity]] * len(chunks)
+            self._extents += [Extent(*chunk.box, NOT_COPIED, chunk.nbytes) for chunk in chunks[:not_copied]]
+            for chunk in chunks[not_copied:]:
                 self._extents.append(Extent(*chunk.box, self.nbytes, chunk.nbytes))
-                self._tensors.append(positions[identity])
                 self.nbytes = round_up(self.nbytes + chunk.nbytes, PIECE_ALIGNMENT)
         return {
             name: Entry(_item(each), extents[id(each.tensor)], is_split, each.tensor.mesh)
@@ -140,13 +195,26 @@ class CopyPlan:
                 _Place(
                     position,
                     Box(extent.start, extent.shape),
-                    np.ndarray(extent.shape, dtype_named(tensors[position].dtype), memory, extent.offset),
+                    None
+                    if extent.offset == NOT_COPIED
+                    else np.ndarray(
+                        extent.shape, dtype_named(tensors[position].dtype), memory, extent.offset
+                    ),
                     memory.data[extent.offset : extent.offset + extent.length],
                 )
                 for position, extent in zip(self._tensors, self._extents, strict=True)
             ]
             self._places[buffer] = memory, places
         return self._places[buffer][1]
+
+
+def rescuable(sources: dict[str, WriteItem]) -> dict[str, WriteItem]:
+    """Return the large tensors, which a survivor may have too. Gradients that are pending are its own."""
+    return {
+        name: each
+        for name, each in sources.items()
+        if each.kind == "tensor" and each.tensor.nbytes >= _SMALL and not is_runs_own(name)
+    }
 
 
 def _is_worth_splitting(tensor: Tensor) -> bool:

@@ -1,10 +1,11 @@
 """The layout of a buffer: a header, this rank's own tensors, its share of the replicated ones, and a trailer.
 
+A step record has the same layout, but of its large tensors it has only fingerprints.
 A buffer never outlives its agent, so this is no stored format.
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +16,8 @@ from reknit.state.box import Shape
 
 BODY = 4096
 HASH_BYTES = 16
+NOT_COPIED = -1
+"""The offset of a piece that a step record has only the fingerprint of."""
 
 Read = Callable[[int, int], bytes | memoryview]
 """Returns the bytes of a buffer at an offset, up to a length."""
@@ -70,6 +73,8 @@ class Label(msgspec.Struct, array_like=True):
     """What a snapshot says of itself."""
 
     directory: str
+    rank: int
+    world_size: int
     step: int
     saves_begun: int
     """How many saves the attempt had begun, which orders the snapshot among the commits."""
@@ -78,6 +83,13 @@ class Label(msgspec.Struct, array_like=True):
     """The seconds of training that no checkpoint has."""
     may_be_last: bool
     """The script may leave its loop after this step, which a resumed one would not do."""
+
+
+class HostShare(NamedTuple):
+    """Which part of the replicated tensors a rank copies, so that its host has them once."""
+
+    position: int
+    sharers: int
 
 
 class Extent(msgspec.Struct, array_like=True):
@@ -108,11 +120,22 @@ class Trailer(msgspec.Struct, array_like=True):
     label: Label
     table: msgspec.Raw
     hashes: bytes
-    """Those of the table's extents, end to end."""
+    """Those of the table's extents, end to end. For one that is not copied it is the fingerprint."""
     values: dict[str, tuple[Item, bytes]]
     """The items that are JSON."""
+    share: HostShare | None
+    """None if nothing is split."""
     replicas: bytes
     """A hash of the small replicated tensors, and of a sample of each other. Empty if nothing is split."""
+    fingerprints: bytes = b""
+    """In a rescue, those of the extents, end to end."""
+
+    def pieces(self) -> Iterator[tuple[str, Entry, list[tuple[Extent, slice]]]]:
+        """Yield each tensor with its extents, and where each one's hash lies."""
+        table = msgspec.msgpack.decode(self.table, type=Table)
+        for name, entry in table.entries.items():
+            own = [(table.extents[at], slice(at * HASH_BYTES, (at + 1) * HASH_BYTES)) for at in entry.extents]
+            yield name, entry, own
 
 
 _TRAILERS = msgspec.msgpack.Decoder(Trailer)

@@ -1,5 +1,6 @@
 """The protocol by which all ranks restore one snapshot, or all go on to the checkpoint."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ import msgspec
 from reknit.checkpoint.deadlines import peer_timeout
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Damage
-from reknit.checkpoint.memory.candidates import Candidate, Offer, choose
-from reknit.checkpoint.memory.layout import Label, SnapshotId
+from reknit.checkpoint.memory.candidates import Offer, Route, choose
+from reknit.checkpoint.memory.layout import Header, Label, SnapshotId
 from reknit.checkpoint.memory.source import SnapshotSource
 from reknit.checkpoint.memory.store import SnapshotStore
 from reknit.checkpoint.repository.repository import Repository
@@ -21,23 +22,34 @@ from reknit.state.inventory import Inventory
 from reknit.threads import gc_paused
 
 
+class _Report(msgspec.Struct):
+    node: str
+    offers: list[Offer]
+    """Each host's first rank makes them."""
+    went_on: SnapshotId
+
+
 class _Choice(msgspec.Struct):
-    names: list[SnapshotId]
+    routes: list[Route]
     why_not: str
+    slots: dict[SnapshotId, int] = {}
     durable: tuple[Commit, float] | None = None
 
 
-class Rescued(NamedTuple):
+class FoundSnapshot(NamedTuple):
     name: SnapshotId
     source: SnapshotSource
-    label: Label
-    slot: int
+    is_rescue: bool
+    """Whether it is made of step records and a survivor's tensors."""
     durable: tuple[Commit, float] | None
     """The newest commit, and its time."""
 
+    @property
+    def label(self) -> Label:
+        return self.source.label
 
-_Offers = tuple[list[Offer], SnapshotId]
-_CHOOSE: RoundType[_Offers, _Choice] = RoundType(_Offers, _Choice)
+
+_CHOOSE: RoundType[_Report | None, _Choice] = RoundType(_Report | None, _Choice)
 _PROBLEM: RoundType[str, str] = RoundType(str, str)
 
 
@@ -46,7 +58,7 @@ class SnapshotRestore:
         self, repository: Repository, group: ControlGroup, timeout: float, inventory: Callable[[], Inventory]
     ) -> None:
         self.why_not = ""
-        """Why no snapshot was restored."""
+        """Why no later step was restored."""
         self.has_written = False
         """Whether one has changed the state, even if it then turned out to be damaged."""
         self._repository = repository
@@ -56,9 +68,10 @@ class SnapshotRestore:
 
     def find_newest(
         self, store: SnapshotStore | None, is_of_this_run: Callable[[Label], bool], group: ControlGroup
-    ) -> Rescued | None:
-        """Return the newest snapshot that all ranks have, if it is newer than every commit."""
-        return next(self._candidates(store, _found(store, is_of_this_run), group), None)
+    ) -> FoundSnapshot | None:
+        """Return the newest snapshot that can be committed, if it is newer than every commit."""
+        offers = [each for each in _offers(store, is_of_this_run) if each.label.world_size == group.size]
+        return next(self._open(store, self._choose(store, offers, group, is_to_commit=True), group), None)
 
     def newest(
         self,
@@ -67,21 +80,27 @@ class SnapshotRestore:
         attempt: int,
         *,
         refuses_nan: bool,
-    ) -> Rescued | None:
+    ) -> FoundSnapshot | None:
         """Restore the newest whole snapshot. Discard newer ones, or a later restart might take one."""
-        found = _found(store, is_of_this_run)
+        offers = _offers(store, is_of_this_run)
         # Attempts count from 1 again in a directory that the script has emptied, in order to start afresh.
-        earlier = {name: each for name, each in found.items() if name.attempt < attempt}
-        rescued = self._first_whole(self._candidates(store, earlier, self._group), refuses_nan=refuses_nan)
+        earlier = [each for each in offers if each.name.attempt < attempt]
+        choice = self._choose(store, earlier, self._group, is_to_commit=False)
+        self.why_not, restored = choice.why_not, None
+        for found in self._open(store, choice, self._group):
+            if not (problem := self.load(found.source, refuses_nan=refuses_nan)):
+                restored = found
+                break
+            self.why_not = f"the snapshot was not usable: {problem}"
         if store:
-            for name, each in found.items():
-                if not rescued or name > rescued.name:
-                    store.discard(each.own.slot)
-            if rescued:
-                store.keep(rescued.slot)
-            elif found:
+            for each in offers:
+                if not restored or each.name > restored.name:
+                    store.buffers.local[each.address.key].write(0, Header().encode())
+            if store.went_on.attempt >= attempt:
                 store.note_went_on(SnapshotId(0, 0))
-        return rescued
+            if older := [name for name in choice.slots if restored and name <= restored.name]:
+                store.keep(choice.slots[max(older)])
+        return restored
 
     @gc_paused()
     def load(self, source: SnapshotSource, *, refuses_nan: bool = False) -> str:
@@ -91,50 +110,65 @@ class SnapshotRestore:
         def prepare() -> None:
             if refuses_nan:
                 source.check_for_nan()
-            plans.append(
-                LoadPlan(source.manifest, reader, self._inventory(), Selection(), group.rank, group.size)
-            )
-            plans[0].check(source.location)
+            plan = LoadPlan(source.manifest, reader, self._inventory(), Selection(), group.rank, group.size)
+            plan.check(source.location)
+            if plan.left_to_others or plan.generator_states():  # A checkpoint's restore decides about those.
+                raise StateError("it cannot be divided among these ranks")
+            plans.append(plan)
 
-        if problem := self._together("compare its state with a snapshot", prepare):
+        if problem := self._together(group, "compare its state with a snapshot", prepare):
             return problem
         self.has_written = True
-        if problem := self._together("read a snapshot", lambda: reader.fill(plans[0].targets.values())):
+        if problem := self._together(
+            group, "read a snapshot", lambda: reader.fill(plans[0].targets.values())
+        ):
             return problem
         plans[0].apply(set())
         return ""
 
-    def _candidates(
-        self, store: SnapshotStore | None, found: dict[SnapshotId, Candidate], group: ControlGroup
-    ) -> Iterator[Rescued]:
-        """Yield the snapshots that all ranks have and that are newer than every commit, newest first."""
-        offers = [
-            Offer(name, each.own.trailer.label, each.own.trailer.replicas) for name, each in found.items()
-        ]
-        report = offers, store.went_on if store else SnapshotId(0, 0)
-        choice = group.gather_broadcast(
-            _CHOOSE, "find a snapshot", lambda: report, self._choose, self._timeout
-        )
-        self.why_not = choice.why_not
-        for name in choice.names:
-            own, source = found[name].own, SnapshotSource(name, found[name], group.size)
-            yield Rescued(name, source, own.trailer.label, own.slot, choice.durable)
+    def _choose(
+        self, store: SnapshotStore | None, offers: list[Offer], group: ControlGroup, *, is_to_commit: bool
+    ) -> _Choice:
+        def decide(all_reports: list[_Report | None]) -> list[_Choice]:
+            if len(reports := list(filter(None, all_reports))) < group.size:
+                return [_Choice([], "a host takes no snapshots")] * group.size
+            offered = [each for report in reports for each in report.offers]
+            commits = self._repository.candidates("latest") if offered else []
+            # A preemption at the end of a step commits it too, whatever the script would have done next.
+            went_on = None if is_to_commit else max(report.went_on for report in reports)
+            chosen, why_not = choose(offered, went_on, commits[0] if commits else None)
+            newest = self._repository.newest() if chosen and commits else None
+            slots = {each.name: each.slot for each in chosen if each.slot is not None}
+            return [
+                _Choice(
+                    [each.route(rank, group.size, report.node) for each in chosen],
+                    why_not,
+                    slots,
+                    newest and (newest.commit, newest.time),
+                )
+                for rank, report in enumerate(reports)
+            ]
 
-    def _first_whole(self, candidates: Iterator[Rescued], *, refuses_nan: bool) -> Rescued | None:
-        for candidate in candidates:
-            if not (problem := self.load(candidate.source, refuses_nan=refuses_nan)):
-                return candidate
-            self.why_not = f"the snapshot was not usable: {problem}"
-        return None
+        own = _Report(store.buffers.node, offers, store.went_on) if store else None
+        return group.gather_scatter(_CHOOSE, "find a snapshot", lambda: own, decide, self._timeout)
 
-    def _choose(self, reports: list[_Offers]) -> _Choice:
-        offers, went_on = [own for own, _ in reports], max(mark for _, mark in reports)
-        commits = self._repository.candidates("latest") if any(offers) else []
-        chosen, why_not = choose(offers, went_on, commits[0] if commits else None)
-        newest = self._repository.newest() if chosen and commits else None
-        return _Choice([each.name for each in chosen], why_not, newest and (newest.commit, newest.time))
+    def _open(
+        self, store: SnapshotStore | None, choice: _Choice, group: ControlGroup
+    ) -> Iterator[FoundSnapshot]:
+        """Yield the snapshots of which every rank finds its parts, newest first."""
+        sources: list[SnapshotSource] = []
 
-    def _together(self, activity: str, work: Callable[[], object]) -> str:
+        def open_one(route: Route) -> None:
+            assert store
+            sources.append(store.buffers.source(route))
+
+        for route in choice.routes:
+            if problem := self._together(group, "open a snapshot", functools.partial(open_one, route)):
+                self.why_not = f"the snapshot was not usable: {problem}"
+            else:
+                yield FoundSnapshot(route.name, sources[-1], route.name not in choice.slots, choice.durable)
+
+    def _together(self, group: ControlGroup, activity: str, work: Callable[[], object]) -> str:
         def report() -> str:
             try:
                 work()
@@ -145,11 +179,10 @@ class SnapshotRestore:
         def first(problems: list[str]) -> str:
             return next(filter(None, problems), "")
 
-        return self._group.gather_broadcast(_PROBLEM, activity, report, first, peer_timeout(self._timeout))
+        return group.gather_broadcast(_PROBLEM, activity, report, first, peer_timeout(self._timeout))
 
 
-def _found(
-    store: SnapshotStore | None, is_of_this_run: Callable[[Label], bool]
-) -> dict[SnapshotId, Candidate]:
-    found = store.find() if store else {}
-    return {name: each for name, each in found.items() if is_of_this_run(each.own.trailer.label)}
+def _offers(store: SnapshotStore | None, is_of_this_run: Callable[[Label], bool]) -> list[Offer]:
+    if not store or store.share.position:
+        return []
+    return [each for each in store.buffers.offers() if is_of_this_run(each.label)]

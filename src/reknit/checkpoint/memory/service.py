@@ -1,5 +1,6 @@
-"""An agent's buffers, as a service for the workers of the host before it, and that service's client."""
+"""An agent's buffers, as a service for the workers of other hosts, and that service's client."""
 
+import itertools
 import os
 import threading
 from typing import Literal
@@ -8,6 +9,7 @@ import msgspec
 
 from reknit.checkpoint.memory.layout import BODY
 from reknit.net.channel import Channel, ConnectionPool, Endpoint, WireError
+from reknit.net.snapshot_homes import SLOTS, BufferKey
 from reknit.units import MIB
 
 _AT_ONCE = 8 * MIB
@@ -18,22 +20,24 @@ class _Request(msgspec.Struct, array_like=True):
     """The bytes of a `write` follow in a frame of their own. Every request is answered with a frame."""
 
     action: Literal["read", "write", "free"]
-    rank: int
-    slot: int
+    key: BufferKey
     offset: int = 0
     length: int = 0
 
 
 class AgentBuffers:
-    """Anonymous files in memory, two for each rank. Unlike /dev/shm, a container puts no limit on them."""
+    """Anonymous files in memory, a few for each rank. Unlike /dev/shm, a container puts no limit on them."""
 
     def __init__(self) -> None:
-        self._files: dict[tuple[int, int], int] = {}
+        self._files: dict[BufferKey, int] = {}
         self._lock = threading.Lock()
 
-    def paths(self, rank: int) -> list[str]:
-        """Return where a process of the same user can open that rank's buffers."""
-        return [f"/proc/{os.getpid()}/fd/{self._file(rank, slot)}" for slot in (0, 1)]
+    def files(self, workers: int) -> list[tuple[BufferKey, str]]:
+        """Make the buffers of so many workers. Return where a process of the same user can open each."""
+        for position, slot in itertools.product(range(workers), SLOTS):
+            self._file(BufferKey(position, slot))
+        with self._lock:
+            return [(key, f"/proc/{os.getpid()}/fd/{file}") for key, file in self._files.items()]
 
     def serve(self, channel: Channel) -> None:
         channel.stream.settimeout(None)
@@ -41,7 +45,7 @@ class AgentBuffers:
             request: _Request = channel.recv_message(_Request)
             if not (request.offset >= 0 and 0 <= request.length <= _AT_ONCE):
                 raise WireError("a request is out of range")
-            file, answer = self._file(request.rank, request.slot), b""
+            file, answer = self._file(request.key), b""
             if request.action == "read":
                 answer = os.pread(file, request.length, request.offset)
             elif request.action == "write":
@@ -50,34 +54,34 @@ class AgentBuffers:
                 os.ftruncate(file, 0)
             channel.send(answer)
 
-    def _file(self, rank: int, slot: int) -> int:
+    def _file(self, key: BufferKey) -> int:
         with self._lock:
-            if (rank, slot) not in self._files:
-                self._files[rank, slot] = os.memfd_create(f"reknit-snapshot-{rank}-{slot}")
-                os.ftruncate(self._files[rank, slot], BODY)
-            return self._files[rank, slot]
+            if key not in self._files:
+                self._files[key] = os.memfd_create(f"reknit-snapshot-{key.position}-{key.slot}")
+                os.ftruncate(self._files[key], BODY)
+            return self._files[key]
 
 
 class PeerBuffers:
-    """The buffers of the next host's agent. Every method raises `OSError` if that cannot be reached."""
+    """The buffers of another host's agent. Every method raises `OSError` if that cannot be reached."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._pool = ConnectionPool(endpoint, _SILENT_FOR)
 
-    def read(self, rank: int, slot: int, offset: int, length: int) -> memoryview:
+    def read(self, key: BufferKey, offset: int, length: int) -> memoryview:
         parts = [
-            self._ask(_Request("read", rank, slot, offset + start, min(_AT_ONCE, length - start)))
+            self._ask(_Request("read", key, offset + start, min(_AT_ONCE, length - start)))
             for start in range(0, length, _AT_ONCE)
         ]
         return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
 
-    def write(self, rank: int, slot: int, offset: int, data: bytes | memoryview) -> None:
+    def write(self, key: BufferKey, offset: int, data: bytes | memoryview) -> None:
         for start in range(0, len(data), _AT_ONCE):
             part = data[start : start + _AT_ONCE]
-            self._ask(_Request("write", rank, slot, offset + start, len(part)), part)
+            self._ask(_Request("write", key, offset + start, len(part)), part)
 
-    def free(self, rank: int, slot: int) -> None:
-        self._ask(_Request("free", rank, slot))
+    def free(self, key: BufferKey) -> None:
+        self._ask(_Request("free", key))
 
     def _ask(self, request: _Request, body: bytes | memoryview | None = None) -> memoryview:
         with self._pool.borrow() as channel:

@@ -2,20 +2,16 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from reknit.checkpoint.format import manifest
 from reknit.checkpoint.format.manifest import Damage, Item, Manifest, Pack, Piece, digest
-from reknit.checkpoint.memory.candidates import Candidate, Found
-from reknit.checkpoint.memory.layout import (
-    HASH_BYTES,
-    Read,
-    SnapshotId,
-    Table,
-)
+from reknit.checkpoint.memory.layout import NOT_COPIED, Read, SnapshotId, Trailer
+from reknit.checkpoint.memory.rescue import rescued_pieces
 from reknit.checkpoint.restore.reader import Reader
+from reknit.checkpoint.save import planner
 from reknit.checkpoint.save.items import WriteItem
 from reknit.state.box import Box
 from reknit.state.dtypes import Array, dtype_named, has_nan
@@ -23,36 +19,44 @@ from reknit.state.tensor import Tensor
 from reknit.storage import Missing
 
 
+class Part(NamedTuple):
+    """What one buffer holds."""
+
+    read: Read
+    trailer: Trailer
+
+
 class SnapshotSource:
-    """A candidate as a manifest of one rank, and a source of its pieces. Each is a pack of its own."""
+    """A snapshot as a manifest, and a source of its pieces. Each is a pack of its own."""
 
     location = "memory"
 
-    def __init__(self, name: SnapshotId, candidate: Candidate, world_size: int) -> None:
+    def __init__(self, name: SnapshotId, parts: list[Part], shares: list[Part], rescue: Part | None) -> None:
+        """With one of the `parts`, the manifest has only that rank's items. May raise `Damage`."""
+        self.label = label = parts[0].trailer.label
         self._meshes: dict[str, int] = {}
         self._pieces: dict[str, tuple[Read, int, str]] = {}
         self._packs: dict[str, Pack] = {}
-        trailer = candidate.own.trailer
-        items = dict(self._items(candidate.own, is_split=False))
-        for sharer in candidate.sharers:
-            for item_name, item in self._items(sharer, is_split=True):
-                if items.setdefault(item_name, item) is not item:
-                    items[item_name].pieces += item.pieces
-        for item_name, (item, data) in trailer.values.items():
-            items[item_name] = item
-            item.pieces = [Piece((0,), item.shape, digest(data))]
-            self._add(item.pieces[0].hash, functools.partial(_slice, data), 0, len(data), "uint8")
-        label = trailer.label
+        self._rescue = rescue
+        self._rescued = rescued_pieces(rescue.trailer) if rescue else {}
+        if len(parts) == 1:
+            items = {item_name: [item] for item_name, item in self._own_items(parts[0]).items()}
+        else:
+            items = planner.merge_items([self._to_merge(each) for each in parts], label.world_size)
+        for share in shares:
+            for item_name, item in self._items(share, is_split=True):
+                if (first := items.setdefault(item_name, [item])[0]) is not item:
+                    first.pieces += item.pieces
         self.manifest = Manifest(
             manifest.VERSION,
             name.attempt,
             label.saves_begun,
             label.step,
             0.0,
-            world_size,
+            label.world_size,
             False,
             label.notes,
-            {item_name: [item] for item_name, item in items.items()},
+            items,
             self._packs,
         )
 
@@ -82,22 +86,38 @@ class SnapshotSource:
         try:
             return memoryview(read(start + offset, length))
         except OSError as error:
-            raise Missing(f"the next host's part of it cannot be read: {error}") from None
+            raise Missing(f"another host's part of it cannot be read: {error}") from None
 
     def recover(self, key: str, offset: int, length: int, is_good: object) -> None:
         """Return no other copy. The checkpoint is the way out of damage."""
 
-    def _items(self, part: Found, *, is_split: bool) -> Iterator[tuple[str, Item]]:
-        table = msgspec.msgpack.decode(part.trailer.table, type=Table)
-        for name, entry in table.entries.items():
+    def _own_items(self, part: Part) -> dict[str, Item]:
+        items = dict(self._items(part, is_split=False))
+        for name, (item, data) in part.trailer.values.items():
+            items[name] = item
+            item.pieces = [Piece((0,), item.shape, digest(data))]
+            self._add(item.pieces[0].hash, functools.partial(_slice, data), 0, len(data), "uint8")
+        return items
+
+    def _to_merge(self, part: Part) -> planner.Part:
+        items = self._own_items(part)
+        for item in items.values():
+            if item.placement == "replicated":  # The rank has its own copy, which may have drifted.
+                item.placement = "per-rank"
+        meshes = {name: self._meshes[name] for name, item in items.items() if item.placement == "sharded"}
+        return planner.Part(items, meshes, self.label.notes)
+
+    def _items(self, part: Part, *, is_split: bool) -> Iterator[tuple[str, Item]]:
+        for name, entry, extents in part.trailer.pieces():
             if entry.is_split == is_split:
-                for position in entry.extents:
-                    extent = table.extents[position]
-                    piece_hash = part.trailer.hashes[
-                        position * HASH_BYTES : (position + 1) * HASH_BYTES
-                    ].hex()
-                    entry.item.pieces.append(Piece(extent.start, extent.shape, piece_hash))
-                    self._add(piece_hash, part.read, extent.offset, extent.length, entry.item.dtype)
+                for extent, at in extents:
+                    read, offset, found = part.read, extent.offset, part.trailer.hashes[at]
+                    if offset == NOT_COPIED:
+                        if not (self._rescue and (piece := self._rescued.get((name, extent.start, found)))):
+                            raise Damage(f"no survivor has {name} as rank {part.trailer.label.rank} had it")
+                        read, (offset, found) = self._rescue.read, piece
+                    entry.item.pieces.append(Piece(extent.start, extent.shape, found.hex()))
+                    self._add(found.hex(), read, offset, extent.length, entry.item.dtype)
                 self._meshes[name] = entry.mesh
                 yield name, entry.item
 

@@ -1,34 +1,43 @@
-"""One rank's side of the snapshots: it takes them, has them copied to the next host, and finds them again."""
+"""One rank's snapshots and step records: it writes them, and has them copied to the next host."""
 
 import functools
+import itertools
+import threading
 import time
-from contextlib import suppress
 
 from reknit import units
-from reknit.checkpoint.memory.buffer import SharedBuffer
-from reknit.checkpoint.memory.candidates import Candidate, Found, candidates, parts_in
 from reknit.checkpoint.memory.confirming import Rotation, Rounds, Siblings
-from reknit.checkpoint.memory.copier import CopyPlan, HostShare, Taken
+from reknit.checkpoint.memory.copier import CopyPlan
+from reknit.checkpoint.memory.hosts import HostBuffers, RecordSender
 from reknit.checkpoint.memory.layout import (
     BODY,
     PASSED,
     WENT_ON,
     Header,
+    HostShare,
     Label,
     SnapshotId,
     encode_mark,
     read_mark,
+    read_trailer,
 )
-from reknit.checkpoint.memory.service import PeerBuffers
+from reknit.checkpoint.memory.rescue import rescue
 from reknit.checkpoint.save.items import WriteItem
 from reknit.cluster.group import ControlGroup
 from reknit.errors import ReknitError
-from reknit.net.snapshot_homes import SnapshotHomes
+from reknit.net.snapshot_homes import (
+    RECORD_SLOTS,
+    RESCUE_SLOT,
+    SLOTS,
+    SNAPSHOT_SLOTS,
+    BufferKey,
+    SnapshotHomes,
+)
 from reknit.state.host_memory import available_memory
 
-_SENT_AT_ONCE = 8 * units.MIB
 _MOST_OF_MEMORY = 0.5
 """Of what is available. Training may yet need more than it has needed so far."""
+_LOOK_EVERY = 0.002
 
 
 class NoRoom(ReknitError):
@@ -38,40 +47,34 @@ class NoRoom(ReknitError):
 class SnapshotStore:
     def __init__(self, homes: SnapshotHomes, group: ControlGroup) -> None:
         """Raises `OSError` if the agent's buffers cannot be opened."""
-        self._homes = homes
-        self._rank = group.rank
-        self._on_host = {rank: list(map(SharedBuffer, paths)) for rank, paths in sorted(homes.files.items())}
-        self._own = self._on_host[self._rank]
-        self._peer = PeerBuffers(homes.peer) if homes.peer else None
-        self._rounds = Rounds(group) if homes.peer else None
-        others = [[each.read for each in own] for own in self._on_host.values() if own is not self._own]
+        self.buffers = HostBuffers(homes)
+        self.share = HostShare(homes.ranks.index(group.rank), len(homes.ranks))
+        self._keys = [BufferKey(self.share.position, slot) for slot in SLOTS]
+        self._own = [self.buffers.local[key] for key in self._keys]
+        self._rounds = Rounds(group) if homes.next_node else None
+        self._sender = RecordSender(self.buffers) if homes.next_node else None
+        others = [
+            [self.buffers.local[BufferKey(position, slot)].read for slot in SNAPSHOT_SLOTS]
+            for position in range(self.share.sharers)
+            if position != self.share.position
+        ]
         self._witness = self._rounds or Siblings(others)
         self._rotation = Rotation(self._witness)
-        self._plan: CopyPlan | None = None
+        self._record_slots = itertools.cycle(RECORD_SLOTS)
+        self._snapshot_plan: CopyPlan | None = None
+        self._record_plan: CopyPlan | None = None
+        self._recorded: tuple[SnapshotId, dict[str, WriteItem]] | None = None
+        """The last step record, and the live tensors that it describes."""
+        self._written = 0
+        self._lock = threading.Lock()
 
     @property
     def went_on(self) -> SnapshotId:
         return read_mark(self._own[0].read, WENT_ON)
 
-    def find(self) -> dict[SnapshotId, Candidate]:
-        """Return the snapshots of which this rank can get everything, from this host or from the next."""
-        here = {rank: parts_in([each.view for each in own]) for rank, own in self._on_host.items()}
-        found = candidates(here[self._rank], [list(here.values())])
-        if self._peer and not found:
-            there = [self._parts_on_peer(rank) for rank in self._homes.peer_ranks]
-            return candidates(self._parts_on_peer(self._rank), [there])
-        return found
-
     def keep(self, slot: int) -> None:
         """Leave the snapshot in that slot alone until all ranks have a newer one."""
         self._rotation = Rotation(self._witness, slot)
-
-    def discard(self, slot: int) -> None:
-        """Mark a buffer as empty, here and on the next host."""
-        self._own[slot].write(0, Header().encode())
-        if self._peer:
-            with suppress(OSError):
-                self._peer.write(self._rank, slot, 0, Header().encode())
 
     def take(
         self, name: SnapshotId, label: Label, sources: dict[str, WriteItem], *, can_split: bool
@@ -80,24 +83,63 @@ class SnapshotStore:
 
         Return the seconds that it cost, apart from waiting for a device. May raise `NoRoom`.
         """
-        began, cost = time.monotonic(), None
-        if (slot := self._rotation.take_slot(name)) is not None:
-            share = (
-                HostShare(list(self._on_host).index(self._rank), len(self._on_host)) if can_split else None
-            )
-            if not (self._plan and self._plan.fits(sources, share)):
-                self._unmap_siblings()
-                self._plan = CopyPlan(sources, share)
-                self._check_room(self._plan)
-            taken = self._plan.copy(sources, self._own[slot], name, label)
-            cost = time.monotonic() - began - taken.waited
-            if self._rounds:
-                cost += self._rounds.seconds
-                self._rounds.submit(name, functools.partial(self._copy_to_peer, slot, taken))
-        self.leave_out(name)
+        began = time.monotonic()
+        if (slot := self._rotation.take_slot(name)) is None:
+            return None
+        share = self.share if can_split else None
+        if not (self._snapshot_plan and self._snapshot_plan.fits(sources, share)):
+            self._unmap_others()
+            self._snapshot_plan = CopyPlan(sources, share)
+            self._check_room(self._snapshot_plan)
+        with self._lock:
+            self._recorded = None
+            taken = self._snapshot_plan.copy(sources, self._own[slot], name, label)
+        cost = time.monotonic() - began - taken.waited
+        if self._rounds:
+            cost += self._rounds.seconds
+            self._rounds.submit(name, functools.partial(self.buffers.copy_to_next, self._keys[slot], taken))
+        self._note_written()
         return cost
 
-    def leave_out(self, name: SnapshotId) -> None:
+    def record(
+        self, name: SnapshotId, label: Label, sources: dict[str, WriteItem], *, can_split: bool
+    ) -> float:
+        """Write a step record, and return the seconds that it cost."""
+        began, slot, share = time.monotonic(), next(self._record_slots), self.share if can_split else None
+        if not (self._record_plan and self._record_plan.fits(sources, share)):
+            self._record_plan = CopyPlan(sources, share, is_record=True)
+        with self._lock:
+            taken = self._record_plan.copy(sources, self._own[slot], name, label)
+            self._recorded = name, {each: sources[each] for each in self._record_plan.left_out}
+        cost = time.monotonic() - began - taken.waited
+        if self._sender:
+            cost += self._sender.seconds
+            self._sender.submit(self._keys[slot], taken)
+        self._note_written()
+        return cost
+
+    def catch_up(self, seconds: float) -> None:
+        """Wait for this rank to end a step that another of its host has ended. Any thread may call it."""
+        deadline, passed = time.monotonic() + seconds, read_mark(self._own[0].read, PASSED)
+        names = (Header.read(each.read).id for each in self.buffers.local.values())
+        newest = max((each for each in names if each.attempt == passed.attempt), default=passed)
+        while read_mark(self._own[0].read, PASSED) < newest and time.monotonic() < deadline:
+            time.sleep(_LOOK_EVERY)
+
+    def rescue(self) -> None:
+        """Complete the last step record, unless another rank of the host has. Any thread may call it."""
+        local = self.buffers.local
+        with self._lock, local[BufferKey(0, RESCUE_SLOT)].locked():
+            if not self._recorded:
+                return
+            (name, tensors), self._recorded = self._recorded, None
+            held = {key: found for key, each in local.items() if (found := Header.read(each.read)).id == name}
+            positions = {key.position for key in held if not key.is_guest}
+            if len(positions) == self.share.sharers and all(key.slot != RESCUE_SLOT for key in held):
+                found_all = (read_trailer(local[key].read, header) for key, header in held.items())
+                rescue(tensors, name, list(filter(None, found_all)), self._own[RESCUE_SLOT])
+
+    def note_passed(self, name: SnapshotId) -> None:
         """Tell the other ranks not to count on any more snapshots up to this one."""
         self._own[0].write(PASSED, encode_mark(name))
 
@@ -106,48 +148,33 @@ class SnapshotStore:
 
     def close(self, *, free: bool) -> None:
         """With `free`, drop this rank's snapshots too."""
-        self._plan = None
-        if self._rounds:
+        if self._rounds and self._sender:
             self._rounds.close()
-        self._unmap_siblings()
-        for each in self._own:
-            each.unmap()
-        for slot, each in enumerate(self._own if free else ()):
-            each.free()
-            with suppress(OSError):
-                if self._peer:
-                    self._peer.free(self._rank, slot)
+            self._sender.close()
+        with self._lock:
+            self._snapshot_plan = self._record_plan = self._recorded = None
+            for buffer in self.buffers.local.values():
+                buffer.unmap()
+            for key in self._keys if free else ():
+                self.buffers.free(key)
 
-    def _unmap_siblings(self) -> None:
-        for buffers in self._on_host.values():
-            for each in buffers if buffers is not self._own else ():
-                each.unmap()
+    def _note_written(self) -> None:
+        self._written += 1
+        if self._written == 3 and self._own[RESCUE_SLOT].size > BODY:  # Its step records are gone by now.
+            self._own[RESCUE_SLOT].free()
 
-    def _parts_on_peer(self, rank: int) -> dict[SnapshotId, Found]:
-        assert self._peer
-        return parts_in([functools.partial(self._peer.read, rank, slot) for slot in (0, 1)])
-
-    def _copy_to_peer(self, slot: int, taken: Taken) -> None:
-        """Copy all but the replicated tensors, which the next host has anyway."""
-        assert self._peer
-        write, buffer, header = (
-            functools.partial(self._peer.write, self._rank, slot),
-            self._own[slot],
-            taken.header,
-        )
-        write(0, Header().encode())
-        for start in range(BODY, taken.own_end, _SENT_AT_ONCE):
-            write(start, buffer.read(start, min(_SENT_AT_ONCE, taken.own_end - start)))
-        write(header.trailer_at, buffer.read(header.trailer_at, header.trailer_length))
-        write(0, header.encode())
+    def _unmap_others(self) -> None:
+        for key, buffer in self.buffers.local.items():
+            if key not in self._keys:
+                buffer.unmap()
 
     def _check_room(self, plan: CopyPlan) -> None:
         """Take the other ranks of this host, and those of the host before it, to need as much as this one."""
-        each = plan.nbytes + (plan.own_end if self._peer else 0)
-        needed = 2 * each * len(self._on_host)
-        if plan.nbytes <= min(buffer.size for buffer in self._own):
+        each = plan.nbytes + (plan.own_end if self._rounds else 0)
+        needed = len(SNAPSHOT_SLOTS) * each * self.share.sharers
+        if all(plan.nbytes <= self._own[slot].size for slot in SNAPSHOT_SLOTS):
             return
-        held = sum(buffer.size for buffers in self._on_host.values() for buffer in buffers)
+        held = sum(buffer.size for buffer in self.buffers.local.values())
         if needed > _MOST_OF_MEMORY * (available := available_memory() + held):
             raise NoRoom(
                 f"they need {units.size(needed)} of memory on this host, "

@@ -30,10 +30,17 @@ def checksums(sources: dict[str, WriteItem], turn: int | None) -> dict[str, int]
     if turn is not None and sum(tensor.nbytes for tensor in tensors.values()) > _SMALL:
         by_size = sorted(tensors, key=lambda name: tensors[name].nbytes)
         tensors = {name: tensors[name] for name in by_size[turn % _TURNS :: _TURNS]}
+    return checksums_of(tensors)
+
+
+def checksums_of(tensors: dict[str, Tensor]) -> dict[str, int]:
     devices = {tensor.device for tensor in tensors.values() if tensor.device}
     for device in devices:
         device.synchronize()  # Other streams may still be updating the state.
-    sums = map_all(lambda tensor: tensor.checksum(), tensors.values(), threads=1 if devices else CORES)
+    is_small = sum(tensor.nbytes for tensor in tensors.values()) < MIB
+    sums = map_all(
+        lambda tensor: tensor.checksum(), tensors.values(), threads=1 if devices or is_small else CORES
+    )
     return dict(zip(tensors, sums, strict=True))
 
 

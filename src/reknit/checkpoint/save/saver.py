@@ -71,8 +71,6 @@ class Saver:
         self.attempt = 0
         self.sequence = 0
         """How many saves the attempt has begun."""
-        self.can_split: bool | None = None
-        """Whether the replicas were equal when the ranks last compared them. None until they have."""
         self._comparisons = 0
         self._has_drifted = False
         self._is_closed = False
@@ -193,7 +191,6 @@ class Saver:
         had_drifted, self._has_drifted = self._has_drifted, have_same and not are_equal
         if self._has_drifted and not had_drifted:
             self._group.gather_broadcast(_NAME_DRIFT, f"compare step {step}", lambda: sums, warn, timeout)
-        self.can_split = are_equal
         return sources, are_equal
 
     def _finish(

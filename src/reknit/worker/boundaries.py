@@ -1,0 +1,144 @@
+"""Agrees with the other ranks on what to save or copy between two steps, and does it."""
+
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from reknit.checkpoint.manager import CheckpointManager
+from reknit.cluster.group import RoundType
+from reknit.worker.consensus import NOTHING, StepConsensus, StepRequests
+from reknit.worker.provisional_policy import ProvisionalPolicy
+from reknit.worker.resume import ResumePoint
+from reknit.worker.save_scheduler import SaveScheduler
+from reknit.worker.snapshots import Snapshots
+
+_ANY: RoundType[bool, bool] = RoundType(bool, bool)
+_PAUSE: RoundType[StepRequests, StepRequests] = RoundType(StepRequests, StepRequests)
+
+
+class Boundaries:
+    """All ranks make the same calls in the same order. Each returns the requests that it has served."""
+
+    def __init__(
+        self,
+        manager: CheckpointManager,
+        resumed: ResumePoint,
+        saves: SaveScheduler,
+        snapshots: Snapshots,
+        consensus: StepConsensus,
+        provisional: ProvisionalPolicy,
+        every_steps: int | None,
+    ) -> None:
+        self._timeout = manager.store.timeout
+        self._plans_copies = manager.group.is_chief and not manager.has_servers
+        self._resumed = resumed
+        self._saves = saves
+        self._snapshots = snapshots
+        self._consensus = consensus
+        self._provisional = provisional
+        self._every_steps = every_steps
+        self._held = NOTHING
+
+    @property
+    def unserved(self) -> StepRequests:
+        return self._held | self._consensus.unserved()
+
+    def after_step(
+        self, step: int, *, is_last: bool, may_be_last: bool, hold: Callable[[], bool]
+    ) -> StepRequests:
+        """Save if it is time, unless `hold` puts that off."""
+        consensus, snapshots = self._consensus, self._snapshots
+        if (
+            self._plans_copies
+            and not self._held.provisional
+            and self._provisional.is_due(step, time.monotonic())
+        ):
+            consensus.request(StepRequests(provisional=True))
+        if pace := snapshots.end_step():
+            consensus.request(StepRequests(pace=pace))
+        requests = self._without_snapshots(step, consensus.at_step_boundary(step))
+        if is_last:
+            requests |= StepRequests(save=True)
+        elif self._every_steps and step % self._every_steps == 0:
+            requests |= StepRequests(periodic=True)
+        if self._held is not NOTHING:
+            requests, self._held = requests | self._held, NOTHING
+        if requests is NOTHING and not snapshots.is_due:
+            return NOTHING
+        is_held = hold()
+        if requests:  # A rank that saved alone would wait for one that has gone on to the next step.
+            is_held = self.is_any(f"reach step {step}", lambda: is_held)
+        if is_held:
+            snapshots.put_off()
+            self._held = requests
+            return NOTHING
+        return self._serve(step, requests, is_last=is_last, may_be_last=may_be_last)
+
+    def between_steps(self, step: int, own: StepRequests, *, may_be_last: bool) -> StepRequests:
+        """Serve all that any rank has asked for."""
+        self._provisional.end_pause(time.monotonic())
+        return self._serve(step, self._pause(step, own), may_be_last=may_be_last)
+
+    def before_long_work(self, step: int, own: StepRequests, *, hold: Callable[[], bool]) -> StepRequests:
+        """Serve a preemption or copy the state, unless a rank must `hold`. Saves wait for the work's end."""
+        is_due = self._plans_copies and self._provisional.begin_pause(time.monotonic())
+        self._held = agreed = self._pause(step, own | StepRequests(provisional=is_due))
+        is_wanted = agreed.preempt or agreed.provisional or self._snapshots.is_due
+        if not is_wanted or self.is_any(f"save step {step}", hold):
+            return NOTHING
+        if agreed.preempt:
+            return self._serve(step, agreed)
+        self._held = msgspec.structs.replace(agreed, provisional=False) or NOTHING
+        return self._serve(step, StepRequests(provisional=agreed.provisional))
+
+    def is_any(self, activity: str, own: Callable[[], bool]) -> bool:
+        return self._saves.turns.gather_broadcast(_ANY, activity, own, any, self._timeout)
+
+    def drain(self) -> None:
+        """Wait for the steps that are scheduled, while the watchdog can see it."""
+        for pending in self._resumed.pending_steps:
+            pending.drain()
+
+    def _pause(self, step: int, own: StepRequests) -> StepRequests:
+        """Return all that any rank has asked for and that has not been served."""
+        own |= (
+            self._held | self._consensus.take_unsent() | StepRequests(snapshot=self._snapshots.is_overdue())
+        )
+        self._held = NOTHING
+        agreed = self._saves.turns.gather_broadcast(
+            _PAUSE, f"pause after step {step}", lambda: own, StepRequests.merged, self._timeout
+        )
+        return self._without_snapshots(None, agreed)
+
+    def _without_snapshots(self, step: int | None, agreed: StepRequests) -> StepRequests:
+        """Pass on what the ranks have agreed about snapshots, and return the rest."""
+        self._snapshots.note_boundary(step, agreed.pace, is_asked=agreed.snapshot)
+        if agreed is NOTHING or not agreed:
+            return NOTHING
+        return msgspec.structs.replace(agreed, snapshot=False, pace=None)
+
+    def _serve(
+        self, step: int, requests: StepRequests, *, is_last: bool = False, may_be_last: bool = False
+    ) -> StepRequests:
+        saves, snapshots, origin = self._saves, self._snapshots, self._resumed.origin
+        if requests:
+            self.drain()
+        if requests.preempt:
+            saves.save_last(step, requests, origin)
+            return requests
+        if requests.periodic or requests.must_save:
+            saves.save(step, requests, origin, is_last=is_last or requests.stop)
+        elif requests.provisional and not snapshots.is_on:  # Or a snapshot is that copy.
+            saves.save_provisionally(step, origin)
+        if requests and not snapshots.is_on:
+            self._provisional.note_copy(saves.met_at, time.monotonic())
+        elif snapshots.is_on and (snapshots.is_due or requests.provisional) and not requests.stop:
+            began = time.monotonic()
+            # A restart from a later step would not ask again for a save that the failure has cut short.
+            owed = saves.in_flight, self._held, self._consensus.unserved()
+            is_exact = not any(each.must_save or (each.periodic and self._every_steps) for each in owed)
+            snapshots.take(step, is_exact=is_exact, may_be_last=may_be_last, compares=requests.provisional)
+            if requests.provisional:
+                self._provisional.note_copy(began, time.monotonic())
+        return requests
