@@ -270,7 +270,7 @@ def test_a_host_that_is_replaced_gets_its_snapshot_from_the_next(hosts):
 
 
 def test_a_host_that_is_replaced_is_rescued_by_the_next_from_its_step_record(hosts):
-    records = "from step_records import use_records; use_records(); np.random.seed = lambda rank, seed=np.random.seed: seed(0)"
+    records = "from step_records import use_records; use_records(); globals().update(rank=0)"
     meet = "run._session._parts.boundaries.is_any('sum gradients', lambda: True)"
     has_arrived = (
         "sum(each.label.step == 9 for each in run._session._parts.memory.store.buffers.offers()) == 2"

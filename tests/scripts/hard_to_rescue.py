@@ -36,7 +36,7 @@ torch.distributed.init_process_group("gloo")
 rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
 restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 torch.manual_seed(0)
-data = TensorDataset(torch.randn(24 * size, 160), torch.randn(24 * size, 1))
+data = TensorDataset(torch.randn(28 * size, 160), torch.randn(28 * size, 1))
 loader = DataLoader(data, batch_size=2, sampler=DistributedSampler(data))
 net = nn.Sequential(nn.Linear(160, 160), nn.BatchNorm1d(160), nn.Dropout(0.2), nn.Linear(160, 1))
 average = torch.optim.swa_utils.AveragedModel(net) if kind != "fsdp" else nn.Identity()
@@ -75,7 +75,7 @@ state = {
 }
 updates, total, drawn = 0, 0.0, []
 with reknit.Run(state) if has_reknit else contextlib.nullcontext() as run:
-    for epoch in run.epochs(4) if run else range(4):
+    for epoch in run.epochs(3) if run else range(3):
         loader.sampler.set_epoch(epoch)
         for index, (x, y) in enumerate(run.batches(loader, per_step=2) if run else loader):
             if updates % 3 == 1:

@@ -24,14 +24,14 @@ def test_a_rank_that_is_killed_in_fit_is_rescued_from_the_other(launch):
         strategy = reknit.tensorflow.strategy()
         x = np.random.RandomState(0).normal(size=(96, 160)).astype("float32")
         is_victim = os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-        for directory, fails_at in ("calm", None), ("killed", 6):
+        for directory, fails_at in ("calm", None), ("killed", 6 if is_victim else None):
             keras.utils.set_random_seed(0)
             with strategy.scope():
                 layers = keras.layers.Dense(160), keras.layers.Dropout(0.2), keras.layers.Dense(1)
                 model = keras.Sequential([keras.Input([160]), *layers])
                 model.compile("adam", "mse")
             kill = keras.callbacks.LambdaCallback(
-                on_train_batch_begin=lambda batch, logs: is_victim and batch == fails_at and os.kill(os.getpid(), 9)
+                on_train_batch_begin=lambda batch, logs: batch == fails_at and os.kill(os.getpid(), 9)
             )
             reknit.tensorflow.fit(model, x, x[:, 0], batch_size=8, callbacks=[kill], directory=directory)
             print(directory, "gives", hashlib.sha256(b"".join(map(bytes, model.get_weights()))).hexdigest())

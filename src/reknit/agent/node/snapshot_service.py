@@ -39,7 +39,9 @@ class SnapshotService:
             if node in by_node and node != own
         }
         following = nodes[(nodes.index(own) + 1) % len(nodes)] if agents else None
-        files = self._buffers.files(len(by_node[own]))
+        files = self._buffers.files(
+            len(by_node[own]), len(by_node[nodes[nodes.index(own) - 1]]) if agents else 0
+        )
         return SnapshotHomes(own, by_node[own], files, agents, following, job.snapshots != "auto")
 
     def close(self) -> None:

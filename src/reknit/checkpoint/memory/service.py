@@ -32,10 +32,11 @@ class AgentBuffers:
         self._files: dict[BufferKey, int] = {}
         self._lock = threading.Lock()
 
-    def files(self, workers: int) -> list[tuple[BufferKey, str]]:
+    def files(self, workers: int, guests: int = 0) -> list[tuple[BufferKey, str]]:
         """Make the buffers of so many workers. Return where a process of the same user can open each."""
-        for position, slot in itertools.product(range(workers), SLOTS):
-            self._file(BufferKey(position, slot))
+        for count, is_guest in (workers, False), (guests, True):
+            for position, slot in itertools.product(range(count), SLOTS):
+                self._file(BufferKey(position, slot, is_guest))
         with self._lock:
             return [(key, f"/proc/{os.getpid()}/fd/{file}") for key, file in self._files.items()]
 
