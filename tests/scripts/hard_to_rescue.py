@@ -79,7 +79,7 @@ with reknit.Run(state) if has_reknit else contextlib.nullcontext() as run:
         loader.sampler.set_epoch(epoch)
         for index, (x, y) in enumerate(run.batches(loader, per_step=2) if run else loader):
             if updates % 3 == 1:
-                net[0].weight.data[0, :3] = 0
+                getattr(net[0].weight, "_local_tensor", net[0].weight).data[0, :3] *= 0.5
                 reach("a write", is_due=is_due())
             loss = nn.functional.mse_loss(model(x), y) * (
                 float("inf") if (kind, updates) == ("ddp", 5) else 1
