@@ -20,6 +20,7 @@ from reknit.tensorflow.strategies import default_communication
 RANDOM = np.random.RandomState(0)
 X = RANDOM.normal(size=(70, 4)).astype("float32")
 Y = (X[:, 0] > X[:, 1]).astype("int32")
+RANDOM_IMAGE = RANDOM.uniform(size=(16, 16, 3)).astype("float32")
 
 
 class Crash(Exception):
@@ -95,10 +96,19 @@ def records(folder, **options):
     )
 
 
-def test_a_stateful_layer_resumes_with_its_state(keras, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("keras", "name"),
+    [
+        ("keras", "stateful_recurrence"),
+        ("tf_keras", "stateful_recurrence"),
+        ("keras", "augmentation_in_map"),
+        ("keras", "batches_of_unknown_rank"),
+    ],
+    indirect=["keras"],
+)
+def test_cases_of_the_table_in_one_process(keras, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("reknit.tensorflow.epochs._HEED_SIGNALS_EVERY", 3)
-    name = "stateful_recurrence"
     results = table.results_of(name, keras, tf.distribute.get_strategy())
     table.check(name, results, table.with_keras_alone(name, keras.__name__, tmp_path))
 
@@ -340,3 +350,58 @@ def test_records_resume_from_a_checkpoint_that_has_only_counted_their_batches(tm
     calm.take()
     resumed.load_state_dict({"passes": 1, "taken": 1, "epoch_start": (1, 0)})
     np.testing.assert_array_equal(resumed.take()[0], calm.take()[0])
+
+
+def augmented(augment, seed=0, resume="skip"):
+    """Return what becomes of four equal images, which is the same in any number of threads."""
+    images = tf.data.Dataset.from_tensors(RANDOM_IMAGE).repeat(4).map(augment, 4)
+    feed = feed_of(images.batch(4), Peers(None), None, seed=seed, resume=resume)
+    return tf.nest.map_structure(np.asarray, feed.take())
+
+
+def test_an_image_and_its_mask_are_augmented_alike(keras):
+    first, second = (keras.layers.RandomRotation(0.4, seed=7) for _ in range(2))
+
+    def augment(image):
+        crops = [tf.image.random_crop(image, [3, 3, 3], seed=1) for _ in range(2)]
+        return first(image, training=True), second(image, training=True), *crops
+
+    turned, turned_mask, cropped, cropped_mask = augmented(augment)
+    np.testing.assert_array_equal(turned, turned_mask)
+    np.testing.assert_array_equal(cropped, cropped_mask)
+    assert len(np.unique(turned, axis=0)) == 4
+    assert len(np.unique(cropped, axis=0)) > 1
+
+
+def distorted_crop(image):
+    begin, size, _ = tf.image.sample_distorted_bounding_box(
+        tf.shape(image), tf.zeros([1, 0, 4]), use_image_if_no_bounding_boxes=True
+    )
+    return tf.image.resize(tf.slice(image, begin, size), [8, 8])
+
+
+def beside_other_state(keras):
+    lookup, scales = keras.layers.StringLookup(vocabulary=["a"]), tf.Variable([1.0, 2.0])
+    return lambda image: image * tf.gather(scales, lookup("a")) + tf.random.normal([])
+
+
+def one_of_two(image):
+    branches = [lambda: tf.image.random_hue(image, 0.3), lambda: tf.image.random_brightness(image, 0.3)]
+    return tf.switch_case(tf.random.uniform([], 0, 2, tf.int32), branches)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda keras: distorted_crop,
+        lambda keras: one_of_two,
+        lambda keras: keras.layers.Pipeline([keras.layers.RandomFlip(), keras.layers.RandomZoom(0.3)]),
+        beside_other_state,
+    ],
+)
+def test_augmentation_differs_between_rows_and_repeats_with_the_seed(keras3, make):
+    augment = make(keras3)
+    images = augmented(augment)
+    assert len(np.unique(images, axis=0)) == 4
+    np.testing.assert_array_equal(augmented(augment, resume="skip" if make is beside_other_state else "exact"), images)
+    assert not np.array_equal(augmented(augment, seed=1), images)

@@ -29,7 +29,7 @@ TAGS = RANDOM.randint(0, 3, (27, 6))
 WEIGHTS = np.resize([5, 5, 1, 1, 0.2, 0, 0.5, 0.1], (6, 27)).T.astype("float32")
 WORDS = np.resize(["ant", "bee", "cat", "dog", "eel"], (24, 1))
 ARRAYS = {"batch_size": 8, "epochs": 2, "shuffle": False}
-ROWS = 24
+ROWS, COINS = 24, 1000
 CASES = {}
 HOOKS = [
     ("on_epoch_begin", 1),
@@ -60,7 +60,7 @@ class Script:
     def __init__(self, keras, folder, fit):
         self.keras, self.layers, self.folder, self.fit = keras, keras.layers, folder, fit
         self.is_keras3 = keras.__name__ == "keras"
-        self.is_resumed = False
+        self.is_resumed = self.is_keras_alone = False
         self.rank = int(os.environ.get("RANK", 0))
         self.scope = contextlib.nullcontext
         self.total = lambda own: own
@@ -84,14 +84,15 @@ class Script:
             loss = "sparse_categorical_crossentropy"
             return self.compiled(self.keras.Sequential(stack), optimizer(), loss, metrics=["accuracy"])
 
-    def counts(self, data, **options):
+    def counts(self, data, width=ROWS, optimizer=None, **options):
         """Return how often each example was trained on, which the model's weights count."""
         with self.scope():
             count = self.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
-            model = self.keras.Sequential([self.keras.Input([ROWS]), count])
-            model.compile(self.keras.optimizers.SGD(1.0), self.minus_sum())
+            model = self.keras.Sequential([self.keras.Input([width]), count])
+            model.compile(optimizer() if optimizer else self.keras.optimizers.SGD(1.0), self.minus_sum())
         self.fit(model, data, epochs=2, **options)
-        return {"counts": model.get_weights()[0].ravel()}
+        held = sum(np.asarray(each) / 4 for each in getattr(model.optimizer, "_accumulated_gradients", ()))
+        return {"counts": (model.get_weights()[0] - held).ravel()}
 
     def minus_sum(self):
         class MinusSum(self.keras.losses.Loss):
@@ -100,11 +101,11 @@ class Script:
 
         return MinusSum(reduction="sum")
 
-    def records(self):
+    def records(self, finish=lambda ids: ids):
         (file := self.folder / f"rows-{self.rank}" / "rows.txt").parent.mkdir(exist_ok=True)
         file.write_text("\n".join(map(str, range(ROWS))))
         records = reknit.Records(file, global_batch_size=6, shuffle=True, epochs=1)
-        return records.to_tf_dataset(lambda lines: tf.strings.to_number(lines, tf.int32))
+        return records.to_tf_dataset(lambda lines: finish(tf.strings.to_number(lines, tf.int32)))
 
 
 def one_hot(ids):
@@ -122,7 +123,79 @@ def unseeded_shuffles(script):
     sloppy = {"num_parallel_calls": 2, "deterministic": False}
     rows = files.interleave(lambda file: tf.data.Dataset.range(file, ROWS, 4), 2, **sloppy)
     augmented = rows.map(lambda row: row + tf.random.uniform([], 0, 1, tf.int64))
-    return script.counts(augmented.shuffle(ROWS).batch(6).map(one_hot).prefetch(2), resume="skip")
+    return script.counts(augmented.shuffle(ROWS).batch(6).map(one_hot).prefetch(2))
+
+
+def with_coins(script):
+    """Return an augmentation that tosses coins for each row in each of the ways that scripts do."""
+    dropout, generator = script.layers.Dropout(0.5), tf.random.Generator.from_seed(1)
+    toss = tf.function(lambda: tf.random.uniform([COINS]) < 0.5)
+
+    def augment(ids):
+        ones = tf.ones([tf.size(ids), COINS])
+        heads = [
+            tf.random.normal(tf.shape(ones)) < 0,
+            dropout(ones, training=True) > 0,
+            generator.uniform(tf.shape(ones)) < 0.5,
+            tf.map_fn(lambda row: tf.cond(row % 2 == 0, toss, lambda: ~toss()), ids, fn_output_signature=tf.bool),
+        ]
+        return tf.cast(tf.concat(heads, 1), tf.float32), one_hot(ids)[1]
+
+    return augment
+
+
+def tosses(script, data, **options):
+    """Each weight counts heads in 48 tosses. Their variance is 12 only if all tosses are independent."""
+    heads = script.counts(data, 4 * COINS, **options)["counts"].reshape(4, COINS)
+    # Under Keras they are not: the threads of a parallel `map` read the same seed.
+    return {"is independent": (abs(heads.var(1) - 12) < 2.4) | script.is_keras_alone, "random": heads.ravel()}
+
+
+@case(preempt=[("on_train_batch_end", 3), ("on_train_batch_end", 2)], also_calm=True)
+def augmentation_in_map(script):
+    data = tf.data.Dataset.range(12).batch(6).map(with_coins(script), 2).repeat().prefetch(2)
+    return tosses(script, data, steps_per_epoch=4)
+
+
+@case(also_calm=True)
+def augmentation_of_records(script):
+    return tosses(script, script.records().map(with_coins(script)))
+
+
+@case(also_calm=True)
+def augmentation_of_buffered_records(script):
+    return tosses(script, script.records().unbatch().batch(3).map(with_coins(script)))
+
+
+@case(also_calm=True)
+def augmentation_while_parsing(script):
+    return tosses(script, script.records(with_coins(script)))
+
+
+def shapeless(script, data):
+    """Keras 3 needs the shapes, so it gets them."""
+
+    def load(ids):
+        return tuple(tf.numpy_function(lambda each: each, [part], tf.float32) for part in one_hot(ids))
+
+    return script.counts(data.map(one_hot if script.is_keras_alone else load), resume="skip")
+
+
+@case
+def batches_of_unknown_rank(script):
+    return shapeless(script, tf.data.Dataset.range(ROWS).shuffle(ROWS).batch(7))
+
+
+@case
+def records_of_unknown_rank(script):
+    return shapeless(script, script.records()) | {"again": shapeless(script, script.records().skip(0))["counts"]}
+
+
+@case(preempt=[("on_train_batch_end", 29)])
+def accumulated_gradients(script):
+    """The gradients do not depend on the weights, so the workers' timing changes nothing unless some get lost."""
+    data = tf.data.Dataset.range(ROWS).repeat(4).batch(1).map(one_hot)
+    return script.counts(data, optimizer=lambda: script.keras.optimizers.SGD(1.0, gradient_accumulation_steps=4))
 
 
 @case(preempt=())
@@ -182,6 +255,12 @@ def records_of_which_one_worker_drops_batches(script):
     counts = script.counts(finish(script.records()))["counts"]
     read = sum(rows.numpy().sum(0) for rows, _ in finish(script.records()).repeat(2))
     return {"trained on what all read": all(counts == script.total(read)), "most": counts.max()}
+
+
+@case(preempt=[("on_train_batch_end", 2), ("on_train_batch_end", 2)])
+def records_filtered_by_one_reader(script):
+    kept = script.records().filter(lambda ids: tf.reduce_min(ids) > 0).ignore_errors()
+    return script.counts(kept.map(one_hot))
 
 
 @case(also_calm=True)
@@ -417,6 +496,7 @@ def with_keras_alone(name, keras, folder):
 
     folder.mkdir(parents=True, exist_ok=True)
     script = Script(importlib.import_module(keras), folder, fit)
+    script.is_keras_alone = True
     script.last_checkpoint = lambda model: {"saved": np.concatenate(model.get_weights(), None)}
     return run(name, script)
 
@@ -427,6 +507,8 @@ def with_reknit(name, keras, strategy, folder, preemptions):
         return reknit.tensorflow.fit(model, *args, **options)
 
     def total(own):
+        if strategy.num_replicas_in_sync == 1:
+            return own
         return strategy.reduce("SUM", strategy.run(lambda: tf.constant(own)), None).numpy()
 
     def last_checkpoint(model):

@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import xxhash
 from numpy.typing import NDArray
 
 from reknit.records import columnar
-from reknit.records.ordering.batching import Step
+from reknit.records.ordering.batching import BatchPlan, Step
 from reknit.records.ordering.shared_cursor import SharedCursor
 from reknit.records.resumable import Resumable, cursor_of
 from reknit.state.inputs import input_of
+from reknit.state.tf_random_ops import taking_a_key
 from reknit.threads import in_background
 
 _Fields = dict[str, columnar.Field] | None
@@ -28,11 +30,11 @@ _parsing: set[Future[Any]] = set()
 
 
 def dataset_of(records: Resumable, cursor: SharedCursor, parse: Callable[[Any], Any] | None) -> Any:
-    fields = columnar.fields_of(cursor_of(records))
+    fields, plan = columnar.fields_of(cursor_of(records)), cursor_of(records).plan
     if parse is None and fields is None:
         dataset = _raw(cursor)
     else:
-        dataset = _Parser(cursor, parse or (lambda batch: batch), fields).dataset()
+        dataset = _Parser(cursor, plan, parse or (lambda batch: batch), fields).dataset()
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.inject_prefetch = False
@@ -68,7 +70,19 @@ class RecordsDataset(tf.data.Dataset):  # type: ignore[misc]
         return self
 
     def map(self, map_func: Callable[..., Any], *parallelism: Any, **options: Any) -> "RecordsDataset":
-        return self._with(self._inner.map(map_func))
+        mapped, cursor = self._inner.map(map_func), cursor_of(self.records)
+        if not (keyed := taking_a_key(mapped._map_func, _depth_of(self))):
+            return self._with(mapped)
+
+        def key() -> np.int64:
+            assert cursor.taken  # Nothing reads ahead, so that is the step of the batch at hand.
+            return _key_of(cursor.plan, cursor.taken)
+
+        def call(*batch: Any) -> Any:
+            own = tf.ensure_shape(tf.numpy_function(key, [], tf.int64), [])
+            return keyed(own, batch if type(self.element_spec) is tuple else batch[0])
+
+        return self._with(self._inner.map(tf.autograph.experimental.do_not_convert(call)))
 
     def filter(self, predicate: Callable[..., Any], name: str | None = None) -> "RecordsDataset":
         return self._with(self._inner.filter(predicate, name), drops=True)
@@ -92,6 +106,16 @@ class RecordsDataset(tf.data.Dataset):  # type: ignore[misc]
 
 
 input_of.register(RecordsDataset, lambda dataset: input_of(dataset.records))
+
+
+def _key_of(plan: BatchPlan, step: Step) -> np.int64:
+    """Return the key from which a batch's random augmentation is drawn, so that a restart draws the same."""
+    source = plan.seed, plan.rank, step.end.epoch, step.end.offset
+    return np.int64(xxhash.xxh3_64_intdigest(repr(source).encode()) >> 1)
+
+
+def _depth_of(dataset: Any) -> int:
+    return 1 + max(map(_depth_of, dataset._inputs()), default=0)
 
 
 def _dataset_of_calls(cursor: SharedCursor, take: Callable[[], tuple[bool, Any]], dtype: Any) -> Any:
@@ -127,19 +151,20 @@ def _raw(cursor: SharedCursor) -> Any:
 class _Parser:
     """Parses the next batch in the background, without counting it as consumed."""
 
-    def __init__(self, cursor: SharedCursor, parse: Callable[[Any], Any], fields: _Fields) -> None:
+    def __init__(
+        self, cursor: SharedCursor, plan: BatchPlan, parse: Callable[[Any], Any], fields: _Fields
+    ) -> None:
         self._cursor = cursor
+        self._plan = plan
         self._fields = fields
-        spec = _spec_of(fields)
+        spec, empty = _spec_of(fields), tf.data.experimental.to_variant(tf.data.Dataset.range(0))
         # It goes through `Dataset.map`, so that lists and constants in the result mean what they do there.
+        mapped = tf.data.experimental.from_variant(empty, spec).map(parse)
+        self._signature = mapped.element_spec
         self._parse = tf.function(
-            lambda batch: tf.data.Dataset.from_tensors(batch).map(parse).get_single_element(),
-            input_signature=[spec],
-        )
-        self._signature = (
-            tf.data.experimental.from_variant(tf.data.experimental.to_variant(tf.data.Dataset.range(0)), spec)
-            .map(parse)
-            .element_spec
+            taking_a_key(mapped._map_func, 0)
+            or (lambda key, batch: tf.data.Dataset.from_tensors(batch).map(parse).get_single_element()),
+            input_signature=[tf.TensorSpec([], tf.int64), spec],
         )
         self._ahead: tuple[Step, Future[Any]] | None = None
         self._tickets = itertools.count()
@@ -177,7 +202,8 @@ class _Parser:
 
     def _parse_step(self, step: Step) -> Any:
         with tf.device("CPU"):
-            return tf.nest.flatten(self._parse(_tensors_of(step.items, self._fields)))
+            batch = _tensors_of(step.items, self._fields)
+            return tf.nest.flatten(self._parse(_key_of(self._plan, step), batch))
 
 
 def _dtype_of(field: columnar.Field) -> Any:

@@ -3,7 +3,7 @@
 The seeds stay equal on all replicas, and each adds its own number when it draws.
 """
 
-import functools
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,12 +15,14 @@ import xxhash
 from tensorflow.python.ops import gen_random_ops
 
 from reknit.state.keras_kinds import is_keras3
+from reknit.state.tf_random_ops import STATELESS
 from reknit.state.tf_tensors import local_copies
 from reknit.tensorflow.patching import replaced
 from reknit.tensorflow.replicas import on_this_replica, replica_id
 
 _SPREAD = 506_952_113  # A prime that keeps the keys of layers with neighbouring seeds apart.
 _DRAWS_IN_A_STAGE = 2**40  # A later call of `fit` must not draw the same numbers again.
+_BY_PYTHON_NAME = {re.sub(r"\B([A-Z])", r"_\1", name).lower(): op for name, op in STATELESS.items()}
 
 
 class Randomness:
@@ -45,7 +47,7 @@ class Randomness:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        ops = {name: self._with_saved_count(name, op) for name, op in _STATELESS.items()}
+        ops = {name: self._with_saved_count(name, op) for name, op in _BY_PYTHON_NAME.items()}
         with ExitStack() as patches:
             patches.enter_context(replaced(gen_random_ops, **ops))
             if is_keras3(self._model):
@@ -101,47 +103,3 @@ def legacy_generators(model: Any) -> list[Any]:
     """Return the generators of tf_keras's layers that draw with TensorFlow's stateful ops."""
     found = (getattr(layer, "_random_generator", None) for layer in model._flatten_layers())
     return [each for each in found if getattr(each, "_rng_type", None) == "legacy_stateful"]
-
-
-def _plain(op: Any, seed: Any, shape: Any, dtype: Any, name: str | None = None) -> Any:
-    return op(shape=shape, seed=seed, dtype=dtype, name=name)
-
-
-def _integers(seed: Any, shape: Any, minval: Any, maxval: Any, name: str | None = None) -> Any:
-    return tf.raw_ops.StatelessRandomUniformInt(
-        shape=shape, seed=seed, minval=minval, maxval=maxval, name=name
-    )
-
-
-def _shuffled(seed: Any, value: Any, name: str | None = None) -> Any:
-    return tf.random.experimental.stateless_shuffle(value, seed, name=name)
-
-
-def _categories(seed: Any, logits: Any, num_samples: Any, output_dtype: Any = None) -> Any:
-    return tf.random.stateless_categorical(logits, num_samples, seed, output_dtype or tf.int64)
-
-
-def _gamma(seed: Any, shape: Any, alpha: Any) -> Any:
-    return tf.random.stateless_gamma(_with_axes_of(alpha, shape), seed, alpha, dtype=alpha.dtype)
-
-
-def _poisson(seed: Any, shape: Any, rate: Any, dtype: Any) -> Any:
-    return tf.random.stateless_poisson(_with_axes_of(rate, shape), seed, rate, dtype)
-
-
-def _with_axes_of(parameter: Any, shape: Any) -> Any:
-    """Return the shape of the result. A stateful op takes the shape of the samples for one parameter."""
-    return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
-
-
-_STATELESS: dict[str, Callable[..., Any]] = {
-    "random_uniform": functools.partial(_plain, tf.raw_ops.StatelessRandomUniform),
-    "random_standard_normal": functools.partial(_plain, tf.raw_ops.StatelessRandomNormal),
-    "truncated_normal": functools.partial(_plain, tf.raw_ops.StatelessTruncatedNormal),
-    "random_uniform_int": _integers,
-    "random_shuffle": _shuffled,
-    "multinomial": _categories,
-    "random_gamma": _gamma,
-    "random_poisson_v2": _poisson,
-}
-"""For each stateful op, a function that takes a seed and then the op's own arguments."""

@@ -172,6 +172,8 @@ class Stepper:
         ):
             if self._is_keras3 and not is_alone:
                 for optimizer in optimizers_of(model).values():
+                    if self._is_async:
+                        patches.enter_context(workarounds.accumulating_atomically(optimizer))
                     patches.enter_context(workarounds.accumulating_the_sum(optimizer))
                     if self._replicas > 1:
                         patches.enter_context(workarounds.clipping_after_the_sum(optimizer))

@@ -17,6 +17,8 @@ from reknit.state.keras_kinds import unwrapped
 from reknit.state.keras_models import optimizers_of
 from reknit.tensorflow.patching import replaced
 
+_ACCUMULATING = "_backend_increment_gradient_accumulators", "_backend_reset_gradient_accumulators"
+
 
 def clipping_after_the_sum(optimizer: Any) -> AbstractContextManager[None]:
     """Clip the summed gradients. Keras clips before it sums, so its result depends on the replicas."""
@@ -64,6 +66,42 @@ def accumulating_the_sum(optimizer: Any) -> AbstractContextManager[None]:
     return replaced(inner, _backend_apply_gradients=sum_and_apply) if accumulates else nullcontext()
 
 
+def accumulating_atomically(optimizer: Any) -> AbstractContextManager[None]:
+    """Apply each asynchronous worker's gradient once.
+
+    Keras reads and then writes the sums, clears them after an update, and lets two workers take the same
+    step for theirs. Here a step draws its number, and an update subtracts from the sums what it took.
+    """
+    inner = unwrapped(optimizer)
+    apply, every = inner._backend_apply_gradients, inner.gradient_accumulation_steps
+
+    def take(total: Any) -> Any:
+        total.assign_sub(held := total.read_value(), read_value=False)
+        return held
+
+    def accumulate(gradients: list[Any], variables: list[Any]) -> None:
+        indexes = list(map(inner._get_variable_index, variables))
+        totals = [inner._accumulated_gradients[index]._value for index in indexes]
+
+        def add() -> list[Any]:
+            for total, gradient in zip(totals, gradients, strict=True):
+                total.assign_add(gradient, read_value=False)
+            return gradients
+
+        steps = inner._iterations._value
+        with tf.control_dependencies(gradients):
+            number = tf.raw_ops.ResourceCountUpTo(resource=steps.handle, limit=2**62, T=steps.dtype)
+        taken = tf.cond((number + 1) % every == 0, lambda: list(map(take, totals)), add)
+        done = dict.fromkeys(_ACCUMULATING, lambda *args: None)
+        with (
+            replaced(inner._iterations, _value=number),
+            replaced(inner, _accumulated_gradients=dict(zip(indexes, taken, strict=True)), **done),
+        ):
+            apply(gradients, variables)
+
+    return replaced(inner, _backend_apply_gradients=accumulate) if every else nullcontext()
+
+
 @contextmanager
 def atomic_counters(model: Any) -> Iterator[None]:
     """Update shared counters atomically. Keras reads and then writes, which loses other workers' updates."""
@@ -78,7 +116,9 @@ def atomic_counters(model: Any) -> Iterator[None]:
             patches.enter_context(replaced(variable, _value=read, _direct_assign=add))
         for optimizer in optimizers_of(model).values():
             steps = unwrapped(optimizer)._iterations
-            patches.enter_context(replaced(steps, assign_add=steps._value.assign_add))
+            has_counted = unwrapped(optimizer).gradient_accumulation_steps  # In `accumulating_atomically`.
+            count = (lambda one: None) if has_counted else steps._value.assign_add
+            patches.enter_context(replaced(steps, assign_add=count))
         yield
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from reknit.errors import ConfigError
 from reknit.tensorflow.feeds.agreement import BatchAgreement
-from reknit.tensorflow.feeds.tensors import as_tensors, for_any_size, map_tensors
+from reknit.tensorflow.feeds.tensors import as_tensors, for_any_size, has_known_ranks, map_tensors
 from reknit.tensorflow.peers import Peers
 
 Resume = Literal["exact", "skip", "restart"]
@@ -46,14 +46,14 @@ class Feed(ABC):
     """A hash of the first rows, for data that is in memory."""
 
     def __init__(self, peers: Peers, spec: Any = None) -> None:
-        """Without a `spec`, the batches are Python's, and show their types and shapes only as they come."""
+        """Without a `spec` that has all ranks, the batches show their types and shapes only as they come."""
         self.passes = 0
         self._peers = peers
         self._agreement = BatchAgreement(peers)
         self._taken = 0
         self._batches: Iterator[Any] | None = None
-        self._is_typed = spec is not None
-        self._spec = for_any_size(spec)
+        self._is_typed = spec is not None and has_known_ranks(spec)
+        self._spec = for_any_size(spec) if self._is_typed else None
         self._to_skip = 0
         """Batches that `_open` gives, though they were trained on."""
         self._epoch_start = 0, 0
@@ -63,10 +63,7 @@ class Feed(ABC):
         """A type spec that fits every batch so far. It widens in the same way on all ranks."""
         if self._spec is None:
             batches = self.catch_up()
-            if (first := next(batches, None)) is None:
-                raise ConfigError("`fit` was given data without a single batch.")
-            self._batches = itertools.chain([first], batches)
-            self._prepare(first)
+            self._batches = itertools.chain([self._look_at_first(batches)], batches)
         return self._spec
 
     @property
@@ -80,6 +77,8 @@ class Feed(ABC):
             self.rewind()
             return None
         self._taken += 1
+        if self.is_shared_out and not self._is_typed:
+            self._widen_spec(batch)
         return batch
 
     def catch_up(self, on_batch: Callable[[], object] = lambda: None) -> Iterator[Any]:
@@ -130,10 +129,27 @@ class Feed(ABC):
         if self._is_typed:
             return self._agreement.choose(batch)
         if (batch := self._agreement.choose(as_tensors(batch))) is not None:
-            spec = for_any_size(map_tensors(tf.type_spec_from_value, batch))
-            if (wider := map_tensors(_covering, self._spec or spec, spec)) != self._spec:
-                self._spec = wider
+            self._widen_spec(batch)
         return batch
+
+    def _look_at_first(self, batches: Iterator[Any]) -> Any:
+        if (first := next(batches, None)) is None:
+            raise ConfigError("`fit` was given data without a single batch.")
+        (self._widen_spec if self.is_shared_out else self._prepare)(first)
+        return first
+
+    def _widen_spec(self, batch: Any) -> None:
+        spec = for_any_size(map_tensors(tf.type_spec_from_value, batch))
+        if self.is_shared_out:  # Ranks that retraced apart would mismatch their collectives.
+            spec = map_tensors(self._covering_all_ranks, spec)
+        if (wider := map_tensors(_covering, self._spec or spec, spec)) != self._spec:
+            self._spec = wider
+
+    def _covering_all_ranks(self, leaf: Any) -> Any:
+        if not isinstance(leaf, tf.TensorSpec):
+            return leaf
+        sizes = self._peers.gather([0, *leaf.shape[1:]]).T[1:]
+        return tf.TensorSpec([None, *(each[0] if len(set(each)) == 1 else None for each in sizes)], leaf.dtype)
 
 
 def order_of_pass(count: int, seed: int | None, number: int) -> Any:

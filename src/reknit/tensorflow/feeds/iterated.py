@@ -58,8 +58,8 @@ class IterableFeed(Feed):
 class DatasetFeed(IterableFeed):
     """A `tf.data.Dataset`. Each pass reads a copy with seeds of its own, so it needs no earlier pass."""
 
-    def __init__(self, dataset: Any, peers: Peers, resume: Resume, seed: int) -> None:
-        seeded = pipelines.with_repeatable_order(dataset, seed)
+    def __init__(self, dataset: Any, peers: Peers, resume: Resume, seed: int, rank: int = 0) -> None:
+        seeded = pipelines.with_repeatable_order(dataset, seed, rank=rank)
         if resume == "skip" and pipelines.has_unseeded_order(seeded):
             raise ConfigError(
                 "This tf.data pipeline has a shuffle that `fit` cannot seed, as one inside `interleave` is. "
@@ -75,6 +75,9 @@ class DatasetFeed(IterableFeed):
         self._iterators_made = 0
         if self._is_exact:
             _position_of(self._iterator(1))
+        if not self._is_typed:
+            with keeping(self._generators):
+                self._look_at_first(iter(pipelines.with_repeatable_order(seeded, 0, 1)))
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | {"is_copy": self._is_copy}
@@ -111,5 +114,5 @@ def _position_of(iterator: Any) -> dict[str, bytes]:
     except StateError:
         raise ConfigError(
             "TensorFlow cannot save the position of this tf.data pipeline, as with `from_generator`, "
-            f"`py_function` or a random op. {RESUME_CHOICE}"
+            f"`py_function` or a random op outside `map`. {RESUME_CHOICE}"
         ) from None

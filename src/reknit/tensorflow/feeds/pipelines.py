@@ -1,4 +1,4 @@
-"""Looks into a `tf.data` pipeline, and builds it again with an order that every process repeats.
+"""Looks into a `tf.data` pipeline, and builds it again with an order and draws that every process repeats.
 
 TensorFlow has no public way to do either. Its serialized graph would do, but holds at most 2 GB of arrays and
 freezes variables. So this calls each step's constructor again, with the arguments that the step has kept.
@@ -14,10 +14,12 @@ from tensorflow.python.data.ops import structured_function
 from tensorflow.python.data.util import random_seed
 
 from reknit.records.tf_data import RecordsDataset
+from reknit.state.tf_random_ops import taking_a_key
 from reknit.tensorflow.patching import replaced
 
 _Function = structured_function.StructuredFunctionWrapper
 _RANDOM_STEPS = "_ShuffleDataset", "_RandomDataset"
+_MAPS = "_MapDataset", "_ParallelMapDataset"
 _KEPT_AS = {"dataset": "_input_dataset", "rerandomize_each_iteration": "_rerandomize"}
 _FIXED = {"deterministic": True, "sloppy": False, "log_warning": True, "row_splits_dtype": tf.int64}
 """Arguments that make the order fixed, or that a step does not keep."""
@@ -79,21 +81,24 @@ def has_unseeded_order(dataset: Any) -> bool:
     )
 
 
-def with_repeatable_order(dataset: Any, seed: int, number: int = 0) -> Any:
+def with_repeatable_order(dataset: Any, seed: int, number: int = 0, *, rank: int = 0) -> Any:
     """Return a copy whose shuffles have a seed and whose parallel steps keep order, or else `dataset`.
 
-    With the `number` of a later pass, `dataset` must be such a copy. The result has that pass's order, and
-    shares its caches.
+    A `map` that draws random numbers takes a key for each element from a random dataset, whose position can be
+    saved. With the `number` of a later pass, `dataset` must be such a copy. The result has that pass's order
+    and draws, and shares its caches. Workers with different shares of the data give their `rank`.
     """
+    maps = [] if number else [step for step in steps_of(dataset) if type(step).__name__ in _MAPS]
+    keyed = {id(step): taking_a_key(step._map_func, place) for place, step in enumerate(maps)}
     numbers = itertools.count(1)
     copies: dict[int, Any] = {}  # Branches that share a shuffle must go on sharing it.
 
     def differs(step: Any) -> bool:
-        return _is_random(step) or (not number and _may_reorder(step, dataset))
+        return _is_random(step) or bool(keyed.get(id(step))) or (not number and _may_reorder(step, dataset))
 
     def keeps_cache(step: Any) -> bool:
         """Return whether the script's own cache will do, which it may have filled and split already."""
-        varies = (_is_unseeded(each) or _may_reorder(each, dataset) for each in steps_of(step))
+        varies = (_is_unseeded(each) or keyed.get(id(each)) or _may_reorder(each, dataset) for each in steps_of(step))
         return type(step).__name__ == "CacheDataset" and (number > 0 or not any(varies))
 
     def copy(step: Any) -> Any:
@@ -108,6 +113,10 @@ def with_repeatable_order(dataset: Any, seed: int, number: int = 0) -> Any:
             first, second = (seed, next(numbers)) if _is_unseeded(step) else (step._seed, step._seed2)
             is_anew = arguments.get("reshuffle_each_iteration", arguments.get("rerandomize_each_iteration"))
             arguments["seed"] = int(first), int(second) + (number << 32 if is_anew else 0)
+        if function := keyed.get(id(step)):  # All get the same keys, so branches with one seed stay alike.
+            keys = tf.data.Dataset.random((seed, -1 - rank), rerandomize_each_iteration=True)
+            pairs = tf.data.Dataset.zip(keys, arguments["input_dataset"])
+            arguments |= {"input_dataset": pairs, "map_func": function}
         return copies.setdefault(id(step), type(step)(**arguments))
 
     def wrap(function: Any, *args: Any, **options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from reknit.errors import ConfigError
@@ -12,7 +13,7 @@ from reknit.state.inputs import input_of
 from reknit.tensorflow.feeds import pipelines
 from reknit.tensorflow.feeds.base import Feed, Resume
 from reknit.tensorflow.feeds.iterated import DatasetFeed
-from reknit.tensorflow.feeds.tensors import without_rows
+from reknit.tensorflow.feeds.tensors import has_known_ranks, without_rows
 from reknit.tensorflow.peers import Peers
 
 _ENDED = [2**62, 0]
@@ -36,6 +37,9 @@ class RecordsFeed(Feed):
         """A batch that is not yet due, where it ends, and the state of the records before it was read."""
         self._reached: list[int] = []
         """Where the last step ended, while this rank has read further."""
+        if not self._is_typed:
+            with _unread([dataset]):
+                self._look_at_first(iter(dataset))
 
     def state_dict(self) -> dict[str, Any]:
         if self._ahead:
@@ -87,11 +91,12 @@ class BufferedRecordsFeed(DatasetFeed):
     """Any other pipeline over records. It may hold some back, so it resumes by reading the pass again."""
 
     def __init__(self, dataset: Any, peers: Peers, resume: Resume, seed: int) -> None:
-        super().__init__(dataset, peers, "restart" if resume == "restart" else "skip", seed)
         self._parts = pipelines.records_under(dataset)
         self.records = self._parts[0].records
         plans = [cursor_of(part.records).plan for part in self._parts]
         self.is_shared_out = self.may_be_uneven = any(plan.ranks > 1 for plan in plans)
+        with nullcontext() if has_known_ranks(dataset.element_spec) else _unread(self._parts):
+            super().__init__(dataset, peers, "restart" if resume == "restart" else "skip", seed, plans[0].rank)
         if self.is_shared_out and (pipelines.mixes_sources(dataset) or any(p.ranks == 1 for p in plans)):
             raise ConfigError(
                 "This dataset mixes `Records`, of which each worker reads a share, with data that every "
@@ -141,6 +146,15 @@ class BufferedRecordsFeed(DatasetFeed):
         if not self._peers.gather([batch is not None]).any():
             return None
         return without_rows(self.spec) if batch is None else batch
+
+
+@contextmanager
+def _unread(datasets: list[RecordsDataset]) -> Iterator[None]:
+    """Put back the records that the block reads."""
+    before = [each.records.state_dict() for each in datasets]
+    yield
+    for dataset, state in zip(datasets, before, strict=True):
+        dataset.records.load_state_dict(state)
 
 
 def _seek_to_pass(dataset: RecordsDataset, number: int) -> None:

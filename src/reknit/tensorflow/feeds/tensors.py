@@ -47,6 +47,11 @@ def as_tensors(batch: Any) -> Any:
         return map_tensors(convert, tuple(batch) if isinstance(batch, list) else batch)
 
 
+def has_known_ranks(spec: Any) -> bool:
+    """Return whether each tensor's number of axes is known. It is not after `py_function` or `decode_image`."""
+    return all(leaf.shape.rank is not None for leaf in tf.nest.flatten(spec) if isinstance(leaf, tf.TensorSpec))
+
+
 def for_any_size(spec: Any) -> Any:
     def relax(leaf: Any) -> Any:
         if isinstance(leaf, tf.NoneTensorSpec):
