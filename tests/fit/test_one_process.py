@@ -403,5 +403,7 @@ def test_augmentation_differs_between_rows_and_repeats_with_the_seed(keras3, mak
     augment = make(keras3)
     images = augmented(augment)
     assert len(np.unique(images, axis=0)) == 4
-    np.testing.assert_array_equal(augmented(augment, resume="skip" if make is beside_other_state else "exact"), images)
+    np.testing.assert_array_equal(
+        augmented(augment, resume="skip" if make is beside_other_state else "exact"), images
+    )
     assert not np.array_equal(augmented(augment, seed=1), images)

@@ -137,7 +137,9 @@ def with_coins(script):
             tf.random.normal(tf.shape(ones)) < 0,
             dropout(ones, training=True) > 0,
             generator.uniform(tf.shape(ones)) < 0.5,
-            tf.map_fn(lambda row: tf.cond(row % 2 == 0, toss, lambda: ~toss()), ids, fn_output_signature=tf.bool),
+            tf.map_fn(
+                lambda row: tf.cond(row % 2 == 0, toss, lambda: ~toss()), ids, fn_output_signature=tf.bool
+            ),
         ]
         return tf.cast(tf.concat(heads, 1), tf.float32), one_hot(ids)[1]
 
@@ -188,14 +190,18 @@ def batches_of_unknown_rank(script):
 
 @case
 def records_of_unknown_rank(script):
-    return shapeless(script, script.records()) | {"again": shapeless(script, script.records().skip(0))["counts"]}
+    return shapeless(script, script.records()) | {
+        "again": shapeless(script, script.records().skip(0))["counts"]
+    }
 
 
 @case(preempt=[("on_train_batch_end", 29)])
 def accumulated_gradients(script):
-    """The gradients do not depend on the weights, so the workers' timing changes nothing unless some get lost."""
+    """The gradients do not depend on the weights, so timing changes nothing unless some get lost."""
     data = tf.data.Dataset.range(ROWS).repeat(4).batch(1).map(one_hot)
-    return script.counts(data, optimizer=lambda: script.keras.optimizers.SGD(1.0, gradient_accumulation_steps=4))
+    return script.counts(
+        data, optimizer=lambda: script.keras.optimizers.SGD(1.0, gradient_accumulation_steps=4)
+    )
 
 
 @case(preempt=())

@@ -197,7 +197,9 @@ def _same_op(op: Any, inputs: list[Any]) -> list[Any]:
 
 def _draws(op: Any) -> bool:
     functions = _functions_in(op) if op.type in _CONTROL_FLOW else []
-    return op.type in _IN_DATA or any(_draws(inner) for each in functions for inner in each.graph.get_operations())
+    return op.type in _IN_DATA or any(
+        _draws(inner) for each in functions for inner in each.graph.get_operations()
+    )
 
 
 def _functions_in(op: Any) -> list[Any]:

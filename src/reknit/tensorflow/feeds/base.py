@@ -149,7 +149,9 @@ class Feed(ABC):
         if not isinstance(leaf, tf.TensorSpec):
             return leaf
         sizes = self._peers.gather([0, *leaf.shape[1:]]).T[1:]
-        return tf.TensorSpec([None, *(each[0] if len(set(each)) == 1 else None for each in sizes)], leaf.dtype)
+        return tf.TensorSpec(
+            [None, *(each[0] if len(set(each)) == 1 else None for each in sizes)], leaf.dtype
+        )
 
 
 def order_of_pass(count: int, seed: int | None, number: int) -> Any:

@@ -84,7 +84,7 @@ def has_unseeded_order(dataset: Any) -> bool:
 def with_repeatable_order(dataset: Any, seed: int, number: int = 0, *, rank: int = 0) -> Any:
     """Return a copy whose shuffles have a seed and whose parallel steps keep order, or else `dataset`.
 
-    A `map` that draws random numbers takes a key for each element from a random dataset, whose position can be
+    A `map` that draws random numbers takes a key for each element from a random dataset, which can be
     saved. With the `number` of a later pass, `dataset` must be such a copy. The result has that pass's order
     and draws, and shares its caches. Workers with different shares of the data give their `rank`.
     """
@@ -98,7 +98,10 @@ def with_repeatable_order(dataset: Any, seed: int, number: int = 0, *, rank: int
 
     def keeps_cache(step: Any) -> bool:
         """Return whether the script's own cache will do, which it may have filled and split already."""
-        varies = (_is_unseeded(each) or keyed.get(id(each)) or _may_reorder(each, dataset) for each in steps_of(step))
+        varies = (
+            _is_unseeded(each) or keyed.get(id(each)) or _may_reorder(each, dataset)
+            for each in steps_of(step)
+        )
         return type(step).__name__ == "CacheDataset" and (number > 0 or not any(varies))
 
     def copy(step: Any) -> Any:

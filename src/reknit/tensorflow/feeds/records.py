@@ -96,7 +96,9 @@ class BufferedRecordsFeed(DatasetFeed):
         plans = [cursor_of(part.records).plan for part in self._parts]
         self.is_shared_out = self.may_be_uneven = any(plan.ranks > 1 for plan in plans)
         with nullcontext() if has_known_ranks(dataset.element_spec) else _unread(self._parts):
-            super().__init__(dataset, peers, "restart" if resume == "restart" else "skip", seed, plans[0].rank)
+            super().__init__(
+                dataset, peers, "restart" if resume == "restart" else "skip", seed, plans[0].rank
+            )
         if self.is_shared_out and (pipelines.mixes_sources(dataset) or any(p.ranks == 1 for p in plans)):
             raise ConfigError(
                 "This dataset mixes `Records`, of which each worker reads a share, with data that every "

@@ -48,8 +48,10 @@ def as_tensors(batch: Any) -> Any:
 
 
 def has_known_ranks(spec: Any) -> bool:
-    """Return whether each tensor's number of axes is known. It is not after `py_function` or `decode_image`."""
-    return all(leaf.shape.rank is not None for leaf in tf.nest.flatten(spec) if isinstance(leaf, tf.TensorSpec))
+    """Return whether each tensor's rank is known. It is not after `py_function` or `decode_image`."""
+    return all(
+        leaf.shape.rank is not None for leaf in tf.nest.flatten(spec) if isinstance(leaf, tf.TensorSpec)
+    )
 
 
 def for_any_size(spec: Any) -> Any:
