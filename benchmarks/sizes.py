@@ -32,7 +32,7 @@ def messages():
     samples = {
         "Heartbeat, from each host twice a second": protocol.Heartbeat(workers),
         "Start, to each host for each generation": protocol.Start(
-            "0" * 16, 0, Membership("0" * 18, members), 1
+            "0" * 16, 0, Membership("0" * 18, members, next(iter(members))), 1
         ),
         "SetStorageTopology, to each host for each generation": protocol.SetStorageTopology(disks, 0),
     }

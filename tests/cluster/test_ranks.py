@@ -33,7 +33,7 @@ def test_only_workers_and_the_evaluator_get_gpus(launch, monkeypatch):
         WorkerSpec.of(job, NodeList()),
         Member(["worker", "worker", "ps", "chief", "evaluator"], "127.0.0.1", [1, 2, 3, 4, 5, 6]),
     )
-    start = Start("job", 0, Membership("first", {spec.nodes.own_id: member}), 7)
+    start = Start("job", 0, Membership("first", {spec.nodes.own_id: member}, spec.nodes.own_id), 7)
     environments = {spec.ranks.name(rank): environment_of(spec, rank, start) for rank in spec.own_ranks}
     visible = {name: each["CUDA_VISIBLE_DEVICES"] for name, each in environments.items()}
     assert visible == {"chief": "", "worker 0": "4", "worker 1": "5", "ps 0": "", "evaluator": "6"}

@@ -9,30 +9,36 @@ from pathlib import Path
 
 from reknit.agent import protocol
 from reknit.agent.controller.effects import Disconnect, Exit, Send, SetTimer, Timer
-from reknit.agent.controller.follower import Follower
+from reknit.agent.controller.host import HostController
 from reknit.agent.controller.job import JobController
+from reknit.agent.controller.leases import RENEW_EVERY
+from reknit.agent.controller.quorum import Ballot
 from reknit.agent.output.messages import Messages
 from reknit.agent.spec import WorkerSpec
-from reknit.checkpoint.replication.reconcile import RepairPlan
 from reknit.cluster.nodes import NodeList
 from reknit.cluster.ranks import RankAssignment, assign_roles
 from reknit.config.job import Job
 from reknit.net.heartbeat import LOST_AFTER, Disconnected
 from reknit.net.tasks import Task
 
+from simulation.storage import Storage
 from simulation.workers import TICK, Generation
 
 
 def port_of(generation):
-    return int(generation.rpartition("-")[2])
+    return int(generation.rpartition("-")[2]) + 1
 
 
 class Cluster:
     """One job on its hosts. `checks` are called with each agent and the effects of each of its steps."""
 
-    def __init__(self, seed, *, hosts=2, roles=(), steps=20, uses_run=True, shares_disk=True, **settings):
+    def __init__(
+        self, seed, *, hosts=2, roles=(), steps=20, uses_run=True, shares_disk=True, absent=(), **settings
+    ):
         self.random = random.Random(seed)
-        self.job = Job("train.py", **{"stall_timeout": 20, "grace": 10, "join_timeout": 40} | settings)
+        self.job = Job(
+            "train.py", **{"dir": "run", "stall_timeout": 20, "grace": 10, "join_timeout": 40} | settings
+        )
         self.steps, self.uses_run, self.shares_disk = steps, uses_run, shares_disk
         tasks = tuple(Task("host", index, f"h{index}", 7700) for index in range(len(roles) or hosts))
         self.nodes = [NodeList(tasks, index, "secret", roles) for index in range(len(tasks))]
@@ -40,13 +46,17 @@ class Cluster:
         self.ranks = RankAssignment.of(
             assign_roles(self.nodes[0], job.workers_per_host, job.ps_per_host, evaluator=job.evaluator)
         )
-        self.now, self.latency, self.committed = 0.0, 0.01, None
+        self.now, self.latency, self.storage = 0.0, 0.01, Storage(len(tasks), shares_disk)
+        self.indexes = {task.address: task.position for task in tasks}
+        self.sides = []
+        """Sets of hosts that reach one another, and no other. A host in `partitioned` reaches none."""
+        self.slow_hosts = set()
         self.agents, self.history, self.generations = {}, [], {}
         self.partitioned, self.full_disks = set(), set()
-        self.reports, self.checks = [], []
+        self.reports, self.leaders_reports, self.checks = [], [], []
         self.on_step = lambda generation: None
         self._queue, self._order = [], itertools.count()
-        for index in range(len(tasks)):
+        for index in sorted(set(range(len(tasks))).difference(absent)):
             self.after(self.random.uniform(0, 0.5), self.boot, index)
         self.after(TICK, self._tick)
 
@@ -88,16 +98,24 @@ class Cluster:
     def generation(self):
         return next(reversed(self.generations.values()))
 
+    @property
+    def committed(self):
+        return self.storage.newest and self.storage.newest.step
+
     def reported(self, kind):
         """Return what leaders have reported of that kind."""
-        return [report for agent, report in self.reports if not agent.index and isinstance(report, kind)]
+        return [report for report in self.leaders_reports if isinstance(report, kind)]
 
     def reaches(self, one, other):
-        return one == other or not {one, other} & self.partitioned
+        if one != other and (one in self.partitioned or other in self.partitioned):
+            return False
+        return not self.sides or all((one in side) == (other in side) for side in self.sides)
 
     def _tick(self):
         self.after(TICK, self._tick)
-        for generation in list(self.generations.values())[-3:]:
+        for generation in dict.fromkeys(
+            e.generation for a in self.agents.values() for e in a.workers.values()
+        ):
             generation.tick()
         for agent in self.agents.values():
             agent.tick()
@@ -135,7 +153,7 @@ class Connection:
         peer = self.other.owner
         if reaches := self.owner.cluster.reaches(self.owner.index, peer.index):
             self.other.flush()
-        self.silence = 0 if reaches and not peer.is_frozen else self.silence + TICK
+        self.silence = 0 if reaches and not peer.is_frozen and peer.status is None else self.silence + TICK
         if self.is_open and self.silence >= LOST_AFTER:
             self.close()
             self.deliver(Disconnected("it has been silent", LOST_AFTER))
@@ -147,15 +165,19 @@ class Agent:
     def __init__(self, cluster, index):
         nodes = cluster.nodes[index]
         self.cluster, self.index, self.node = cluster, index, nodes.own_id
-        self.info = protocol.NodeInfo(f"agent{len(cluster.history)}", self.node, index, {})
-        self.controller = (
-            Follower(cluster.job, nodes) if index else JobController(cluster.job, nodes, self.info.agent)
-        )
-        self.status, self.is_frozen, self.refuses_joins, self.is_stuck = None, False, False, False
+        name, self.disk = f"agent{len(cluster.history)}.", cluster.storage.disks[index]
+        self.info = protocol.NodeInfo(name, self.node, index, {}, ballot=self.disk.ballot or Ballot(name))
+        self.controller = HostController(cluster.job, nodes, self.info)
+        self.status, self.is_frozen, self.is_stuck = None, False, False
+        self.lease, self.keepers, self.is_warm = None, [], False
         self.timers, self.connections, self.workers = {}, {}, {}
         self.ready_for = self.prepared_for = None
         self._messages = Messages(WorkerSpec(cluster.job, nodes, cluster.ranks, []), Path("logs"))
         self._backlog, self._free_at = [], 0.0
+
+    @property
+    def is_leading(self):
+        return isinstance(self.controller.role, JobController)
 
     def take(self, node, event, connection=None):
         cluster = self.cluster
@@ -235,6 +257,7 @@ class Agent:
             case _:
                 list(self._messages.render(effect))  # Every report must have its sentences.
                 self.cluster.reports.append((self, effect))
+                self.cluster.leaders_reports += [effect] * self.is_leading
 
     def _disconnect(self, node):
         if connection := self.connections.pop(node, None):
@@ -243,32 +266,49 @@ class Agent:
     def _execute(self, command):
         cluster = self.cluster
         match command:
-            case protocol.Join():
-                cluster.after(cluster.delay(), self._join)
+            case protocol.Join(leader):
+                cluster.after(cluster.delay(), self._join, leader)
             case protocol.Probe(absent):
-                self.post(protocol.Unreachable(dict.fromkeys(absent, "it does not answer")), 0.1)
-            case protocol.RefuseJoins():
-                self.refuses_joins = True
+                cluster.after(cluster.delay(), self._probe, absent)
+            case protocol.SetStanding(standing):
+                self.info.standing = standing
+                if standing in (protocol.Standing.SEEKING, protocol.Standing.FOLLOWING):
+                    self.lease = None
             case protocol.JobStatus():
-                self.info.status = command
+                self.info.status, self.info.loss = command, None
+            case protocol.Vote(formed, proposed):
+                self.info.ballot = Ballot(self.info.ballot.voter, formed, proposed)
+                cluster.after(cluster.delay() + 0.001, self._store_ballot, proposed)
+            case protocol.TakeLease():
+                self.lease = command
+                cluster.after(cluster.delay() + 0.001, self._take_lease, command)
+            case protocol.EndLease(status):
+                self.lease, leases = None, cluster.storage.leases
+                if status is not None and leases and leases[-1].holder == self.node:
+                    cluster.storage.update_lease(len(leases), exit_status=status)
+            case protocol.WarmUp(ranks) if 0 in ranks:
+                self.is_warm = True
+                self.post(protocol.Imports([], []))
+            case protocol.Preload():
+                self.post(protocol.StandbysReady(), 0 if self.is_warm else cluster.random.uniform(0.1, 4))
+                self.is_warm = True
             case protocol.LeaderLoss():
                 self.info.loss = command
             case protocol.BeginGeneration(generation) if not self.is_stuck:
+                self.lease, has_lease = None, bool(cluster.storage.leases)
                 self.ready_for, disk = generation, 0 if cluster.shares_disk else self.index
                 problem = "No space left on device." if self.index in cluster.full_disks else None
                 ready = protocol.GenerationReady(
-                    generation, f"10.0.0.{self.index}", disk, port_of(generation), problem
+                    generation, f"10.0.0.{self.index}", disk, port_of(generation), problem, has_lease
                 )
                 self.post(ready, cluster.delay() + 0.01)
             case protocol.SetStorageTopology(disks) if not self.is_stuck:
                 assert {disk.port for disk in disks} == {port_of(self.ready_for)}, "A disk's port is stale."
-            case protocol.Reconcile(generation):
-                disks = len(self.controller.rendezvous.topology.disks)
-                self.post(
-                    protocol.Reconciled(generation, [RepairPlan([], set())] * disks), cluster.delay() + 0.01
-                )
+                self.keepers = [cluster.indexes[disk.host] for disk in disks]
+            case protocol.Reconcile():
+                cluster.after(cluster.delay() + 0.01, self._reconcile, command)
             case protocol.Repair():
-                self.post(protocol.RepairDone(), cluster.random.uniform(0.1, 15))
+                cluster.after(cluster.random.uniform(0.1, 15), self._repair, self.ready_for)
             case protocol.Prepare(generation, processes):
                 cluster.after(cluster.delay() + 0.01, self._answer_prepare, generation, processes)
             case protocol.Start():
@@ -287,6 +327,7 @@ class Agent:
                     protocol.Stacks({r: each.stack() for r, each in self.workers.items() if each.is_alive})
                 )
             case protocol.EndGeneration():
+                self.lease = None
                 self._clear()
 
     def _answer_prepare(self, generation, processes):
@@ -303,9 +344,8 @@ class Agent:
         assert not any(each.is_alive for r, each in self.workers.items() if r in ranks or not start.ranks), (
             "Two generations of workers run on one host."
         )
-        self.info.loss = None
         self.post(protocol.Started(dict.fromkeys(ranks, 1), is_warm=False))
-        generation = cluster.generations.setdefault(name, Generation(cluster, start))
+        generation = cluster.generations[name] = cluster.generations.get(name) or Generation(cluster, start)
         self.workers |= {rank: generation.spawn(self, rank) for rank in ranks}
 
     def _clear(self):
@@ -313,15 +353,75 @@ class Agent:
             worker.is_alive = False
         self.workers = {}
 
-    def _join(self):
-        cluster, leader = self.cluster, self.cluster.agents.get(0)
-        is_up = leader and leader.status is None and not (leader.is_frozen or leader.refuses_joins)
+    def reaches_disks(self, indexes, generation):
+        """Whether they all answer under that generation's port and secret."""
+        agents = (self.cluster.agents[index] for index in indexes)
+        return all(self._finds(each) and each.ready_for == generation for each in agents)
+
+    def _finds(self, other):
+        is_up = other and other.status is None and not other.is_frozen
+        return is_up and self.status is None and self.cluster.reaches(self.index, other.index)
+
+    def _reconcile(self, command):
+        donors, generation = [self.cluster.indexes[disk.host] for disk in command.donors], command.generation
+        if self.reaches_disks([*self.keepers, *donors], generation):
+            self.post(self.cluster.storage.reconcile(generation, self.keepers, donors, command.may_wait))
+        else:
+            self.post(protocol.Reconciled(generation, problem="Cannot reach a disk."), 1)
+
+    def _repair(self, generation):
+        if self.reaches_disks(self.keepers, generation) and self.ready_for == generation:
+            self.cluster.storage.repair(self.index, self.keepers)
+        if self.ready_for == generation:
+            self.post(protocol.RepairDone())
+
+    def _store_ballot(self, proposed):
+        problem = "No space left on device." if self.index in self.cluster.full_disks else None
+        if self.status is None and not problem:
+            self.disk.ballot = self.info.ballot
+        if proposed:
+            self.post(protocol.Voted(proposed[-1].number, problem))
+
+    def _take_lease(self, command):
+        if self.status is None:
+            self.post(answer := self.cluster.storage.take_lease(command, self.node))
+            if answer.is_granted:
+                self._renew(command, 0)
+
+    def _renew(self, command, renewals):
+        if self.lease is command and self.status is None:
+            if not self.is_frozen:
+                self.cluster.storage.update_lease(command.number, renewals=renewals)
+            if len(self.cluster.storage.leases) > command.number:
+                self.post(protocol.LeaseLost())
+            else:
+                self.cluster.after(RENEW_EVERY, self._renew, command, renewals + 1)
+
+    def _probe(self, absent):
+        agents = {node: self.cluster.agents.get(self.cluster.indexes[node]) for node in absent}
+        peers = {node: copy.copy(agent.info) for node, agent in agents.items() if self._finds(agent)}
+        seconds = max(map(self._seconds_to_give_up, absent), default=0.01)
+        self.post(protocol.Unreachable(dict.fromkeys(absent, "it has not joined"), peers), seconds)
+
+    def _seconds_to_give_up(self, node):
+        index = self.cluster.indexes[node]
+        is_silent = not self.cluster.reaches(self.index, index)
+        return (
+            3
+            if is_silent or (index in self.cluster.agents and self.cluster.agents[index].is_frozen)
+            else 0.01
+        )
+
+    def _join(self, node):
+        leader = self.cluster.agents.get(self.cluster.indexes[node])
         if self.status is not None:
             return
-        if not (is_up and cluster.reaches(0, self.index) and not self.is_frozen):
-            self.post(protocol.Unreachable({cluster.nodes[0].own_id: "it does not answer"}), 0.1)
+        standing = self._finds(leader) and not self.is_frozen and leader.info.standing
+        if standing not in (protocol.Standing.LEADING, protocol.Standing.RUNNING):
+            peers = {node: copy.copy(leader.info)} if standing and not leader.is_leading else {}
+            self.post(protocol.Unreachable({node: "it does not lead"}, peers), self._seconds_to_give_up(node))
             return
         ours, theirs = Connection(self, leader.node), Connection(leader, self.node)
         ours.other, theirs.other = theirs, ours
-        ours.send(protocol.Connected(copy.deepcopy(self.info)))
-        ours.deliver(protocol.Connected(leader.info))
+        ours.send(protocol.Connected(copy.copy(self.info)))
+        ours.deliver(protocol.Connected(copy.copy(leader.info), is_leader=True))

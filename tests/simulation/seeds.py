@@ -3,10 +3,11 @@
 import os
 
 
-def for_seeds(play, count):
-    """`SIMULATION_SEED` repeats one history. `SIMULATION_HISTORIES` plays that many in place of `count`."""
+def for_seeds(play, count, scale=1):
+    """`SIMULATION_SEED` repeats one history. `SIMULATION_HISTORIES` times `scale` replaces `count`."""
     one = os.environ.get("SIMULATION_SEED")
-    for seed in [int(one)] if one else range(int(os.environ.get("SIMULATION_HISTORIES", count))):
+    many = os.environ.get("SIMULATION_HISTORIES")
+    for seed in [int(one)] if one else range(round(int(many) * scale) if many else count):
         try:
             play(seed)
         except Exception as error:

@@ -26,10 +26,10 @@ SHAPES = [
 
 
 def every_wait_has_a_timer(agent, effects):
-    controller = agent.controller
+    controller = agent.controller.role
     if agent.status is not None or agent.timers:
         return
-    if agent.index:  # A join has its own deadline, and a connection its heartbeats.
+    if not agent.is_leading:  # A join has its own deadline, and a connection its heartbeats.
         assert controller.state is not FollowerState.DRAINING
     elif controller.state is JobState.RUNNING:  # The watchdog goes by the heartbeats.
         assert controller.group.state in (WorkerGroupState.RUNNING, WorkerGroupState.SCORING)

@@ -64,6 +64,8 @@ class Generation:
     def __init__(self, cluster, start):
         self.cluster, self.start, self.ranks = cluster, start, start.membership.ranks
         self.workers, self.step, self.steps_taken, self.resumed_from = {}, 0, 0, None
+        self.base = None
+        """The commit that it resumed from, or its own last."""
         self.hangs_on_loss = cluster.random.random() < 0.5
 
     def spawn(self, agent, rank):
@@ -102,6 +104,12 @@ class Generation:
         has_worker = any(works(self.workers.get(rank)) for rank in self.ranks.with_role("worker"))
         return len(needed) == size and has_worker and all(map(works, needed))
 
+    def _reaches_storage(self, trainers):
+        agent = trainers[0].agent
+        return self.cluster.shares_disk or agent.reaches_disks(
+            agent.keepers, self.start.membership.generation
+        )
+
     def _lose_peer(self, trainers):
         for worker in trainers:
             if worker.is_running and not self.hangs_on_loss and self.steps_taken:
@@ -115,6 +123,9 @@ class Generation:
                 worker.report(make())
 
         if self.resumed_from is None:
+            if not self._reaches_storage(trainers):
+                return
+            self.base = cluster.storage.restore(self, trainers[0].agent.keepers)
             self.resumed_from = self.step = cluster.committed or 0
             report(lambda: types.Resumed(cluster.committed, 0))
             return
@@ -125,13 +136,30 @@ class Generation:
             self.step, self.steps_taken = self.step + 1, self.steps_taken + 1
             if self.steps_taken == 1:
                 report(lambda: types.Stepping(self.step))
+            for worker in trainers if cluster.slow_hosts else ():
+                is_slow = {each.agent.index in cluster.slow_hosts for each in trainers} == {True, False}
+                waits = is_slow and worker.agent.index not in cluster.slow_hosts
+                worker.report(types.Pace(self.step, None, 1, {}, {}, 0.7 if waits else 0.05))
         is_done, is_preempted = self.step == cluster.steps, any(each.is_signalled for each in trainers)
-        if (is_done or is_preempted or self.step % SAVE_EVERY == 0) and not cluster.full_disks:
-            cluster.committed = self.step
+        keepers = trainers[0].agent.keepers
+        has_room = not (
+            cluster.full_disks if cluster.shares_disk else cluster.full_disks.intersection(keepers)
+        )
+        if (
+            (is_done or is_preempted or self.step % SAVE_EVERY == 0)
+            and has_room
+            and self._reaches_storage(trainers)
+        ):
+            if not (commit := cluster.storage.commit(self, keepers, self.step)):
+                trainers[0].fail(
+                    "SupersededError", "A newer job has taken over.", is_ours=True, final_status=1
+                )
+                return
+            self.base = commit
             if cluster.uses_run:
                 trainers[0].report(messages.Durable("run", self.step))
                 trainers[0].report(types.Committed(self.step, 1, 0, 0))
-        if (is_done or is_preempted) and cluster.committed == self.step:
+        if (is_done or is_preempted) and self.base and self.base.step == self.step:
             report(lambda: types.Left(self.step, "preempted" if is_preempted else "done"))
             for worker in trainers:
                 worker.exit(EXIT_PREEMPTED if is_preempted else 0)

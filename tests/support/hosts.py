@@ -3,7 +3,7 @@
 import json
 
 from support.checkpoints import files
-from support.processes import SCRIPTS, free_port
+from support.processes import SCRIPTS, free_port, wait_until
 
 SECRET = "a-secret-that-nothing-may-show"
 # For counter.py. A periodic save is skipped while another is in flight, so each step waits for that one.
@@ -34,6 +34,26 @@ class Hosts:
 
     def ask(self, index, *command, status=0):
         return json.loads(self._launch.reknit(*command, self.disks[index], "--json").finish(status))
+
+    def await_commit(self, among):
+        """Until those disks all have a checkpoint that none of them had before."""
+
+        def manifests():
+            return [{each.name for each in self.disks[index].glob("manifests/*.json")} for index in among]
+
+        old = set().union(*manifests())
+        wait_until(lambda: set.intersection(*manifests()) - old)
+
+    def await_tiebreaker(self, index):
+        """Until that host has stored that it has the deciding vote."""
+        ballots = (self.disks[index] / "jobs").glob
+
+        def is_tiebreaker(ballot):
+            return ballot["formed"] and ballot["formed"]["tiebreaker"] == ballot["voter"]
+
+        wait_until(
+            lambda: any(is_tiebreaker(json.loads(e.read_text())) for e in ballots("ballot-????????????"))
+        )
 
     def copies(self, among=(0, 1, 2)):
         names = [pack.name for index in among for pack in files(self.disks[index], "packs")]

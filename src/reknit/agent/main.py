@@ -7,9 +7,8 @@ from contextlib import closing, suppress
 
 from reknit import units
 from reknit.agent import protocol
-from reknit.agent.controller.effects import Controller, Disconnect, Exit, Input, Send, SetTimer, Timer
-from reknit.agent.controller.follower import Follower
-from reknit.agent.controller.job import JobController
+from reknit.agent.controller.effects import Disconnect, Exit, Follow, Input, Lead, Send, SetTimer, Timer
+from reknit.agent.controller.host import HostController
 from reknit.agent.node.agent import NodeAgent
 from reknit.agent.output.console import Console
 from reknit.agent.output.messages import Messages
@@ -75,19 +74,19 @@ class _Loop:
                             self._timers[timer] = math.inf if at is None else at
                         case Disconnect(peer):
                             self._connections.close(peer)
+                        case Lead() | Follow():
+                            raise AssertionError(effect)
                         case _:
                             self._recorder.take(effect)
         raise AssertionError("The inputs never end.")
 
-    def _make_controller(self) -> Controller:
+    def _make_controller(self) -> HostController:
         job, nodes, ticket = self._spec.job, self._spec.nodes, 0
-        if nodes.index:
-            return Follower(job, nodes)
         # Now, and not at the first claim, or a job with a long start-up would pass for the newer of two.
-        if job.dir and not nodes.is_lone_evaluator:
+        if job.dir and not (nodes.index or nodes.is_lone_evaluator):
             with suppress(StorageError):  # Then the first claim takes one.
                 ticket = fencing.take_ticket(open_store(job.dir, timeout=_TICKET_WITHIN))
-        return JobController(job, nodes, self._node.joins.info.agent, ticket)
+        return HostController(job, nodes, self._node.joins.info, ticket)
 
     def _inputs(self) -> Iterator[tuple[NodeId, Input]]:
         """Yield what is due, one at a time, since each step may cancel a timer or close a connection."""

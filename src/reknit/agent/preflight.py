@@ -65,6 +65,15 @@ def check_secret(nodes: NodeList) -> Iterator[Finding]:
         )
 
 
+def check_tasks(job: Job, nodes: NodeList) -> Iterator[Finding]:
+    if job.is_elastic(nodes.size) and (fixed := sorted({"ps", "evaluator"}.intersection(nodes.roles))):
+        yield Finding(
+            "error",
+            "--spares and --min-hosts need hosts that can stand in for one another, "
+            f"but TF_CONFIG has a task of the type {fixed[0]}.",
+        )
+
+
 def check_own_address(cluster: Cluster) -> Iterator[Finding]:
     yield from (Finding("error", problem) for problem in addresses.loopback_problems(cluster))
     if cluster.me:

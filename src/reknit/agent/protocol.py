@@ -1,19 +1,23 @@
 """The commands that the controller sends to a host, and the events that come back."""
 
+import enum
 from typing import NamedTuple
 
 import msgspec
 
 from reknit.agent.controller.progress import JobProgress
+from reknit.agent.controller.quorum import Ballot, Electorate
+from reknit.agent.controller.roster import Roster
 from reknit.checkpoint.replication.reconcile import RepairPlan
 from reknit.cluster.membership import Membership
 from reknit.cluster.nodes import NodeId
 from reknit.events.types import Event
 from reknit.ipc.context import History
-from reknit.ipc.messages import ForController, WorkerCommand
+from reknit.ipc.messages import ForController, Imported, WorkerCommand
 from reknit.ipc.progress import Progress
 from reknit.net.disks import Disk
 from reknit.net.heartbeat import Disconnected
+from reknit.net.tasks import Task
 from reknit.text import printable
 
 
@@ -48,24 +52,36 @@ class JobStatus(Command):
     uses_run: bool = False
     is_cold: bool = False
     progress: JobProgress = msgspec.field(default_factory=JobProgress)
+    roster: Roster = msgspec.field(default_factory=Roster)
+    epoch: int = 0
+    """The number of the last generation's lease or electorate. A job that needs every host has neither."""
+    is_shared: bool = False
+    """Whether it was a lease."""
 
 
 class BeginGeneration(Command):
     """Serve the disk under a new port and secret, which locks older workers out."""
 
     generation: str
-    holds_copies: bool
+    opens_disk: bool
 
 
 class SetStorageTopology(Command):
     disks: list[Disk]
     own: int | None
     has_remote_reader: bool = False
-    """An evaluator's host holds no copies, so even a lone disk must be served."""
+    """A host that holds no copies needs it, so even a lone disk must be served."""
 
 
 class Repair(Command):
     plan: RepairPlan
+
+
+class Vote(Command):
+    """Store this as the host's ballot, and answer if it has a proposal."""
+
+    formed: Electorate | None
+    proposed: list[Electorate]
 
 
 class Prepare(Command):
@@ -100,6 +116,18 @@ class WarmUp(Command):
     ranks: list[int]
 
 
+class Imports(Event, tag=True):
+    """What the first host's workers imported, from which a host that waits makes its standbys."""
+
+    workers: list[list[Imported]]
+    roots: list[str]
+    """The folders that may be elsewhere on another host."""
+
+
+class Preload(Command):
+    imports: Imports
+
+
 class TellWorkers(Command):
     ranks: list[int]
     command: WorkerCommand
@@ -126,11 +154,14 @@ class EndGeneration(Command):
 class Shutdown(Command):
     status: int | None
     """The host's exit status. None if only the leader leaves, and is to be waited for."""
+    successor: NodeId | None = None
+    """The host that leads from now on."""
 
 
 RemoteCommand = (
     Say | Print | ShowProgress | JobStatus | BeginGeneration | SetStorageTopology | Repair | Prepare | Start
     | Signal | Kill | WarmUp | TellWorkers | WatchComputing | Mute | DumpStacks | EndGeneration | Shutdown
+    | Vote | Preload
 )  # fmt: skip
 
 
@@ -147,19 +178,59 @@ class Reconcile(Command):
     """Bring all disks into step."""
 
     generation: str
+    donors: list[Disk] = []
+    may_wait: bool = False
+    """Whether to say which absent disks the newest checkpoint needs, and do no more until they come."""
 
 
-class RefuseJoins(Command):
-    """Admit no more hosts, since one that joined now would report the leader's exit as a crash."""
+class Lease(msgspec.Struct, frozen=True):
+    """The right to run one generation on shared storage. Number 0 stands for none."""
+
+    number: int = 0
+    holder: NodeId = ""
+    job_id: str = ""
+    renewals: int = 0
+    exit_status: int | None = None
+
+
+class TakeLease(Command):
+    """Try to create that lease, and renew it until the generation ends. With 0, only read the newest."""
+
+    generation: str
+    number: int
+    job_id: str
+
+
+class EndLease(Command):
+    """Stop renewing it. With an exit status, tell the hosts that are cut off that the job is over."""
+
+    exit_status: int | None = None
+
+
+class Standing(enum.Enum):
+    SEEKING = enum.auto()
+    FOLLOWING = enum.auto()
+    LEADING = enum.auto()
+    RUNNING = enum.auto()
+    """It leads, and a generation has started."""
+    STOPPING = enum.auto()
+    """It admits no more hosts, since one that joined now would report its exit as a crash."""
+
+
+class SetStanding(Command):
+    standing: Standing
 
 
 class Join(Command):
-    """Ask the leader to admit this host."""
+    """Ask that host to admit this one."""
+
+    leader: NodeId
 
 
 class LeaderLoss(Command):
     """Remember for the next leader how the last one was lost."""
 
+    node: NodeId
     reason: str
     step: int | None
     seconds_ago: float = 0.0
@@ -177,6 +248,10 @@ class NodeInfo(msgspec.Struct):
     leader: str | None = None
     """The agent that it follows now."""
     loss: LeaderLoss | None = None
+    standing: Standing = Standing.SEEKING
+    ballot: Ballot = Ballot()
+    address: Task | None = None
+    """Where it listens, if it got its place at a meeting."""
 
 
 class NodeEvent(Event, tag=True):
@@ -206,6 +281,17 @@ class GenerationReady(NodeEvent):
     """The same number from all hosts that share the directory."""
     port: int = 0
     problem: str | None = None
+    has_lease: bool = False
+    """The directory is a bucket, or an earlier generation has found it to be shared."""
+
+
+class Voted(NodeEvent):
+    number: int
+    problem: str | None = None
+
+
+class StandbysReady(NodeEvent):
+    """The host's standbys are ready, or it can have none."""
 
 
 class RepairDone(NodeEvent):
@@ -241,7 +327,7 @@ class Stacks(NodeEvent):
 
 RemoteEvent = (
     ForController | Signalled | Heartbeat | GenerationReady | RepairDone | Prepared | Started | Exited
-    | Stacks
+    | Stacks | Voted | Imports | StandbysReady
 )  # fmt: skip
 
 
@@ -250,12 +336,16 @@ RemoteEvent = (
 
 class Connected(NamedTuple):
     peer: NodeInfo
+    is_leader: bool = False
+    """Whether it is the peer that has admitted this host."""
 
 
 class Unreachable(NamedTuple):
     """Answers `Probe`, and a `Join` that failed."""
 
     reasons: dict[NodeId, str]
+    peers: dict[NodeId, NodeInfo]
+    """Those among them that have answered, and have the same settings."""
 
 
 class Superseded(msgspec.Struct):
@@ -269,6 +359,20 @@ class Reconciled(msgspec.Struct):
     problem: str | None = None
     final_status: int | None = None
     """The job's exit status, if waiting cannot solve the problem."""
+    needs: str | None = None
+    """The absent disks without which the newest checkpoint is not whole."""
 
 
-LocalEvent = Connected | Disconnected | Unreachable | Superseded | Reconciled
+class LeaseAnswer(msgspec.Struct):
+    generation: str
+    lease: Lease | None = None
+    """The newest."""
+    is_granted: bool = False
+    problem: str | None = None
+
+
+class LeaseLost(msgspec.Struct):
+    """Other hosts have taken the next lease."""
+
+
+LocalEvent = Connected | Disconnected | Unreachable | Superseded | Reconciled | LeaseAnswer | LeaseLost

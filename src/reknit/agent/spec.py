@@ -31,7 +31,10 @@ class WorkerSpec:
 
     @classmethod
     def of(cls, job: Job, nodes: NodeList) -> "WorkerSpec":
-        roles = assign_roles(nodes, job.workers_per_host, job.ps_per_host, evaluator=job.evaluator)
+        trainers = nodes.ids[: nodes.size - job.spares]
+        roles = assign_roles(
+            nodes, job.workers_per_host, job.ps_per_host, evaluator=job.evaluator, trainers=trainers
+        )
         return cls(job, nodes, RankAssignment.of(roles), visible_gpus(job))
 
     @property
@@ -68,6 +71,8 @@ class WorkerSpec:
             "--ps-per-host": job.ps_per_host,
             "--evaluator": job.evaluator,
             "the tasks of TF_CONFIG": ",".join(self.nodes.roles) or "absent",
+            "--spares": job.spares,
+            "--min-hosts": job.min_hosts or "absent",
             "--replicas": job.replicas,
             "--max-restarts": job.max_restarts,
             "--stall-timeout": f"{job.stall_timeout:g} s",
@@ -82,6 +87,12 @@ class WorkerSpec:
             yield f"hosts        {self.nodes.size}, with {self.ranks}. This is {self.nodes.me}"
         else:
             yield f"host         {socket.gethostname()}, {self.ranks}"
+        if self.job.is_elastic(self.nodes.size):
+            most, least = self.nodes.size - self.job.spares, self.job.min_hosts
+            size = f"{least} to {most}" if least and least < most else most
+            yield f"training     on {size} of them" + (
+                f", with {units.count(self.job.spares, 'spare')}" if self.job.spares else ""
+            )
         for rank in self.own_ranks[:16]:
             name = self.ranks.name(rank)
             parts = [self._describe_device(rank), units.count(self.cores_each, "core")]

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +21,7 @@ from reknit.cli.command_line import TORCHRUN, misplaced_flags
 from reknit.cli.display import STORAGE_TIMEOUT
 from reknit.cli.flags import flag_name, parse_flags, with_all_flags
 from reknit.cli.jobs import adopt_storage_variables, node_list_of
-from reknit.cluster.nodes import MeetingPoint, NodeList, take_secret
+from reknit.cluster.nodes import MeetingPoint, NodeList, is_open_seat, take_secret
 from reknit.config.job import Job
 from reknit.config.job_file import read_job_file, unexpanded
 from reknit.config.torchrun import PLACEMENT, TORCHRUN_FLAGS, Translation, flags_from_variables, translate
@@ -139,6 +140,7 @@ def _supervise(environment: ClusterEnvironment, meeting: MeetingPoint | None, pr
     findings = [*(Finding("error", each) for each in problems), *preflight.check_files(job)]
     findings += [
         *preflight.check_secret(nodes),
+        *preflight.check_tasks(job, nodes),
         *preflight.check_own_address(_addresses_to_check(job, nodes)),
     ]
     findings += [Finding("warning", each) for each in environment.warnings]
@@ -148,10 +150,16 @@ def _supervise(environment: ClusterEnvironment, meeting: MeetingPoint | None, pr
     if job.dir and is_bucket(job.dir):  # So a restarted worker waits out a refusal, as its forerunner would.
         note_proven(job.dir)
     if meeting:  # After the checks, so that a host with a mistake takes no place in the job.
-        nodes = meet(meeting, nodes.secret, job.join_timeout, _say)
+        nodes = meet(
+            meeting, nodes.secret, job.join_timeout, _say, job.min_hosts or meeting.size - job.spares
+        )
         job = replace(job, hosts=nodes.hosts, host_index=nodes.index)
-        _refuse_errors(list(preflight.check_own_address(Cluster(nodes.hosts[1:], None))))
-        if nodes.me.address != nodes.own_id:
+        _refuse_errors(
+            list(
+                preflight.check_own_address(Cluster(tuple(filterfalse(is_open_seat, nodes.hosts[1:])), None))
+            )
+        )
+        if nodes.me.address != nodes.own_id and not is_open_seat(nodes.hosts[nodes.index]):
             _say(f"This host takes the place of {nodes.task(nodes.own_id)}, and goes by that name.")
     warnings = [finding.text for finding in findings if finding.level == "warning"]
     watcher = NoticeWatcher(job.spot_notices)

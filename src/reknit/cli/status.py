@@ -13,6 +13,8 @@ from reknit.events import types
 from reknit.events.segments import read_events
 from reknit.events.status import Status, summarize
 
+_MOST_HOSTS = 16
+
 
 def status(directory: Directory, as_json: AsJson = False) -> None:
     """Say how a run is doing, or how it ended."""
@@ -50,6 +52,7 @@ def facts(summary: Status, *, when: Callable[[float], str]) -> Iterator[tuple[st
         if summary.hosts > 1:
             size += f", on {summary.hosts} hosts"
         yield "command", f"{shlex.join(summary.command)}, with {size}"
+        yield from _hosts(summary)
         yield "last heard", when(summary.updated)
     if summary.step is not None:
         yield "step", f"{summary.step:,}" + (f" of {summary.total:,}" if summary.total else "")
@@ -69,6 +72,24 @@ def facts(summary: Status, *, when: Callable[[float], str]) -> Iterator[tuple[st
     yield "restarts", str(summary.restarts)
 
 
+def _hosts(summary: Status) -> Iterator[tuple[str, str]]:
+    if summary.training:
+        yield "training", _some(summary.training)
+    by_reason: dict[str, list[str]] = {}
+    for name, why in summary.waiting.items():
+        by_reason.setdefault(why, []).append(name)
+    for index, (why, names) in enumerate(by_reason.items()):
+        yield "" if index else "waiting", f"{_some(names)} ({why})"
+    if summary.absent:
+        yield "absent", _some(summary.absent)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_HOSTS]) + (
+        f" and {len(names) - _MOST_HOSTS} more" if names[_MOST_HOSTS:] else ""
+    )
+
+
 def _history(summary: Status) -> Iterator[tuple[str, str]]:
     for each in summary.failures[-10:]:
         recovery = f" (recovered in {units.duration(each.recovered_in)})" if each.recovered_in else ""
@@ -81,6 +102,8 @@ def _history(summary: Status) -> Iterator[tuple[str, str]]:
                 each.resumed_step, 0, is_snapshot, None, each.steps_lost, each.why_no_snapshot, is_rescue
             )
             yield "", f"  {resumed}"
+    for index, change in enumerate(summary.changes[-10:]):
+        yield "" if index else "size", f"{clock(change.time)}  {change}"
     for index, warning in enumerate(summary.warnings):
         yield "" if index else "warnings", warning
     for index, (activity, seconds) in enumerate(summary.seconds.items()):

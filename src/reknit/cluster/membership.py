@@ -22,14 +22,16 @@ class Membership(msgspec.Struct, frozen=True, dict=True):
 
     generation: str
     members: dict[NodeId, Member]
-    """The first one leads."""
+    """In the order of their ranks. Those that wait come last, and have no roles."""
+    leader: NodeId
+    """The host that serves the key-value store. It need not train."""
 
     @cached_property
     def ranks(self) -> RankAssignment:
         return RankAssignment.of({node: member.roles for node, member in self.members.items()})
 
     @property
-    def leader(self) -> Member:
+    def first(self) -> Member:
         return next(iter(self.members.values()))
 
     def position_of(self, node: NodeId) -> int:

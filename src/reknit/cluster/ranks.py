@@ -19,14 +19,17 @@ class RoleInstance(NamedTuple):
     node: NodeId
 
 
-def assign_roles(nodes: NodeList, workers: int, servers: int, *, evaluator: bool) -> dict[NodeId, list[str]]:
-    """Return the roles of the processes that each host runs. `workers` and `servers` are for each host."""
-    tasks = nodes.roles or ("worker",) * len(nodes.ids)
+def assign_roles(
+    nodes: NodeList, workers: int, servers: int, *, evaluator: bool, trainers: list[NodeId] | None = None
+) -> dict[NodeId, list[str]]:
+    """Return the roles of the processes on each host, or on `trainers`. The counts are for each host."""
+    ids = trainers or nodes.ids
+    tasks = list(map(nodes.role_of, ids))
     if nodes.is_lone_evaluator:
         return {nodes.own_id: ["evaluator"]}
     has_server_hosts = "ps" in tasks
     roles: dict[NodeId, list[str]] = {}
-    for node, task in zip(nodes.ids, tasks, strict=True):
+    for node, task in zip(ids, tasks, strict=True):
         if task in ("ps", "evaluator"):
             roles[node] = [task]
         elif has_server_hosts:
@@ -34,9 +37,9 @@ def assign_roles(nodes: NodeList, workers: int, servers: int, *, evaluator: bool
         else:
             roles[node] = ["worker"] * workers + ["ps"] * servers
     if servers or has_server_hosts:
-        roles[nodes.ids[0]].append("chief")
+        roles[ids[0]].append("chief")
     if evaluator and "evaluator" not in tasks:
-        roles[nodes.ids[-1]].append("evaluator")
+        roles[ids[-1]].append("evaluator")
     return roles
 
 

@@ -228,6 +228,10 @@ class Job:
         """Whether the job may go on while one of its hosts is away."""
         return bool(self.spares or self.min_hosts)
 
+    def is_elastic(self, hosts: int) -> bool:
+        """Return whether fewer than all of that many hosts may train."""
+        return (self.min_hosts or hosts - self.spares) < hosts
+
     def full_world_size(self, hosts: int) -> int | None:
         """Return how many ranks train when all `hosts` are there, or None if the size is fixed."""
         return (hosts - self.spares) * self.workers_per_host if self.min_hosts else None
@@ -242,6 +246,8 @@ class Job:
             return [
                 f"{has}{waiting}, so --min-hosts {self.min_hosts} can never train. Lower it, or add hosts."
             ]
+        if self.ps_per_host and self.is_elastic(hosts):
+            return ["--spares and --min-hosts do not go with --ps-per-host: each host's servers hold state."]
         return []
 
     @property

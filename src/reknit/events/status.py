@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from reknit.events import types
+from reknit.events.hosts import HostChange, host_changes
 from reknit.events.journal import HEARTBEAT
 from reknit.events.ledger import time_spent
 
@@ -42,6 +43,12 @@ class Status(msgspec.Struct):
     world_size: int | None = None
     hosts: int = 1
     roles: str = ""
+    training: list[str] = []
+    """The hosts that train, in a job that can go on without some."""
+    waiting: dict[str, str] = {}
+    """The hosts that are there and do not, and why."""
+    absent: list[str] = []
+    changes: list[HostChange] = []
     step: int | None = None
     total: int | None = None
     steps_per_second: float | None = None
@@ -77,7 +84,7 @@ def summarize(events: Sequence[types.Event], now: float) -> Status:
     for event in events:
         builder.add(event)
     status = builder.finish(now)
-    status.seconds = time_spent(events)
+    status.seconds, status.changes = time_spent(events), host_changes(events)
     return status
 
 
@@ -97,6 +104,13 @@ class _StatusBuilder:
                 status.state, status.reason, status.phase = "starting", "", None
                 status.command, status.world_size = event.command, event.world_size
                 status.hosts, status.roles, status.lost_steps = event.hosts, event.roles, 0
+                status.training, status.waiting, status.absent = [], {}, []
+            case types.HostsAssigned(names, training, waiting):
+                status.hosts, status.world_size, status.roles = len(training), event.world_size, event.roles
+                status.training = [names[index] for index in training]
+                status.waiting = {names[index]: why for index, why in waiting.items()}
+                here = {"", *status.training, *status.waiting}
+                status.absent = [name for name in names if name not in here]
             case types.Waiting():
                 status.state, status.reason, status.phase = "waiting", event.reason, None
             case types.Launched():
@@ -135,7 +149,7 @@ class _StatusBuilder:
     def finish(self, now: float) -> Status:
         status = self._status
         if status.is_running and now - (status.updated or 0) > _SILENT_AFTER:
-            host = "first host" if status.hosts > 1 else "host"
+            host = "leading host" if status.training else "first host" if status.hosts > 1 else "host"
             status.state, status.reason = "silent", f"Its {host} is gone, or cannot write to this directory."
         return status
 

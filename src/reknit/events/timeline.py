@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from reknit.events import types
+from reknit.events.hosts import IdleStretch, idle_stretches
 
-Kind = Literal["starting", "training", "running", "stalled", "recovering"]
+Kind = Literal["starting", "training", "running", "stalled", "recovering", "resizing"]
 """A script without `Run` is "running", since its steps cannot be seen."""
 
 _SILENT = "it fell silent, as when it is killed or its host goes down, and was started again"
@@ -33,11 +34,12 @@ class Timeline:
     stretches: list[Stretch] = field(default_factory=list)
     saves: list[types.Committed] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
+    idle: list[IdleStretch] = field(default_factory=list)
     warnings: list[types.Noted] = field(default_factory=list)
 
     @classmethod
     def of(cls, events: Sequence[types.Event]) -> "Timeline":
-        timeline, kind, last = cls(), None, 0.0
+        timeline, kind, last = cls(idle=list(idle_stretches(events))), None, 0.0
         uses_run = any(isinstance(event, types.Entered) for event in events)
         for event in events:
             is_new_job = isinstance(event, types.JobStarted)
@@ -69,6 +71,8 @@ class Timeline:
             case types.JobStarted():
                 names = event.names or [event.host]
                 self.hosts[: len(names)] = names
+            case types.HostsAssigned():
+                self.hosts[: len(event.names)] = event.names
             case types.Committed():
                 self.saves.append(event)
             case types.Failed():
@@ -106,6 +110,8 @@ def _kind_after(event: types.Event, kind: Kind | None, *, uses_run: bool) -> Kin
             return "training"
         case types.Failed():
             return "recovering"
+        case types.Resizing():
+            return "resizing"
         case types.Waiting() if kind in ("training", "running"):
             return "recovering"
         case types.JobEnded():

@@ -46,6 +46,23 @@ class Launched(Event, tag="Launched"):
     warm: bool
 
 
+class HostsAssigned(Event, tag="HostsAssigned"):
+    """Who trains and who waits from now on, in a job that can go on without a host."""
+
+    names: list[str]
+    """Empty for a place that no host has come for."""
+    training: list[int]
+    """By their places in `names`, in the order of their ranks."""
+    waiting: dict[int, str]
+    """Why each does."""
+    world_size: int
+    roles: str
+
+
+class Resizing(Event, tag="Resizing"):
+    """The workers are about to stop at a step boundary, so that other hosts can train."""
+
+
 class Entered(Event, tag="Entered"):
     """The script has reached `Run`."""
 
@@ -188,5 +205,5 @@ class JobEnded(Event, tag="JobEnded"):
 
 AnyEvent = (
     JobStarted | Launched | Entered | Resumed | Stepping | Phase | Measured | Pace | Committed | Noted | Left
-    | Failed | Recovered | Alive | JobEnded | Waiting | Scored | Preempted
+    | Failed | Recovered | Alive | JobEnded | Waiting | Scored | Preempted | HostsAssigned | Resizing
 )  # fmt: skip

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from reknit import units
 
+LAST_CALL = 10.0
+"""How long a job that has enough hosts to start waits for the rest."""
 _QUIET_FOR = 1.0  # Hosts that were started together are seldom further apart.
 _REPEAT_AFTER = 60.0
 

@@ -3,8 +3,9 @@
 import enum
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from reknit.agent.controller.failures import Failure
 from reknit.agent.controller.reports import Report
 from reknit.agent.protocol import Command, LocalEvent
 from reknit.cluster.nodes import NodeId
@@ -45,13 +46,22 @@ class Exit(NamedTuple):
     status: int
 
 
-Effect = Send | SetTimer | Disconnect | Exit | Report | Event
+class Lead(NamedTuple):
+    """A follower's last effect, which `HostController` carries out."""
+
+    loss: Failure | None
+    was_preempted: bool
+    """The last leader was."""
+
+
+class Follow(NamedTuple):
+    """Likewise, of a leader that has found a better one."""
+
+    leader: NodeId
+
+
+Effect = Send | SetTimer | Disconnect | Exit | Lead | Follow | Report | Event
 """A report or an event is for the screen and the log."""
-
-
-class Controller(Protocol):
-    def step(self, node: NodeId, event: Input, now: float) -> list[Effect]:
-        """Take one event from a host, or a timer from this one, and return what to do about it in order."""
 
 
 class Outbox:

@@ -1,69 +1,89 @@
-"""The controller on every host but the first. It relays the leader's commands, and outlives its loss."""
+"""The controller of a host that does not lead. It relays the leader's commands, and outlives its loss."""
 
 import enum
 import signal
 
 from reknit.agent import protocol
 from reknit.agent.controller import reports
-from reknit.agent.controller.effects import Disconnect, Effect, Exit, Input, Outbox, Send, Timer
+from reknit.agent.controller.effects import Disconnect, Effect, Exit, Input, Lead, Outbox, Send, Timer
+from reknit.agent.controller.election import leader_to_follow
 from reknit.agent.controller.failures import Failure, NodeLost
 from reknit.agent.controller.restart_policy import RestartDecision
 from reknit.cluster.nodes import NodeId, NodeList
 from reknit.config.job import Job
 from reknit.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_PREEMPTED, EXIT_UNAVAILABLE
 from reknit.events.types import Event
+from reknit.ipc.messages import Rescuable, Rescue
 from reknit.net.deadline import JoinDeadline, Wait
 from reknit.net.heartbeat import Disconnected
 
 _JOIN_EVERY = 0.3
+_JOIN_SUCCESSOR_EVERY = 0.05
+_SUCCESSOR_LEADS_WITHIN = 2.0  # It may notice the loss a few heartbeats later than this host.
+_FIRST_HOST_COMES_WITHIN = 5.0
 
 
 class FollowerState(enum.Enum):
     JOINING = enum.auto()
     FOLLOWING = enum.auto()
     DRAINING = enum.auto()
-    """The leader is lost, and a script without `Run` has the grace period to save and exit."""
+    """The leader is lost, and the workers have a while to keep their state and exit."""
     ENDED = enum.auto()
 
 
 class Follower:
-    def __init__(self, job: Job, nodes: NodeList) -> None:
+    def __init__(self, job: Job, nodes: NodeList, info: protocol.NodeInfo, leader: NodeId | None) -> None:
+        """`leader` is the host to try first, or None to ask all."""
         self.state = FollowerState.JOINING
-        self._job = job
-        self._leader, self._leader_name = nodes.ids[0], str(nodes.hosts[0])
+        self._job, self._nodes, self._info = job, nodes, info
+        self._is_elastic = job.is_elastic(nodes.size)
+        self._leader = leader
         self._out = Outbox(nodes.own_id)
         self._deadline = JoinDeadline(job.join_timeout, 0)
-        self._status: protocol.JobStatus | None = None
+        self._insists_until = self._may_lead_at = 0.0
         self._has_servers = False
         self._alive: set[int] = set()
+        self._rescuable: dict[int, float] = {}
         self._step: int | None = None
         self._signal: int | None = None
         self._loss: Failure | None = None
         self._was_preempted = False
+
+    @property
+    def standing(self) -> protocol.Standing:
+        is_following = self.state is FollowerState.FOLLOWING
+        return protocol.Standing.FOLLOWING if is_following else protocol.Standing.SEEKING
 
     def step(self, node: NodeId, event: Input, now: float) -> list[Effect]:
         out = self._out
         out.now = now
         self._observe(event)
         match self.state, event:
+            case FollowerState.JOINING, protocol.Connected(is_leader=True):
+                self.state, self._leader = FollowerState.FOLLOWING, node
+                out.cancel_timers()
+            case FollowerState.FOLLOWING, protocol.Connected() if node == self._leader:
+                self._lose_leader(node, "the connection was replaced")
+            case _, protocol.Connected():  # It was under way when this host found another leader.
+                out.emit(Disconnect(node))
             case FollowerState.JOINING, Timer.BEGIN | protocol.Signalled():
-                self._find_leader()
+                if self._nodes.index and not self._info.status:
+                    self._may_lead_at = now + _FIRST_HOST_COMES_WITHIN
+                self._find_leader(self._leader)
             case FollowerState.JOINING, Timer.RETRY:
-                out.send(protocol.Join())
-            case FollowerState.JOINING, protocol.Unreachable(reasons):
-                self._on_refusal(reasons[self._leader])
+                self._call()
+            case FollowerState.JOINING, protocol.Unreachable() as found:
+                self._on_refusal(found)
             case FollowerState.JOINING, protocol.Superseded():
                 out.emit(reports.Notice.SUPERSEDED)
                 self._exit(EXIT_FAILED)
-            case FollowerState.JOINING, protocol.Connected():
-                self.state = FollowerState.FOLLOWING
             case FollowerState.FOLLOWING, Disconnected(reason):
-                self._lose_leader(reason)
-            case FollowerState.FOLLOWING, protocol.Shutdown(status):
-                self._leave(status)
+                self._lose_leader(node, reason)
+            case FollowerState.FOLLOWING, protocol.Shutdown() as farewell:
+                self._leave(node, farewell)
             case FollowerState.FOLLOWING, protocol.Command() as command:
                 out.send(command)
-            case FollowerState.FOLLOWING, Event() as own:
+            case FollowerState.FOLLOWING, Event() as own if self._leader:
                 out.emit(Send(self._leader, own))
             case FollowerState.DRAINING, _:
                 if event is Timer.DEADLINE or not self._alive or self._signal == signal.SIGINT:
@@ -74,12 +94,13 @@ class Follower:
         """Keep what this host must know to act alone."""
         match event:
             case protocol.JobStatus():
-                self._status = event
+                self._loss, self._was_preempted = None, False
             case protocol.Start():
                 self._has_servers = event.membership.ranks.is_async
-                self._loss, self._was_preempted = None, False
             case protocol.EndGeneration():
-                self._alive, self._step = set(), None
+                self._alive, self._rescuable, self._step = set(), {}, None
+            case Rescuable(rank=int(rank)):
+                self._rescuable[rank] = event.seconds
             case protocol.Started():
                 self._alive.update(event.pids)
             case protocol.Exited(rank=int(rank)):
@@ -90,57 +111,91 @@ class Follower:
             case protocol.Signalled():
                 self._signal = event.number
 
-    def _find_leader(self) -> None:
+    def _find_leader(self, likely: NodeId | None) -> None:
         out = self._out
         if self._signal:
             out.emit(reports.FollowerSignalled(self._signal))
             self._exit(EXIT_INTERRUPTED if self._signal == signal.SIGINT else EXIT_PREEMPTED)
             return
         self.state, self._deadline = FollowerState.JOINING, JoinDeadline(self._job.join_timeout, out.now)
-        out.send(protocol.Join())
+        self._turn_to(likely)
 
-    def _on_refusal(self, reason: str) -> None:
+    def _turn_to(self, leader: NodeId | None) -> None:
+        self._leader, self._insists_until = leader, self._out.now + _SUCCESSOR_LEADS_WITHIN
+        self._call()
+
+    def _call(self) -> None:
         out = self._out
-        wait = self._deadline.check({self._leader_name: reason}, out.now)
+        if self._leader == out.own:
+            out.emit(Lead(self._loss, self._was_preempted))
+        elif self._leader:
+            out.send(protocol.Join(self._leader))
+        else:
+            out.send(protocol.Probe([node for node in self._nodes.ids if node != out.own]))
+
+    def _on_refusal(self, found: protocol.Unreachable) -> None:
+        out, leader = self._out, self._leader
+        if not leader:
+            best = leader_to_follow(self._info, found.peers)
+            self._turn_to(self._nodes.ids[0] if best == out.own and out.now < self._may_lead_at else best)
+            return
+        if leader not in found.reasons:  # It answers a question from this host's time as the leader.
+            return
+        wait = self._deadline.check({str(self._nodes.task(leader)): found.reasons[leader]}, out.now)
         if wait and wait.has_expired:
             self._give_up(wait, EXIT_PREEMPTED if self._was_preempted else EXIT_UNAVAILABLE)
             return
         if wait:
             out.emit(wait)
-        out.set_timer(Timer.RETRY, _JOIN_EVERY)
+        is_imminent = leader in found.peers and out.now < self._insists_until
+        if self._is_elastic and not is_imminent:
+            self._leader = None
+        out.set_timer(Timer.RETRY, _JOIN_SUCCESSOR_EVERY if is_imminent else _JOIN_EVERY)
 
-    def _leave(self, status: int | None) -> None:
-        self._out.emit(Disconnect(self._leader))
-        if status is None:
-            self._was_preempted = True
-            self._find_leader()
+    def _successor(self) -> NodeId | None:
+        """Return the host that is to lead next. All that had the same leader name the same one."""
+        if not self._is_elastic:
+            return self._leader
+        present = self._info.status.roster.present if self._info.status else []
+        return next((node for node in present if node != self._leader), None)
+
+    def _leave(self, leader: NodeId, farewell: protocol.Shutdown) -> None:
+        self._out.emit(Disconnect(leader))
+        if farewell.status is None:
+            self._was_preempted |= not farewell.successor
+            self._find_leader(farewell.successor or self._successor())
         else:
-            self._exit(status)
+            self._exit(farewell.status)
 
-    def _lose_leader(self, reason: str) -> None:
-        out, loss = self._out, Failure(NodeLost(reason), self._leader, step=self._step)
-        out.emit(Disconnect(self._leader))
+    def _lose_leader(self, leader: NodeId, reason: str) -> None:
+        out, loss, status = self._out, Failure(NodeLost(reason), leader, step=self._step), self._info.status
+        out.emit(Disconnect(leader))
         out.send(protocol.Mute())
         out.emit(reports.FailureSeen(loss))
-        if self._status and not self._loss:
+        if status and not self._loss:
             self._loss = loss
-            out.send(protocol.LeaderLoss(reason, self._step))
-        if self._has_servers or (self._status and self._status.uses_run) or not self._alive:
+            out.send(protocol.LeaderLoss(leader, reason, self._step))
+        if survivors := sorted(self._alive & self._rescuable.keys()):
+            self.state = FollowerState.DRAINING
+            out.send(protocol.TellWorkers(survivors, Rescue()))
+            out.send(protocol.Kill(sorted(self._alive.difference(survivors))))
+            out.set_timer(Timer.DEADLINE, max(self._rescuable.values()))
+        elif self._has_servers or (status and status.uses_run) or not self._alive:
             self._end_generation()
-            return
-        self.state = FollowerState.DRAINING
-        out.emit(reports.GivingGrace(sorted(self._alive), after_worker_failure=False))
-        out.send(protocol.Signal(sorted(self._alive), signal.SIGTERM))
-        out.set_timer(Timer.DEADLINE, self._job.grace)
+        else:
+            self.state = FollowerState.DRAINING
+            out.emit(reports.GivingGrace(sorted(self._alive), after_worker_failure=False))
+            out.send(protocol.Signal(sorted(self._alive), signal.SIGTERM))
+            out.set_timer(Timer.DEADLINE, self._job.grace)
 
     def _end_generation(self) -> None:
         self._observe(end := protocol.EndGeneration())
         self._out.send(end)
         self._out.cancel_timers()
-        if self._status and self._status.budget_used >= self._job.max_restarts:
+        if self._info.status and self._info.status.budget_used >= self._job.max_restarts:
             self._give_up(RestartDecision.NO_RESTART_LEFT, EXIT_FAILED)
         else:
-            self._find_leader()
+            self._find_leader(self._successor())
 
     def _give_up(self, why: Wait | RestartDecision, status: int) -> None:
         self._out.emit(reports.FollowerGaveUp(why, self._loss, status))

@@ -1,27 +1,28 @@
-"""The leader's controller: starts the group on all hosts, again after each failure, and ends the job."""
+"""The leader's controller: starts the group on the hosts, again after each failure, and ends the job."""
 
-import copy
 import enum
 import signal
-from dataclasses import dataclass
 
 from reknit.agent import protocol
 from reknit.agent.controller import rendezvous, reports
-from reknit.agent.controller.effects import Disconnect, Effect, Exit, Input, Outbox, Send, Timer
+from reknit.agent.controller.arbiter import Arbiter
+from reknit.agent.controller.bookkeeping import StatusKeeper
+from reknit.agent.controller.effects import Disconnect, Effect, Exit, Follow, Input, Lead, Outbox, Timer
+from reknit.agent.controller.election import leader_to_follow
 from reknit.agent.controller.failures import Failure, LeaderFroze, NodeLost
-from reknit.agent.controller.restart_policy import RestartDecision, RestartPolicy
+from reknit.agent.controller.peers import ConnectedHosts
+from reknit.agent.controller.restart_policy import RestartDecision
+from reknit.agent.controller.scaling import ScalingPolicy
+from reknit.agent.controller.waiting_hosts import WaitingHosts
 from reknit.agent.controller.worker_group import Outcome, WorkerGroup, WorkerGroupState
+from reknit.agent.protocol import Shutdown, Standing
 from reknit.cluster.nodes import NodeId, NodeList
-from reknit.cluster.ranks import assign_roles
 from reknit.config.job import Job
-from reknit.errors import EXIT_DONE, EXIT_FAILED, EXIT_INTERRUPTED, EXIT_PREEMPTED
+from reknit.errors import EXIT_DONE, EXIT_FAILED, EXIT_INTERRUPTED, EXIT_PREEMPTED, EXIT_UNAVAILABLE
 from reknit.events import types
-from reknit.ipc import messages
-from reknit.ipc.context import History
 from reknit.net.deadline import Wait
 from reknit.net.heartbeat import LOST_AFTER, Disconnected
 
-_HEALTHY_AFTER = 1800.0  # This is for scripts without `Run`, whose steps cannot be seen.
 _FROZEN_AFTER = LOST_AFTER / 2
 _EXIT_STATUS = {"failed": EXIT_FAILED, "preempted": EXIT_PREEMPTED, "interrupted": EXIT_INTERRUPTED}
 
@@ -31,60 +32,59 @@ class JobState(enum.Enum):
     RUNNING = enum.auto()
     REPAIRING = enum.auto()
     """Training is done, but some packs may still lack copies."""
-    SHUTTING_DOWN = enum.auto()
-    ENDED = enum.auto()
-
-
-@dataclass
-class _Peer:
-    info: protocol.NodeInfo
-    is_signalled: bool = False
+    PARTING = enum.auto()
+    """The job has ended, or this host no longer leads it."""
 
 
 class JobController:
-    def __init__(self, job: Job, nodes: NodeList, agent: str, ticket: int = 0) -> None:
-        """`agent` is this agent's own id, and `ticket` the job's place among those in its directory."""
+    def __init__(
+        self, job: Job, nodes: NodeList, info: protocol.NodeInfo, name: str, ticket: int, start: Lead
+    ) -> None:
+        """`name` is this leader's own, and `ticket` a new job's place among those in its directory."""
         self.state = JobState.RENDEZVOUS
         self.group: WorkerGroup | None = None
-        self._job = job
-        self._nodes = nodes
+        self._job, self._nodes, self._info = job, nodes, info
         self._out = out = Outbox(nodes.own_id)
-        roles = assign_roles(nodes, job.workers_per_host, job.ps_per_host, evaluator=job.evaluator)
-        self.rendezvous = rendezvous.Rendezvous(out, nodes, roles, job.join_timeout, agent)
-        self._status = protocol.JobStatus(agent, ticket)
-        self._policy = RestartPolicy(job.max_restarts)
-        self._peers: dict[NodeId, _Peer] = {}
-        self._leaving: set[NodeId] = set()
+        self._status = status = protocol.JobStatus(name, ticket)
+        self._keeper = StatusKeeper(out, status, job.max_restarts)
+        self._peers = ConnectedHosts(out)
+        self._scaling = scaling = ScalingPolicy(out, job, nodes, status)
+        self._arbiter = Arbiter(out, job, nodes, status, scaling)
+        self.rendezvous = rendezvous.Rendezvous(out, nodes, scaling, self._arbiter, job.join_timeout, name)
+        self._waiting: WaitingHosts | None = None
         self._signals: dict[NodeId, int] = {}
-        self._last_failure: Failure | None = None
-        self._was_preempted = False
-        self._first_save_within: float | None = None
-        self._resumed_at: float | None = None
-        self._down_since: float | None = None
+        self._last_failure, self._was_preempted = start
         self._thawed_at, self._frozen_for = -LOST_AFTER, 0.0
-        self._exit_status = EXIT_FAILED
-        self._status_for_peers: int | None = None
+
+    @property
+    def standing(self) -> Standing:
+        standings = {JobState.RENDEZVOUS: Standing.LEADING, JobState.PARTING: Standing.STOPPING}
+        return standings.get(self.state, Standing.RUNNING)
 
     def step(self, node: NodeId, event: Input, now: float) -> list[Effect]:
         out = self._out
         if event is not Timer.BEGIN and now - out.now > _FROZEN_AFTER:  # Heartbeats leave no such gap.
             self._thawed_at, self._frozen_for = now, now - out.now
         out.now = now
-        if self.state is JobState.SHUTTING_DOWN:
-            self._shut_down(node, event)
-        elif self.state is not JobState.ENDED:
+        if self.state is JobState.PARTING:
+            self._peers.step(node, event)
+        else:
             self._dispatch(node, event)
             self._advance()
         return out.take()
 
     def _dispatch(self, node: NodeId, event: Input) -> None:
+        is_meeting = self.state is JobState.RENDEZVOUS
         match event:
             case Timer.BEGIN:
-                self.rendezvous.begin()
+                self._note_arrival(node, self._info)
+                self._meet_again()
+            case protocol.Connected(is_leader=True):  # It answers a call from before this host led.
+                self._lose(node, NodeLost("it leads too"))
             case protocol.Connected(info):
                 self._admit(node, info)
-            case Disconnected() if node not in self._peers:
-                self._leaving.discard(node)
+            case Disconnected() if node not in self._peers.infos:
+                self._peers.note_hung_up(node)
             case Disconnected(reason, silent_for):
                 self._lose(node, NodeLost(reason, silent_for))
             case _ if node not in self._out.present:
@@ -93,14 +93,18 @@ class JobController:
                 self._on_signal(node, event.number)
             case protocol.RepairDone():
                 self.rendezvous.topology.on_repair_done(node, event)
-            case protocol.Superseded() if self.state is JobState.RENDEZVOUS:
+            case protocol.StandbysReady():
+                self._scaling.warming.discard(node)
+            case protocol.Superseded() if is_meeting:
                 self._out.emit(reports.Notice.SUPERSEDED)
-                self._begin_shutdown(EXIT_FAILED, for_peers=None)
+                self._part(Shutdown(None), Exit(EXIT_FAILED))
+            case protocol.Unreachable() if is_meeting and (better := self._better_leader(event)):
+                self._part(Shutdown(None, successor=better), Follow(better))
             case types.Noted():
                 self._out.emit(event)
             case _ if self.state is JobState.RUNNING:
                 self._on_group_event(node, event)
-            case _ if self.state is JobState.RENDEZVOUS:
+            case _ if is_meeting:
                 self._on_rendezvous_result(self.rendezvous.step(node, event))
 
     def _advance(self) -> None:
@@ -108,6 +112,10 @@ class JobController:
             self._end_generation(self.group)
         if self.state is JobState.RENDEZVOUS and self._signals:
             self._after(Outcome("preempted"))
+        if self.state is JobState.RENDEZVOUS and self._scaling.leaving and self.rendezvous.is_waiting:
+            self._release_leavers()  # Their time is short, and nobody can take over from them now.
+            if self._out.own in self._scaling.leaving:
+                self._end("preempted")
         is_repair_over = self._signals or not self.rendezvous.topology.repairing
         if self.state is JobState.REPAIRING and self.group and is_repair_over:
             self._end(self.group.outcome.ending)
@@ -115,58 +123,84 @@ class JobController:
     # The hosts come and go.
 
     def _admit(self, node: NodeId, info: protocol.NodeInfo) -> None:
-        if known := self._peers.get(node):
-            is_same = info.agent == known.info.agent
+        if known := self._peers.infos.get(node):
+            is_same = info.agent == known.agent
             self._forget(
                 node, NodeLost("it was out of contact" if is_same else "another agent has taken its place")
             )
-        self._peers[node], self._out.present[node] = _Peer(info), None
-        self._leaving.discard(node)
+        self._peers.add(node, info)
+        self._note_arrival(node, info)
         self.rendezvous.has_new_node = True
         if self.state is JobState.RENDEZVOUS:
+            self._learn_from(info)
             self.rendezvous.start_over()
+        elif self.state is JobState.RUNNING and self._waiting:
+            self._waiting.admit(node)
         elif self.state is JobState.RUNNING and self.group and self.group.admit(node):
             self.rendezvous.topology.announce(node)
-            self._share_status()
+            self._keeper.share()
+
+    def _note_arrival(self, node: NodeId, info: protocol.NodeInfo) -> None:
+        self._scaling.note_arrival(info)
+        self._arbiter.voting.add(node, info.ballot)
+        if node == self._out.own:
+            self._learn_from(info)
+
+    def _learn_from(self, info: protocol.NodeInfo) -> None:
+        if self._keeper.learn(info):
+            lost = info.loss and info.loss.node
+            self._scaling.expect([node for node in self._status.roster.present if node != lost])
+
+    def _better_leader(self, found: protocol.Unreachable) -> NodeId | None:
+        best = leader_to_follow(self._info, found.peers)
+        return best if self._scaling.is_elastic and best != self._out.own else None
 
     def _lose(self, node: NodeId, loss: NodeLost) -> None:
         self._out.emit(Disconnect(node))
+        if node not in self._peers.infos:
+            return
         self._forget(node, loss)
         if self.state is JobState.RENDEZVOUS:
             self.rendezvous.start_over()
 
     def _forget(self, node: NodeId, loss: NodeLost) -> None:
         out = self._out
-        del self._peers[node], out.present[node]
-        if node in (disk.host for disk in self.rendezvous.topology.disks):  # A repair needs every disk.
-            self.rendezvous.topology.repairing.clear()
         has_just_thawed = out.now - self._thawed_at < _FROZEN_AFTER
+        was_needed = self._scaling.is_trainer(node)
+        self._remove(node, is_its_fault=not has_just_thawed)
         reason = LeaderFroze(round(self._frozen_for)) if has_just_thawed else loss
         if self.state is JobState.RUNNING and self.group:
             self.group.on_node_left(node, reason)
-        elif self.group and self.state is JobState.RENDEZVOUS:
+        elif self.group and self.state is JobState.RENDEZVOUS and was_needed:
             # Between generations a loss interrupts no work, and so costs no restart.
             self._note_failure(Failure(reason, out.own if has_just_thawed else node))
 
-    def _dismiss(self, node: NodeId, status: int | None) -> None:
-        self._out.send(protocol.Shutdown(status), [node])
-        del self._peers[node], self._out.present[node]
-        self._leaving.add(node)
+    def _remove(self, node: NodeId, *, is_its_fault: bool = True) -> None:
+        self._peers.remove(node)
+        self._arbiter.voting.remove(node)
+        self._scaling.note_departure(node, counts=is_its_fault)
+        if node in (disk.host for disk in self.rendezvous.topology.disks):  # A repair needs every disk.
+            self.rendezvous.topology.repairing.clear()
 
-    def _dismiss_signalled(self, status: int) -> None:
-        """Send away the hosts that got a signal, but no replacement that has come since."""
-        for node in [node for node, peer in self._peers.items() if peer.is_signalled]:
-            self._dismiss(node, status)
+    def _dismiss(self, node: NodeId, status: int) -> None:
+        self._peers.send_away(node, Shutdown(status))
+        self._remove(node)
+
+    def _release_leavers(self) -> None:
+        for node in sorted(self._scaling.leaving - {self._out.own}):
+            self._dismiss(node, EXIT_PREEMPTED)
 
     def _on_signal(self, node: NodeId, number: int) -> None:
         group = self.group if self.state is JobState.RUNNING else None
-        if group and number != signal.SIGINT and group.auxiliary.can_leave(node):
+        if number != signal.SIGINT and node in self._scaling.leaving:
+            return
+        if group and number != signal.SIGINT and node != self._out.own and group.auxiliary.can_leave(node):
             self._dismiss(node, EXIT_PREEMPTED)
             group.on_node_left(node, None)
             return
         is_repeat, self._signals[node] = node in self._signals, number
-        if node in self._peers:
-            self._peers[node].is_signalled = True
+        if node in self._peers.infos:
+            self._peers.signalled.add(node)
         if group:
             group.on_signal(node, number, is_repeat=is_repeat)
 
@@ -174,11 +208,18 @@ class JobController:
 
     def _on_rendezvous_result(self, result: rendezvous.Result) -> None:
         match result:
+            case rendezvous.Decided():
+                self._on_decided(result)
             case rendezvous.Complete():
                 self._start_generation(result)
             case rendezvous.Stuck(nodes):
                 for node in nodes:
                     self._lose(node, NodeLost("its agent is stuck"))
+            case rendezvous.StandDown(successor):
+                self._part(Shutdown(None, successor), Follow(successor))
+            case rendezvous.EndedElsewhere(status):
+                self._out.emit(reports.Notice.ENDED_ELSEWHERE)
+                self._part(Shutdown(status), Exit(status))
             case rendezvous.GaveUp(why, status, is_about_storage):
                 if is_about_storage:  # Then that is the cause, and not what came before.
                     self._last_failure, self._was_preempted = None, False
@@ -187,144 +228,81 @@ class JobController:
                 else:
                     self._end("failed", why=why, status=status)
 
+    def _on_decided(self, decided: rendezvous.Decided) -> None:
+        out, status, scaling = self._out, self._status, self._scaling
+        status.epoch, status.is_shared = decided.epoch, decided.is_shared
+        if scaling.is_elastic and not decided.is_shared:  # This disk may have been away for some jobs.
+            status.ticket = 0
+        out.emit(reports.Notice.DECIDED)
+        if failure := self._keeper.take_over():
+            self._last_failure = failure
+            scaling.note_leader_lost(failure.node)
+        self._release_leavers()
+        if is_leaving := out.own in scaling.leaving:
+            scaling.note_departure(out.own, counts=True)
+        scaling.adopt(decided.trainers)
+        if is_leaving:
+            self._keeper.share()
+            self._part(Shutdown(None, successor=decided.trainers[0]), Exit(EXIT_PREEMPTED))
+        else:
+            self.rendezvous.prepare()
+
     def _start_generation(self, met: rendezvous.Complete) -> None:
-        if self.group is None:
-            self._take_over()
+        out, status = self._out, self._status
         if self._last_failure and self._last_failure.rank is None and self._nodes.hosts:
-            self._out.emit(reports.GoingOn(self._last_failure))
-        self._last_failure, self._was_preempted, self._resumed_at = None, False, None
-        self._share_status()
-        status = self._status
-        history = History(
-            status.ticket,
-            dict(status.progress.committed),
-            dict(status.progress.runs_left),
-            self._first_save_within,
-            status.progress.last_failure,
-            status.progress.has_run_out_of_memory,
-        )
+            out.emit(reports.GoingOn(self._last_failure))
+        self._last_failure, self._was_preempted = None, False
+        history = self._keeper.begin_generation()
         start = protocol.Start(
             status.job_id, status.restarts, met.membership, met.kv_port, history, status.is_cold
         )
-        self._out.cancel_timers()
+        out.cancel_timers()
         self.state = JobState.RUNNING
-        self.group = WorkerGroup(self._out, self._job, start, expects_run=status.uses_run)
-
-    def _take_over(self) -> None:
-        """Learn from the other hosts how things stood, if this agent replaces a leader."""
-        peers = [peer.info for peer in self._peers.values()]
-        if not (statuses := [each.status for each in peers if each.status]):
-            return
-        self._status = status = copy.deepcopy(max(statuses, key=lambda each: each.restarts))
-        status.restarts += 1
-        self._policy.used = status.budget_used
-        if loss := next((each.loss for each in peers if each.loss), None):
-            if loss.step is not None and status.progress.note_step(loss.step):
-                self._policy.note_progress()
-            if loss.step is not None:
-                status.progress.note_failure(loss.step)
-            self._policy.used += 1
-            self._down_since = self._out.now - loss.seconds_ago
-            self._last_failure = Failure(NodeLost(loss.reason), self._out.own, step=loss.step)
-            self._out.emit(reports.FailureInherited(self._last_failure, loss.seconds_ago))
-
-    def _share_status(self) -> None:
-        self._status.budget_used = self._policy.used
-        self._out.send(copy.deepcopy(self._status))
+        self.group = group = WorkerGroup(out, self._job, start, expects_run=status.uses_run)
+        if self._scaling.is_elastic:
+            voting = self._arbiter.voting
+            self._waiting = WaitingHosts(out, self._nodes, group, self._scaling, voting, self._keeper)
 
     def _on_group_event(self, node: NodeId, event: Input) -> None:
         assert self.group
         self.group.step(node, event)
+        if self._waiting:
+            self._waiting.step(node, event)
         if isinstance(event, protocol.Heartbeat) and node == self._out.own:
-            self._note_step(self.group)
+            self._keeper.note_step(self.group)
         elif isinstance(event, types.Event) and (event.rank or 0) < len(self.group.workers.trainers):
-            self._note_progress(event)
-
-    def _note_step(self, group: WorkerGroup) -> None:
-        if (
-            (step := group.finished_step) is not None
-            and self._status.progress.note_step(step)
-            and self._policy.used
-        ):
-            self._policy.note_progress()
-            self._share_status()
-
-    def _note_progress(self, event: types.Event) -> None:
-        status, progress, now = self._status, self._status.progress, self._out.now
-        match event:
-            case messages.Durable():
-                if progress.note_commit(event.directory, event.step):
-                    self._policy.note_progress()
-                self._share_status()
-            case messages.RunsLeft():
-                progress.runs_left[event.directory] = max(
-                    event.count, progress.runs_left.get(event.directory, 0)
-                )
-                self._share_status()
-            case types.Entered(rank=0):
-                status.uses_run, progress.directory = True, event.directory
-                self._share_status()
-            case types.Entered() | messages.UsesRun() if not status.uses_run:
-                status.uses_run = True
-                self._share_status()
-            case types.Resumed(rank=0):
-                durable = (event.checkpoint_step or 0) if event.is_from_snapshot else None
-                progress.note_resumed(event.step or 0, durable)
-                self._resumed_at = now
-            case types.Committed():
-                progress.durable[progress.directory] = event.step
-            case types.Stepping() if self._down_since is not None:
-                self._out.emit(types.Recovered(now - self._down_since))
-                self._down_since = None
+            self._keeper.note_event(event)
 
     def _end_generation(self, group: WorkerGroup) -> None:
-        out, status, outcome = self._out, self._status, group.outcome
-        self._note_step(group)
+        out, outcome = self._out, group.outcome
+        self._keeper.end_generation(group)
         out.cancel_timers()
         out.send(protocol.EndGeneration())
-        if self._down_since is None:
-            self._down_since = group.failed_at
         if group.must_start_cold and outcome.ending not in ("preempted", "interrupted"):
             out.emit(reports.Notice.WENT_COLD)
-            status.is_cold = True
+            self._status.is_cold = True
             self._meet_again()
             return
-        if not status.uses_run and out.now - group.started_at >= _HEALTHY_AFTER:
-            self._policy.note_progress()
-        failure = outcome.failure
-        self._note_cost(group, failure)
-        if failure and failure.step is not None and self._resumed_at is not None and group.failed_at:
-            trained = group.failed_at - self._resumed_at - failure.unnoticed_for
-            self._first_save_within = status.progress.first_save_within(failure.step, trained)
-        self._after(outcome)
-
-    def _note_cost(self, group: WorkerGroup, failure: Failure | None) -> None:
-        """Remember how far the generation got, so that the next can say what the failure has cost."""
-        progress = self._status.progress
-        if not failure:
-            progress.last_failure = None
-            return
-        progress.has_run_out_of_memory |= (
-            isinstance(failure.reason, protocol.Exited) and failure.reason.out_of_memory
-        )
-        if (step := group.step_at_end) is not None:
-            progress.note_failure(step, has_raised=isinstance(failure.reason, messages.Raised))
+        self._keeper.note_cost(group, outcome.failure)
+        if group.is_resizing and outcome.ending == "preempted" and not self._signals:
+            self._status.restarts += 1
+            self._meet_again()
+        else:
+            self._after(outcome)
 
     def _after(self, outcome: Outcome) -> None:
         """Decide between the next generation and the end of the job."""
         ending, failure = outcome
-        status = self._status
+        can_go_on = self._scaling.is_elastic or self._out.own not in self._signals
         if ending == "preempted" and signal.SIGINT in self._signals.values():
             self._end("interrupted", failure)
-        elif ending == "preempted" and self._signals and self._out.own not in self._signals:
+        elif ending == "preempted" and self._signals and can_go_on:
             self._let_preempted_nodes_go(failure)
         elif ending == "failed" and failure:
-            decision = self._policy.decide(
-                failure, counts_steps=status.uses_run, directory=status.progress.directory
-            )
+            decision = self._keeper.decide(failure, self._scaling)
             if decision is RestartDecision.RESTART:
-                self._note_failure(failure, self._policy.used)
-                status.restarts += 1
+                self._note_failure(failure, self._keeper.policy.used)
+                self._scaling.note_failure(failure)
                 self._meet_again()
             else:
                 self._end(ending, failure, decision, failure.exit_status)
@@ -335,13 +313,16 @@ class JobController:
             self._end(ending, failure)
 
     def _let_preempted_nodes_go(self, failure: Failure | None) -> None:
+        own, scaling = self._out.own, self._scaling
         if failure:
             self._note_failure(failure)
         self._out.emit(reports.NodesPreempted(list(self._signals)))
-        self._dismiss_signalled(EXIT_PREEMPTED)
+        scaling.leaving |= self._peers.signalled | (self._signals.keys() & {own})
+        if not scaling.is_elastic:
+            self._release_leavers()
         self._signals.clear()
         self._was_preempted = self.group is not None
-        if self.state is JobState.RUNNING:
+        if self.state is JobState.RUNNING and own not in scaling.leaving:  # Or the next leader counts it.
             self._status.restarts += 1
         self._meet_again()
 
@@ -350,7 +331,9 @@ class JobController:
         self._out.emit(reports.FailureSeen(failure, restarts_used))
 
     def _meet_again(self) -> None:
-        self.state = JobState.RENDEZVOUS
+        self.state, self._waiting = JobState.RENDEZVOUS, None
+        for info in self._peers.infos.values():
+            self._learn_from(info)
         self.rendezvous.begin()
 
     # The job ends.
@@ -359,11 +342,11 @@ class JobController:
         self,
         ending: types.Ending,
         failure: Failure | None = None,
-        why: RestartDecision | Wait | str | None = None,
+        why: RestartDecision | Wait | reports.UnsafeSetting | str | None = None,
         status: int | None = None,
     ) -> None:
-        status = status or _EXIT_STATUS.get(ending, EXIT_DONE)
-        self._out.emit(
+        out, status = self._out, status or _EXIT_STATUS.get(ending, EXIT_DONE)
+        out.emit(
             reports.JobOver(
                 ending=ending,
                 why=why,
@@ -373,34 +356,14 @@ class JobController:
                 lost_steps=self._status.progress.lost_steps,
             )
         )
-        self._dismiss_signalled(status)
+        for node in sorted(self._peers.signalled):
+            self._dismiss(node, status)
+        if self._status.is_shared and status not in (EXIT_PREEMPTED, EXIT_UNAVAILABLE):
+            out.send(protocol.EndLease(status), [out.own])
         # The hosts that were not preempted wait for this one to come back.
-        others_stay = ending == "preempted" and self._out.own in self._signals
-        self._begin_shutdown(status, for_peers=None if others_stay else status)
+        others_stay = ending == "preempted" and (out.own in self._signals or out.own in self._scaling.leaving)
+        self._part(Shutdown(None if others_stay else status), Exit(status))
 
-    def _begin_shutdown(self, status: int, *, for_peers: int | None) -> None:
-        out = self._out
-        self.state, self._exit_status, self._status_for_peers = JobState.SHUTTING_DOWN, status, for_peers
-        out.cancel_timers()
-        out.set_timer(Timer.DEADLINE, LOST_AFTER)
-        out.send(protocol.RefuseJoins(), [out.own])
-        for node in list(self._peers):
-            self._dismiss(node, for_peers)
-        self._exit_if_alone()
-
-    def _shut_down(self, node: NodeId, event: Input) -> None:
-        """Wait for each host to hang up, since closing first could discard the last lines."""
-        match event:
-            case protocol.Connected():  # It was admitted just before joins were refused.
-                self._out.emit(Send(node, protocol.Shutdown(self._status_for_peers)))
-                self._leaving.add(node)
-            case Disconnected():
-                self._leaving.discard(node)
-            case Timer.DEADLINE:
-                self._leaving.clear()
-        self._exit_if_alone()
-
-    def _exit_if_alone(self) -> None:
-        if not self._leaving:
-            self.state = JobState.ENDED
-            self._out.emit(Exit(self._exit_status))
+    def _part(self, farewell: Shutdown, last_effect: Exit | Follow) -> None:
+        self.state = JobState.PARTING
+        self._peers.part(farewell, last_effect)

@@ -1,4 +1,4 @@
-"""Gets all hosts together and their disks into step, before each generation."""
+"""Gets the hosts together and their disks into step, before each generation."""
 
 import enum
 import itertools
@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from reknit.agent import protocol
 from reknit.agent.controller import reports
+from reknit.agent.controller.arbiter import Arbiter, Blocked
 from reknit.agent.controller.effects import Input, Outbox, Timer
+from reknit.agent.controller.scaling import ScalingPolicy
 from reknit.agent.controller.storage_topology import StorageTopology
 from reknit.cluster.membership import Member, Membership
 from reknit.cluster.nodes import NodeId, NodeList
 from reknit.cluster.ranks import RankAssignment
-from reknit.errors import EXIT_UNAVAILABLE
+from reknit.errors import EXIT_UNAVAILABLE, EXIT_USAGE
 from reknit.net.deadline import JoinDeadline, Wait
 
 _ANSWER_WITHIN = 180.0
@@ -21,9 +23,23 @@ _RETRY_EVERY = 1.0
 class RendezvousState(enum.Enum):
     JOINING = enum.auto()
     OPENING = enum.auto()
+    LEASING = enum.auto()
     RECONCILING = enum.auto()
+    VOTING = enum.auto()
     PREPARING = enum.auto()
-    WAITING_FOR_STORAGE = enum.auto()
+    BLOCKED = enum.auto()
+    """Storage fails, or other hosts may be training."""
+
+
+State = RendezvousState
+
+
+class Decided(NamedTuple):
+    """These hosts may train, and no others can. The controller answers with `prepare`."""
+
+    trainers: list[NodeId]
+    epoch: int = 0
+    is_shared: bool = False
 
 
 class Complete(NamedTuple):
@@ -32,7 +48,7 @@ class Complete(NamedTuple):
 
 
 class GaveUp(NamedTuple):
-    why: Wait | str
+    why: Wait | reports.UnsafeSetting | str
     status: int
     is_about_storage: bool
 
@@ -43,7 +59,17 @@ class Stuck(NamedTuple):
     nodes: list[NodeId]
 
 
-Result = Complete | GaveUp | Stuck | None
+class StandDown(NamedTuple):
+    """This host's own disk has failed, so another must lead."""
+
+    successor: NodeId
+
+
+class EndedElsewhere(NamedTuple):
+    status: int
+
+
+Result = Decided | Complete | GaveUp | Stuck | StandDown | EndedElsewhere | None
 
 
 class Rendezvous:
@@ -51,158 +77,244 @@ class Rendezvous:
         self,
         out: Outbox,
         nodes: NodeList,
-        roles: dict[NodeId, list[str]],
+        scaling: ScalingPolicy,
+        arbiter: Arbiter,
         timeout: float,
-        agent: str,
+        name: str,
     ) -> None:
-        self.state = RendezvousState.JOINING
+        self.state = State.JOINING
         self.has_new_node = True
-        """A host has joined since the user was last told that all are here."""
+        """A host has joined since the user was last told who is here."""
         self._out = out
         self._nodes = nodes
-        self._roles = roles
-        self._ranks = RankAssignment.of(roles)
+        self._scaling = scaling
+        self._arbiter = arbiter
+        self._roles: dict[NodeId, list[str]] = {}
         self._timeout = timeout
-        self._agent = agent
-        self._numbers = itertools.count()
+        self._names = (f"{name}-{number}" for number in itertools.count())
         self._generation = ""
         self._join_deadline: JoinDeadline | None = None
-        self._storage_deadline: JoinDeadline | None = None
+        self._blocked_deadline: JoinDeadline | None = None
         self._is_probing = False
         self._reasons: dict[NodeId, str] = {}
         self._ready: dict[NodeId, protocol.GenerationReady] = {}
         self._prepared: dict[NodeId, protocol.Prepared] = {}
-        self.topology = StorageTopology(out, self._ranks, {})
+        self.topology = StorageTopology(out, RankAssignment(()), {})
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in (State.JOINING, State.BLOCKED)
 
     def begin(self) -> None:
-        self._join_deadline = self._storage_deadline = None
+        self._join_deadline = self._blocked_deadline = None
         self._is_probing = False
         self._reasons = {}
+        self._arbiter.leases.begin()
+        self._scaling.unfit.clear()
         self.start_over()
 
     def start_over(self) -> None:
         """Go on from the start, since a host has come or gone."""
         out = self._out
-        if absent := self._absent():
-            if self.state is not RendezvousState.JOINING or not self._join_deadline:
+        self._arbiter.voting.cancel()
+        if (roles := self._scaling.plan()) is None:
+            if self.state is not State.JOINING or not self._join_deadline:
                 self._join_deadline, self._reasons = JoinDeadline(self._timeout, out.now), {}
-                self._enter(RendezvousState.JOINING, Timer.RETRY, _RETRY_EVERY)
-            self._probe(absent)
+                self._enter(State.JOINING, Timer.RETRY, _RETRY_EVERY)
+                out.send(protocol.EndLease(), [out.own])
+            self._probe()
             return
         # This happens before every generation, since a disk may have been emptied under its agent.
-        self._generation, self._ready, self._prepared = f"{self._agent}-{next(self._numbers)}", {}, {}
+        self._roles, self._generation, self._ready, self._prepared = roles, next(self._names), {}, {}
         self.topology.repairing.clear()
-        self._enter(RendezvousState.OPENING, Timer.DEADLINE, _ANSWER_WITHIN)
+        self._enter(State.OPENING, Timer.DEADLINE, _ANSWER_WITHIN)
         out.emit(reports.Notice.DISKS_CLOSED)
-        for node in out.present:
-            holds_copies = not self._ranks.is_auxiliary_node(node)
-            out.send(protocol.BeginGeneration(self._generation, holds_copies), [node])
+        ranks = RankAssignment.of(roles)
+        for node in self._hosts:  # A host that waits may have trained before, and hold packs.
+            opens_disk = self._scaling.is_elastic or not ranks.is_auxiliary_node(node)
+            out.send(protocol.BeginGeneration(self._generation, opens_disk), [node])
+
+    def prepare(self) -> None:
+        self._enter(State.PREPARING, Timer.DEADLINE, _ANSWER_WITHIN)
+        for node in self._hosts:
+            self._out.send(protocol.Prepare(self._generation, len(self._roles.get(node, ()))), [node])
 
     def step(self, node: NodeId, event: Input) -> Result:
         match self.state, event:
             case _, protocol.Unreachable(reasons):
                 self._is_probing, self._reasons = False, reasons
-            case RendezvousState.JOINING, Timer.RETRY:
+                self._scaling.on_probed(event)
+                if self.state is State.JOINING and self._scaling.plan():
+                    self.start_over()
+            case State.JOINING, Timer.RETRY if not self._scaling.plan():
                 return self._check_join_deadline()
-            case RendezvousState.WAITING_FOR_STORAGE, Timer.RETRY:
+            case State.JOINING | State.BLOCKED, Timer.RETRY:
                 self.start_over()
-            case RendezvousState.OPENING, protocol.GenerationReady(self._generation) as ready:
+            case State.OPENING, protocol.GenerationReady(self._generation) as ready:
                 self._ready[node] = ready
-                if len(self._ready) == len(self._out.present):
-                    return self._arrange_disks()
-            case RendezvousState.RECONCILING, protocol.Reconciled(self._generation) as found:
+                if len(self._ready) == len(self._out.present) - len(self._scaling.unfit):
+                    return self._on_opened()
+            case State.LEASING, protocol.LeaseAnswer(self._generation) as answer:
+                return self._on_lease(answer)
+            case State.RECONCILING, protocol.Reconciled(self._generation) as found:
                 return self._on_reconciled(found)
-            case RendezvousState.PREPARING, protocol.Prepared(self._generation) as prepared:
+            case State.VOTING, protocol.Voted() as voted:
+                return self._on_voted(node, voted)
+            case State.PREPARING, protocol.Prepared(self._generation) as prepared:
                 self._prepared[node] = prepared
-                if len(self._prepared) == len(self._out.present):
+                if len(self._prepared) == len(self._out.present) - len(self._scaling.unfit):
                     return self._complete()
-            case RendezvousState.OPENING | RendezvousState.PREPARING, Timer.DEADLINE:
+            case State.OPENING | State.LEASING | State.VOTING | State.PREPARING, Timer.DEADLINE:
                 return self._on_silence()
         return None
 
-    def _enter(self, state: RendezvousState, timer: Timer, seconds: float) -> None:
+    @property
+    def _hosts(self) -> list[NodeId]:
+        return [node for node in self._out.present if node not in self._scaling.unfit]
+
+    @property
+    def _trainers(self) -> list[NodeId]:
+        return list(self._roles)
+
+    def _enter(self, state: State, timer: Timer, seconds: float) -> None:
         self.state = state
         self._out.cancel_timers()
         self._out.set_timer(timer, seconds)
 
-    def _absent(self) -> list[NodeId]:
-        """Return the absent hosts that a generation needs. It can start without an evaluator's own host."""
-        evaluator_only = [self._ranks.evaluator]
-        return [
-            n for n in self._roles if n not in self._out.present and self._ranks.on_node(n) != evaluator_only
-        ]
-
-    def _probe(self, absent: list[NodeId]) -> None:
-        if not self._is_probing:
+    def _probe(self) -> None:
+        if not self._is_probing and (awaited := self._scaling.awaited()):
             self._is_probing = True
-            self._out.send(protocol.Probe(absent), [self._out.own])
+            self._out.send(protocol.Probe(awaited), [self._out.own])
+
+    def _absences(self, *, only_known: bool) -> dict[str, str]:
+        absent = [node for node in self._scaling.awaited() if node in self._reasons or not only_known]
+        return {str(self._nodes.task(n)): self._reasons.get(n, "it has not answered yet") for n in absent}
 
     def _check_join_deadline(self) -> Result:
         assert self._join_deadline
-        absent, now = self._absent(), self._out.now
-        known = absent if self._join_deadline.has_expired(now) else filter(self._reasons.get, absent)
-        reasons = {str(self._nodes.task(n)): self._reasons.get(n, "it has not answered yet") for n in known}
-        self._probe(absent)
+        now, scaling = self._out.now, self._scaling
+        reasons = self._absences(only_known=not self._join_deadline.has_expired(now))
+        self._probe()
         self._out.set_timer(Timer.RETRY, _RETRY_EVERY)
+        if scaling.is_elastic and (here := len(scaling.staying)) >= scaling.least:
+            return None  # It goes on without them in a moment.
+        if scaling.is_elastic:
+            reasons = {"more hosts": f"it needs {scaling.least} to train, and has {here}"} | reasons
         return self._tell(self._join_deadline.check(reasons, now), is_about_storage=False)
 
-    def _arrange_disks(self) -> Result:
-        out = self._out
-        answers = {node: self._ready[node] for node in self._roles if node in self._ready}
-        for node, answer in answers.items():
-            if answer.problem:
-                return self._wait_for_storage(f"On {self._nodes.task(node)}: {answer.problem}")
-        self.topology = StorageTopology(out, self._ranks, answers)
+    def _on_opened(self) -> Result:
+        out, is_elastic = self._out, self._scaling.is_elastic
+        answers = {node: self._ready[node] for node in (*self._roles, *self._ready) if node in self._ready}
+        problems = {node: each.problem for node, each in answers.items() if each.problem}
+        strangers = [] if problems else self._arbiter.strangers(answers)
+        if problems := problems | dict.fromkeys(strangers, "It does not see the job's shared directory."):
+            return self._on_disk_problems(problems)
+        self.topology = StorageTopology(out, RankAssignment.of(self._roles), answers)
         for node in answers:
             self.topology.announce(node)
         if self.has_new_node and self._nodes.hosts:
-            out.emit(reports.AllJoined(len(answers), len(self.topology.disks)))
+            absent = len(self._scaling.absent) if is_elastic else 0
+            out.emit(reports.AllJoined(len(answers), len(self.topology.disks), absent))
         self.has_new_node = False
-        if len(self.topology.disks) > 1:
-            self.state = RendezvousState.RECONCILING  # Each request to a disk has its own deadline.
-            out.send(protocol.Reconcile(self._generation), [out.own])
-        else:
-            self._prepare()
+        if is_elastic and self._arbiter.is_shared(answers):
+            self.state = State.LEASING
+            self._arbiter.ask_for_lease(self._generation)
+            return None
+        if is_elastic and (setting := self._arbiter.unsafe_setting(len(answers))):
+            return GaveUp(setting, EXIT_USAGE, is_about_storage=True)
+        if is_elastic and (blocked := self._arbiter.count_votes()):
+            return self._wait_for_hosts(blocked)
+        if len(self.topology.disks) + len(self.topology.donors) <= 1:
+            return self._on_disks_in_step()
+        self.state = State.RECONCILING  # Each request to a disk has its own deadline.
+        may_wait = is_elastic and len(answers) < self._nodes.size
+        out.send(protocol.Reconcile(self._generation, self.topology.donors, may_wait), [out.own])
         return None
+
+    def _on_lease(self, answer: protocol.LeaseAnswer) -> Result:
+        if answer.lease and answer.is_granted:
+            return Decided(self._trainers, answer.lease.number, is_shared=True)
+        if (status := self._arbiter.exit_status_in(answer)) is not None:
+            return EndedElsewhere(status)
+        if answer.problem:
+            self._arbiter.leases.note(None)
+            return self._wait_for_storage(answer.problem)
+        blocked = self._arbiter.on_lease(answer)
+        return blocked and self._wait_for_hosts(blocked)
 
     def _on_reconciled(self, found: protocol.Reconciled) -> Result:
         if found.problem and found.final_status:
             return GaveUp(found.problem, found.final_status, is_about_storage=True)
         if found.problem:
             return self._wait_for_storage(found.problem)
+        if found.needs:
+            return self._wait_for_hosts(Blocked(f"the newest checkpoint needs {found.needs}"))
         self.topology.begin_repairs(found)
-        self._prepare()
+        return self._on_disks_in_step()
+
+    def _on_disks_in_step(self) -> Result:
+        """Only now may the hosts vote, or a later quorum could be one that knows of no checkpoint."""
+        if not self._scaling.is_elastic:
+            return Decided(self._trainers)
+        self._enter(State.VOTING, Timer.DEADLINE, _ANSWER_WITHIN)
+        waiting = [node for node in self._scaling.staying if node not in self._roles]
+        self._arbiter.voting.propose(self._trainers, waiting)
         return None
 
-    def _prepare(self) -> None:
-        self._enter(RendezvousState.PREPARING, Timer.DEADLINE, _ANSWER_WITHIN)
-        for node in self._out.present:
-            self._out.send(protocol.Prepare(self._generation, len(self._roles[node])), [node])
+    def _on_voted(self, node: NodeId, voted: protocol.Voted) -> Result:
+        if voted.problem:
+            return self._on_disk_problems({node: voted.problem})
+        return Decided(self._trainers, voted.number) if self._arbiter.voting.on_voted(node, voted) else None
 
     def _complete(self) -> Complete:
-        members = {
-            node: Member(
-                roles, self._ready[node].ip, self._prepared[node].ports, self._prepared[node].snapshot_port
+        members = {node: Member(roles) for node, roles in self._roles.items()}
+        for node in self._scaling.staying:
+            ready, prepared = self._ready[node], self._prepared[node]
+            members[node] = Member(
+                self._roles.get(node, []), ready.ip, prepared.ports, prepared.snapshot_port
             )
-            if node in self._prepared
-            else Member(roles)
-            for node, roles in self._roles.items()
-        }
-        kv_port = self._prepared[self._out.own].kv_port
-        return Complete(Membership(self._generation, members), kv_port)
+        own = self._out.own
+        return Complete(Membership(self._generation, members, own), self._prepared[own].kv_port)
 
     def _on_silence(self) -> Result:
-        answered = self._ready if self.state is RendezvousState.OPENING else self._prepared
-        if late := [node for node in self._out.present if node not in answered and node != self._out.own]:
-            return Stuck(late)
+        present = set(self._hosts)
+        late = {
+            State.OPENING: present - self._ready.keys(),
+            State.VOTING: self._arbiter.voting.awaited,
+            State.PREPARING: present - self._prepared.keys(),
+        }.get(self.state, set()) - {self._out.own}
+        if late:
+            return Stuck(sorted(late))
         return self._wait_for_storage("this host's does not answer")
+
+    def _on_disk_problems(self, problems: dict[NodeId, str]) -> Result:
+        scaling, (node, problem) = self._scaling, next(iter(problems.items()))
+        usable = [each for each in scaling.staying if each not in problems]
+        if scaling.is_elastic and len(usable) >= scaling.least:
+            if self._out.own in problems:
+                return StandDown(usable[0])
+            scaling.unfit |= problems
+            self.start_over()
+            return None
+        return self._wait_for_storage(f"On {self._nodes.task(node)}: {problem}")
 
     def _wait_for_storage(self, problem: str) -> Result:
         """Try again soon, since someone may yet make room, or replace the host."""
-        self._enter(RendezvousState.WAITING_FOR_STORAGE, Timer.RETRY, _RETRY_EVERY)
-        self._storage_deadline = self._storage_deadline or JoinDeadline(self._timeout, self._out.now)
-        wait = self._storage_deadline.check({"a disk": problem.rstrip(".")}, self._out.now)
-        return self._tell(wait, is_about_storage=True)
+        return self._block({"a disk": problem.rstrip(".")}, is_about_storage=True)
+
+    def _wait_for_hosts(self, blocked: Blocked) -> Result:
+        reasons = {"more hosts": blocked.why} | self._absences(only_known=True)
+        reasons |= {str(self._nodes.task(node)): why.rstrip(".") for node, why in self._scaling.unfit.items()}
+        self._scaling.unfit.clear()  # They may be the ones that are lacking, so they get another try.
+        return self._block(reasons, is_about_storage=False)
+
+    def _block(self, reasons: dict[str, str], *, is_about_storage: bool) -> Result:
+        self._enter(State.BLOCKED, Timer.RETRY, _RETRY_EVERY)
+        self._probe()
+        self._blocked_deadline = self._blocked_deadline or JoinDeadline(self._timeout, self._out.now)
+        return self._tell(
+            self._blocked_deadline.check(reasons, self._out.now), is_about_storage=is_about_storage
+        )
 
     def _tell(self, wait: Wait | None, *, is_about_storage: bool) -> Result:
         if wait and wait.has_expired:

@@ -7,6 +7,7 @@ import msgspec
 from reknit.agent.controller.failures import Failure, Reason, Stalled
 from reknit.agent.controller.restart_policy import RestartDecision
 from reknit.cluster.nodes import NodeId
+from reknit.cluster.ranks import RankAssignment
 from reknit.events.types import Ending
 from reknit.net.deadline import Wait
 
@@ -18,11 +19,62 @@ class Notice(enum.Enum):
     AWAITING_EVALUATOR = enum.auto()
     EVALUATOR_LOST = enum.auto()
     SUPERSEDED = enum.auto()
+    LEADING = enum.auto()
+    FOLLOWING = enum.auto()
+    DECIDED = enum.auto()
+    """This leader's hosts are the ones that go on."""
+    RESIZING = enum.auto()
+    ENDED_ELSEWHERE = enum.auto()
+
+
+class UnsafeSetting(enum.Enum):
+    """Why a job without shared storage could not go on after the loss of any one host."""
+
+    LONE_HOST = enum.auto()
+    ONE_COPY = enum.auto()
+
+
+class Idle(enum.Enum):
+    """Why a host that is here does not train."""
+
+    SPARE = enum.auto()
+    JOINING = enum.auto()
+    UNSTEADY = enum.auto()
+    FAILING = enum.auto()
+    SLOW = enum.auto()
+    UNUSABLE = enum.auto()
 
 
 class AllJoined(msgspec.Struct):
     nodes: int
     disks: int
+    absent: int = 0
+
+
+class HostsChanged(msgspec.Struct):
+    ranks: RankAssignment
+    before: list[NodeId]
+    trainers: list[NodeId]
+    waiting: dict[NodeId, Idle]
+
+
+class HostLeftOut(msgspec.Struct):
+    node: NodeId
+    is_slow: bool
+    is_needed: bool
+    """It trains on until another can take its place."""
+
+
+class HostCleared(msgspec.Struct):
+    """A host that was left out is let in again, since its successor did no better."""
+
+    node: NodeId
+    successor: NodeId
+
+
+class HostUnfit(msgspec.Struct):
+    node: NodeId
+    why: str
 
 
 class DisksReconciled(msgspec.Struct):
@@ -123,7 +175,7 @@ class EvaluatorSilent(msgspec.Struct):
 
 class JobOver(msgspec.Struct, kw_only=True):
     ending: Ending
-    why: RestartDecision | Wait | str | None = None
+    why: RestartDecision | Wait | UnsafeSetting | str | None = None
     """Why no further generation starts. A text is the message of an error from storage."""
     failure: Failure | None = None
     """Of the last generation."""
@@ -147,5 +199,5 @@ Report = (
     Notice | Wait | AllJoined | DisksReconciled | RepairFailed | Repaired | WorkersStarted | StepReached
     | Straggling | Slow | Draining | GivingGrace | GraceOver | Unkillable | FailureSeen | FailureInherited
     | GoingOn | NodesPreempted | AuxiliaryFailed | AuxiliaryNodeLeft | EvaluatorSilent | JobOver
-    | FollowerSignalled | FollowerGaveUp
+    | FollowerSignalled | FollowerGaveUp | HostsChanged | HostLeftOut | HostCleared | HostUnfit
 )  # fmt: skip

@@ -22,6 +22,12 @@ class StorageTopology:
             servers.setdefault(disk, node)
         self._numbers = {disk: number for number, disk in enumerate(servers)}
         self.disks = [Disk(node, answers[node].ip, answers[node].port) for node in servers.values()]
+        idle: dict[int | None, NodeId] = {}
+        for node, each in answers.items():
+            if each.port and each.disk not in servers:
+                idle.setdefault(each.disk, node)
+        self.donors = [Disk(node, answers[node].ip, answers[node].port) for node in idle.values()]
+        """The disks of hosts that do not train. They get no copies, but may have some from before."""
         self.repairing: set[NodeId] = set()
         self._repairs: list[protocol.RepairDone] = []
 
@@ -29,10 +35,14 @@ class StorageTopology:
         ranks = self._ranks
         own = self._numbers[self._disk_of[node]] if node in self._disk_of else None
         is_read_remotely = bool(ranks.evaluator and ranks.is_auxiliary_node(ranks.node_of(ranks.evaluator)))
-        self._out.send(protocol.SetStorageTopology(self.disks, own, is_read_remotely), [node])
+        self._out.send(
+            protocol.SetStorageTopology(self.disks, own, is_read_remotely or bool(self.donors)), [node]
+        )
 
     def begin_repairs(self, found: protocol.Reconciled) -> None:
         self._out.emit(reports.DisksReconciled([self.disks[number].host for number in found.empty_disks]))
+        if len(self.disks) == 1:
+            return
         self.repairing = {disk.host for disk in self.disks}
         for disk, plan in zip(self.disks, found.plans, strict=True):
             self._out.send(protocol.Repair(plan), [disk.host])

@@ -58,13 +58,14 @@ class WorkerGroup:
         self.started_at = out.now
         self.failed_at: float | None = None
         self.must_start_cold = False
+        self.is_resizing = False
         self.workers = workers = Workers(out, start.membership.ranks)
         self.auxiliary = AuxiliaryRoles(out, workers, start, job.max_restarts)
         self._health = HealthMonitor(out, workers, job.stall_timeout, expects_run=expects_run)
         self._out = out
         self._job = job
         self._start = start
-        self._starting = set(out.present)
+        self._starting = set(filter(workers.ranks.on_node, out.present))
         self._is_warm = True
         self._statuses: dict[NodeId, dict[int, protocol.WorkerStatus]] = {}
         self._failures: list[Failure] = []
@@ -72,7 +73,7 @@ class WorkerGroup:
         self._request: types.Ending | None = None
         self._deadline = math.inf
         self._ticked_at = self._scored_at = self._busy_at = out.now
-        out.send(start)
+        out.send(start, [node for node in reversed(out.present) if node in start.membership.members])
 
     @property
     def finished_step(self) -> int | None:
@@ -88,6 +89,13 @@ class WorkerGroup:
         return None if finished is None else min((each or 0 for each in known), default=finished)
 
     @property
+    def is_steady(self) -> bool:
+        """Whether all ranks are taking steps, so that each would soon answer a request to commit one."""
+        is_training = all(worker.state is WorkerState.TRAINING for worker in self.workers.trainers)
+        is_quiet = self.state is State.RUNNING and not (self.is_resizing or self._health.watchdog.is_in_phase)
+        return is_training and is_quiet
+
+    @property
     def outcome(self) -> Outcome:
         trainers = self.workers.trainers
         finished = self.workers.finished()
@@ -100,6 +108,8 @@ class WorkerGroup:
             return Outcome(self._request, cause)
         if cause:
             return Outcome("failed", cause)
+        if self.is_resizing and not has_run_to_its_end:
+            return Outcome("preempted")
         return Outcome("stopped" if "stopped" in endings else "done")
 
     def step(self, node: NodeId, event: Input) -> None:
@@ -129,8 +139,17 @@ class WorkerGroup:
         """Bring a host that has joined into this generation, and return whether it can take part."""
         if is_auxiliary := self.workers.ranks.is_auxiliary_node(node):
             generation = self._start.membership.generation
-            self._out.send(protocol.BeginGeneration(generation, holds_copies=False), [node])
+            self._out.send(protocol.BeginGeneration(generation, opens_disk=False), [node])
         return is_auxiliary
+
+    def resize(self) -> None:
+        """Have the workers commit a step and exit. Nothing presses, so only the watchdog limits that."""
+        self.is_resizing = True
+        self.workers.signal(self.workers.alive(), signal.SIGTERM)
+
+    def fail(self, failure: Failure) -> None:
+        self._fail(failure)
+        self._advance()
 
     def on_signal(self, node: NodeId, number: int, *, is_repeat: bool) -> None:
         is_interrupt, workers = number == signal.SIGINT, self.workers
@@ -152,7 +171,7 @@ class WorkerGroup:
         is_auxiliary = workers.ranks.is_auxiliary_node(node)
         if reason is None or (is_auxiliary and self.state is not State.SCORING):
             self.auxiliary.on_node_left(node, reason)
-        elif not self._blame_node(node, reason) and workers.ranks.evaluator in workers.alive(ranks):
+        elif ranks and not self._blame_node(node, reason) and workers.ranks.evaluator in workers.alive(ranks):
             self._out.emit(reports.Notice.EVALUATOR_LOST)
         for rank in workers.alive(ranks):
             workers[rank].state = WorkerState.ABSENT
@@ -196,7 +215,7 @@ class WorkerGroup:
                     self._fail(self.workers.failure(rank, event))
             case types.Entered():
                 worker.state, worker.step, worker.ending = WorkerState.RESTORING, None, None
-                if self._request:  # It may have been deaf to the first signal.
+                if self._request or self.is_resizing:  # It may have been deaf to the first signal.
                     self.workers.signal([rank], signal.SIGTERM)
             case types.Resumed():
                 worker.state, worker.step = WorkerState.TRAINING, event.step or 0
@@ -230,14 +249,16 @@ class WorkerGroup:
         if exited.status == 0:
             return
         if exited.status == EXIT_PREEMPTED and not self._failures:
-            if not self._request:  # The signal went to the workers alone.
+            if self.is_resizing:
+                self._end_within(self._job.grace)
+            elif not self._request:  # The signal went to the workers alone.
                 self._drain("preempted")
                 starting = (each for each in workers.alive() if workers[each].state is WorkerState.STARTING)
                 workers.signal(starting, signal.SIGTERM)
         elif self._request and worker.step is None:
             if self._health.watchdog.is_armed:  # Under `Run` the others would wait, with nothing to save.
                 workers.kill(workers.alive())
-        elif self._request and worker.ending:
+        elif (self._request or (self.is_resizing and exited.status == -signal.SIGTERM)) and worker.ending:
             pass  # It had left `Run`, and only obeyed the signal.
         elif all(failure.rank != rank for failure in self._failures):
             if not self._failures and is_collective_timeout(exited.stderr_tail):
@@ -307,7 +328,8 @@ class WorkerGroup:
                 self._settle_on_cause()
             return
         if self.state is not State.SCORING:
-            if self.must_start_cold or self._request or self._failures:
+            is_cut_short = self.is_resizing and len(workers.finished()) < len(workers.trainers)
+            if self.must_start_cold or self._request or self._failures or is_cut_short:
                 self.state = State.ENDED
                 return
             self._begin_scoring()

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from reknit.agent import protocol
 from reknit.agent.controller.effects import Input
+from reknit.agent.node.ballot_service import BallotService
+from reknit.agent.node.lease_service import LeaseService
 from reknit.agent.node.replica_service import ReplicaService
 from reknit.agent.node.snapshot_service import SnapshotService
 from reknit.agent.output.console import STDERR, Console
@@ -26,7 +28,9 @@ class NodeAgent:
 
     def __init__(self, spec: WorkerSpec, console: Console, log_dir: Path) -> None:
         self._queue = queue = EventQueue()
-        self.joins = JoinServer(spec, queue)
+        self._ballots = BallotService(spec, queue.put)
+        self._leases = LeaseService(spec, queue.put)
+        self.joins = JoinServer(spec, queue, self._ballots.ballot)
         self.replicas = ReplicaService(spec, queue.put)
         self.failure_lines: list[str] = []
         self._processes = ProcessManager(spec, console, log_dir, queue.wakeup_fd)
@@ -35,6 +39,7 @@ class NodeAgent:
         self._console = console
         self._kv_server: KVServer | None = None
         self._preparing: tuple[protocol.Prepare, float] | None = None
+        self._preloads_until: float | None = None
 
     def execute(self, command: protocol.Command) -> None:
         processes = self._processes
@@ -48,28 +53,37 @@ class NodeAgent:
             case protocol.ShowProgress():
                 self._console.show_progress(command.text)
             case protocol.JobStatus():
-                self.joins.info.status = command
+                self.joins.note_status(command)
             case protocol.LeaderLoss():
                 self.joins.remember(command)
-            case protocol.RefuseJoins():
-                self.joins.refuses_joins = True
-            case protocol.Join():
-                self._answer_later(self.joins.join)
+            case protocol.SetStanding():
+                self.joins.info.standing = command.standing
+                if command.standing not in (protocol.Standing.LEADING, protocol.Standing.RUNNING):
+                    self._leases.release()
+            case protocol.Join(leader):
+                self._answer_later(lambda: self.joins.join(leader))
+            case protocol.Vote():
+                self._ballots.vote(command)
+                self.joins.info.ballot = self._ballots.ballot
+            case protocol.TakeLease():
+                self._leases.take(command)
+            case protocol.EndLease():
+                self._leases.end(command.exit_status)
             case protocol.Probe(absent):
                 self._answer_later(lambda: self.joins.probe(absent))
             case protocol.BeginGeneration():
+                self._leases.release()
                 self.replicas.begin_generation(command, self.joins.ip)
             case protocol.SetStorageTopology():
                 self.replicas.set_topology(command)
             case protocol.Reconcile():
-                self.replicas.reconcile(command.generation)
+                self.replicas.reconcile(command)
             case protocol.Repair():
                 self.replicas.repair(command.plan)
             case protocol.Prepare():
                 self._preparing = command, time.monotonic() + _WAIT_FOR_STANDBYS
                 self._answer_prepare()
             case protocol.Start():
-                self.joins.info.loss = None
                 for event in processes.start(
                     command, self.replicas.disks, self._snapshots.homes(command.membership)
                 ):
@@ -80,6 +94,11 @@ class NodeAgent:
                 processes.kill(command.ranks)
             case protocol.WarmUp():
                 processes.warm_up(command.ranks)
+                if 0 in command.ranks and self._spec.job.is_elastic(self._spec.nodes.size):
+                    self._queue.put(processes.imports())
+            case protocol.Preload():
+                processes.preload(command.imports, self.joins.ip)
+                self._preloads_until = time.monotonic() + _WAIT_FOR_STANDBYS
             case protocol.TellWorkers():
                 processes.tell(command.ranks, command.command)
             case protocol.WatchComputing():
@@ -90,6 +109,7 @@ class NodeAgent:
                 self._queue.put(protocol.Stacks(processes.stacks()))
             case protocol.EndGeneration():
                 self._preparing = None
+                self._leases.release()
                 self._close_kv_server()
                 processes.clear()
                 self._console.show_progress("")
@@ -98,11 +118,17 @@ class NodeAgent:
         """Return the events that have come, waiting at most for the timeout or the next heartbeat."""
         seen = self._processes.poll(timeout)
         self._answer_prepare()
+        if self._preloads_until and (
+            not self._processes.is_warming or time.monotonic() > self._preloads_until
+        ):
+            self._preloads_until = None
+            self._queue.put(protocol.StandbysReady())
         # The queue comes first, so that no worker is heard of before `Started`.
         return [*self._queue.take(), *map(Arrival, seen)]
 
     def close(self) -> None:
         self.joins.close()
+        self._leases.close()
         self.replicas.close()
         self._snapshots.close()
         self._close_kv_server()
@@ -120,7 +146,13 @@ class NodeAgent:
 
         A standby that is still importing is ahead of a cold start.
         """
-        if not self._preparing or (self._processes.is_warming and time.monotonic() < self._preparing[1]):
+        if not self._preparing:
+            return
+        if (
+            self._preparing[0].processes
+            and self._processes.is_warming
+            and time.monotonic() < self._preparing[1]
+        ):
             return
         if self._processes.leftovers.are_exiting:
             return
@@ -131,7 +163,7 @@ class NodeAgent:
             )
         (prepare, _), self._preparing = self._preparing, None
         self._close_kv_server()
-        if self._spec.nodes.index == 0:
+        if self.joins.info.standing is protocol.Standing.LEADING:
             self._kv_server = KVServer(self.joins.ip, kv_secret(self._spec, prepare.generation))
         snapshot_port = self._snapshots.serve(prepare.generation, self.joins.ip)
         # TensorFlow opens its ports only after a long import, so they are reserved.

@@ -1,13 +1,16 @@
 """Serves this host's disk to its peers, tests whether they share it, and copies packs between disks."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from reknit.agent import protocol
 from reknit.agent.controller.effects import Input
+from reknit.agent.node.lease_service import lease_prefix
 from reknit.agent.spec import WorkerSpec
 from reknit.checkpoint.format import keys
 from reknit.checkpoint.replication.peer import DiskService
@@ -16,7 +19,7 @@ from reknit.checkpoint.replication.store import SpreadStore
 from reknit.errors import ReknitError, StorageError, exit_status
 from reknit.events.types import Noted
 from reknit.net.channel import derive
-from reknit.net.disks import Disks
+from reknit.net.disks import Disk, Disks
 from reknit.net.server import Server, blocking
 from reknit.storage import LocalStore, RetryingStore, Store, Unavailable, is_bucket
 from reknit.text import printable
@@ -36,34 +39,43 @@ class ReplicaService:
         directory = spec.job.dir
         self._directory = directory if directory and spec.nodes.hosts and not is_bucket(directory) else ""
         self._generation = ""
+        self._layout: Disks | None = None
         self._server: Server | None = None
 
     def begin_generation(self, command: protocol.BeginGeneration, ip: str) -> None:
         self.close()
         self._generation = generation = command.generation
         self.disks = None
-        if not (self._directory and command.holds_copies):
-            self._report(protocol.GenerationReady(generation, ip))
+        if not (self._directory and command.opens_disk):
+            has_bucket = is_bucket(self._spec.job.dir or "")
+            self._report(protocol.GenerationReady(generation, ip, has_lease=has_bucket))
             return
         self._server = Server(ip, 0, self._secret, blocking(DiskService(self._open()).serve))
         port = self._server.port
         self._in_background(
-            lambda: protocol.GenerationReady(generation, ip, self._probe(generation), port),
+            lambda: protocol.GenerationReady(
+                generation, ip, self._probe(generation), port, has_lease=self._has_lease()
+            ),
             lambda why, _: protocol.GenerationReady(generation, ip, problem=why.replace(generation, "*")),
         )
 
     def set_topology(self, command: protocol.SetStorageTopology) -> None:
         self._delete_probe()
+        self._layout = Disks(command.disks, command.own, self._spec.job.replicas, self._secret)
         if self._directory and (len(command.disks) > 1 or command.own is None):
-            self.disks = Disks(command.disks, command.own, self._spec.job.replicas, self._secret)
+            self.disks = self._layout
         elif not command.has_remote_reader:
             self.close()
 
-    def reconcile(self, generation: str) -> None:
-        spread = self._spread()
+    def reconcile(self, command: protocol.Reconcile) -> None:
+        generation, spread = command.generation, self._spread(command.donors)
+
+        def work() -> protocol.Reconciled:
+            plans, newcomers, needs = reconcile(spread, len(command.donors), may_wait=command.may_wait)
+            return protocol.Reconciled(generation, plans, newcomers, needs=needs)
+
         self._in_background(
-            lambda: protocol.Reconciled(generation, *reconcile(spread)),
-            lambda why, status: protocol.Reconciled(generation, problem=why, final_status=status),
+            work, lambda why, status: protocol.Reconciled(generation, problem=why, final_status=status)
         )
 
     def repair(self, plan: RepairPlan) -> None:
@@ -76,8 +88,9 @@ class ReplicaService:
         self._in_background(fetch, lambda why, _: protocol.RepairDone(problem=why))
 
     def peer_disks(self) -> list[Store]:
-        spread = self._spread()
-        return [disk for number, disk in enumerate(spread.disks) if number != spread.own]
+        if not (layout := self.disks) or len(layout.all) == 1:
+            return []
+        return [disk for number, disk in enumerate(self._spread().disks) if number != layout.own]
 
     def close(self) -> None:
         self._delete_probe()
@@ -92,9 +105,15 @@ class ReplicaService:
     def _open(self) -> LocalStore:
         return LocalStore(Path(self._directory))
 
-    def _spread(self) -> SpreadStore:
-        assert self.disks
-        spread = SpreadStore.open(self._directory, self.disks).with_retries(_PATIENCE)
+    def _has_lease(self) -> bool:
+        nodes = self._spec.nodes
+        names = self._open().list(keys.JOBS) if self._spec.job.is_elastic(nodes.size) else ()
+        return any(name.startswith(lease_prefix(nodes)) for name in names)
+
+    def _spread(self, donors: Sequence[Disk] = ()) -> SpreadStore:
+        assert self._layout
+        layout = msgspec.structs.replace(self._layout, all=[*self._layout.all, *donors])
+        spread = SpreadStore.open(self._directory, layout).with_retries(_PATIENCE)
         spread.warn = lambda text: self._report(Noted(text, is_warning=True))
         return spread
 

@@ -13,6 +13,7 @@ from reknit.agent.controller.restart_policy import RestartDecision
 from reknit.agent.health.aborts import is_collective_timeout, reason_for_abort
 from reknit.agent.health.stack_analysis import Diagnosis, Frame
 from reknit.agent.health.watchdog import Stall
+from reknit.agent.output.host_messages import UNSAFE_SETTINGS, HostMessages
 from reknit.agent.output.progress_line import ProgressLine
 from reknit.agent.protocol import Say
 from reknit.agent.spec import WorkerSpec
@@ -36,12 +37,16 @@ class Messages:
         self._job, self._nodes, self._ranks = spec.job, spec.nodes, spec.ranks
         self._log_dir = log_dir
         self._progress = ProgressLine()
+        self._hosts = HostMessages(spec.nodes)
         self._first_run: str | None = None
         self._slow_save = 0.0
 
     def job_started(self) -> types.JobStarted:
         nodes, ranks = self._nodes, self._ranks
-        host, names = self._spec.host_name(nodes.own_id), [host.address for host in nodes.hosts]
+        host, names = (
+            self._spec.host_name(nodes.own_id),
+            self._hosts.names(),
+        )
         return types.JobStarted(self._job.command, ranks.world_size, host, nodes.size, str(ranks), names)
 
     def line_of(self, note: types.Noted) -> Say:
@@ -57,8 +62,14 @@ class Messages:
                 yield from self._render_notice(report)
             case Wait():
                 yield from (Say(str(report)), types.Waiting(str(report)))
-            case reports.AllJoined(nodes, disks):
-                yield Say(f"All {nodes} hosts are here{self._sharing(disks)}.")
+            case reports.AllJoined(nodes, disks, absent):
+                here = f"{nodes} of {nodes + absent} hosts are" if absent else f"All {nodes} hosts are"
+                yield Say(f"{here} here{self._sharing(disks)}." if nodes > 1 else "Only this host is here.")
+            case reports.HostsChanged():
+                self._ranks = report.ranks
+                yield from self._hosts.render(report)
+            case reports.HostLeftOut() | reports.HostCleared() | reports.HostUnfit():
+                yield from self._hosts.render(report)
             case reports.DisksReconciled(empty):
                 for node in empty:
                     yield types.Noted(
@@ -221,6 +232,13 @@ class Messages:
                 yield Say("Waiting for the evaluator to score the last checkpoint.")
             case reports.Notice.EVALUATOR_LOST:
                 yield _warning("The evaluator's host was lost before it scored the last checkpoint.")
+            case reports.Notice.RESIZING:
+                yield types.Resizing()
+                yield Say(
+                    "Changing the hosts that train. The workers commit a step first, as for a preemption."
+                )
+            case reports.Notice.ENDED_ELSEWHERE:
+                yield Say("The other hosts have ended the job, while these were cut off from them.")
             case reports.Notice.SUPERSEDED:
                 taken = f"Another agent has taken the place of {self._nodes.me}"
                 yield Say(f"{taken}, and has the job now. This one stops.", explains_failure=True)
@@ -245,7 +263,7 @@ class Messages:
         saved = (
             f"{self._saved()} {lost}." if lost and not failed else self._saved()
         )  # It belongs in the last line.
-        if isinstance(over.why, Wait | str):
+        if isinstance(over.why, Wait | reports.UnsafeSetting | str):
             yield Say(why, has_failed)
         if isinstance(over.why, RestartDecision):
             where = "its host's log directory" if self._nodes.hosts else self._log_dir
@@ -272,6 +290,8 @@ class Messages:
                 return f"It used up {units.count(self._job.max_restarts, 'restart')} (--max-restarts)."
             case RestartDecision.NO_RESTART_LEFT:
                 return "Restarts are off."
+            case reports.UnsafeSetting():
+                return UNSAFE_SETTINGS[over.why]
         return str(over.why or "")
 
     def _sharing(self, disks: int) -> str:

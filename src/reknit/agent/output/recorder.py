@@ -32,16 +32,21 @@ class EventRecorder:
         self._messages = messages
         self._send = send
         self._peer_disks = peer_disks
-        self._screens = [nodes.own_id] if nodes.index else nodes.ids
-        keeps_log = not (nodes.index or nodes.is_lone_evaluator)
-        self._journal = Journal(job.dir) if job.dir and keeps_log else None
+        self._nodes = nodes
+        self._directory = None if nodes.is_lone_evaluator else job.dir
+        # Where any host may lead, the log begins once its side is the one that goes on.
+        always_leads = not (nodes.index or job.is_elastic(nodes.size))
+        self._screens = nodes.ids if always_leads else [nodes.own_id]
+        self._journal = Journal(self._directory) if self._directory and always_leads else None
         self._early: deque[types.Event] = deque(maxlen=_EARLY_EVENTS)
         self._inputs: dict[int, float] = {}
         self._warned_at: dict[str, float] = {}
         self._record(messages.job_started())
 
     def take(self, report: reports.Report | types.Event) -> None:
-        if isinstance(report, types.Entered):
+        if isinstance(report, reports.Notice):
+            self._note_role(report)
+        elif isinstance(report, types.Entered):
             self._journal = self._journal or Journal(report.directory)
         elif isinstance(report, types.Pace):
             self._inputs[report.rank or 0] = report.input
@@ -66,6 +71,18 @@ class EventRecorder:
             self._journal.close()
         self._journal = None
 
+    def _note_role(self, notice: reports.Notice) -> None:
+        match notice:
+            case reports.Notice.LEADING:
+                self._screens = self._nodes.ids
+                self._early.clear()
+                self._record(self._messages.job_started())
+            case reports.Notice.DECIDED if self._directory and not self._journal:
+                self._journal = Journal(self._directory)
+            case reports.Notice.FOLLOWING:
+                self._screens = [self._nodes.own_id]
+                self.close()
+
     def _record(self, event: types.Event) -> None:
         self._early.append(event)
         while self._journal and self._early:
@@ -76,7 +93,7 @@ class EventRecorder:
         match report:
             case reports.Notice.DISKS_CLOSED:
                 journal.mirror_to([])
-            case reports.DisksReconciled():
+            case reports.DisksReconciled() | reports.Notice.DECIDED:
                 journal.mirror_to(self._peer_disks())
             case reports.NodesPreempted():
                 journal.flush()

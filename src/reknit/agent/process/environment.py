@@ -32,7 +32,9 @@ def context_of(
         rank=ranks.instances[rank].position,
         world_size=ranks.world_size if rank < ranks.world_size else 1,
         directory=spec.job.dir,
-        kvstore=Endpoint(membership.leader.ip, start.kv_port, kv_secret(spec, membership.generation)),
+        kvstore=Endpoint(
+            membership.members[membership.leader].ip, start.kv_port, kv_secret(spec, membership.generation)
+        ),
         gpus=[] if spec.hides_gpus(rank) else spec.gpus_of(rank, several=True),
         disks=disks,
         role=ranks.role_of(rank),
@@ -78,8 +80,8 @@ def _as_under_torchrun(spec: WorkerSpec, rank: int, start: Start) -> dict[str, o
         "GROUP_RANK": membership.position_of(spec.nodes.own_id),
         "GROUP_WORLD_SIZE": membership.position_of(ranks.node_of(ranks.world_size - 1)) + 1,
         "ROLE_NAME": "default",
-        "MASTER_ADDR": membership.leader.ip,
-        "MASTER_PORT": membership.leader.ports[-1],
+        "MASTER_ADDR": membership.first.ip,
+        "MASTER_PORT": membership.first.ports[-1],
         "TORCHELASTIC_RESTART_COUNT": start.restarts,
         "TORCHELASTIC_MAX_RESTARTS": spec.job.max_restarts,
         "TORCHELASTIC_RUN_ID": start.job_id,

@@ -18,10 +18,11 @@ from reknit.agent.process.leftovers import Leftovers
 from reknit.agent.process.logs import LogWriter
 from reknit.agent.process.oom import oom_kills
 from reknit.agent.process.reaper import Reaper, adopt_orphans
-from reknit.agent.process.standby import Standby
+from reknit.agent.process.standby import Standby, relocated, roots_of
 from reknit.agent.process.worker import WorkerProcess
-from reknit.agent.protocol import Exited, Heartbeat, Signalled, Start, Started
+from reknit.agent.protocol import Exited, Heartbeat, Imports, Signalled, Start, Started
 from reknit.agent.spec import WorkerSpec
+from reknit.cluster.membership import Member, Membership
 from reknit.errors import EXIT_FAILED
 from reknit.events.types import Event
 from reknit.ipc import runtime_dir
@@ -32,6 +33,8 @@ from reknit.text import printable
 
 HEARTBEAT_EVERY = 0.5
 
+_Slot = tuple[str, int]
+"""A role, and a place among this host's processes of that role. It stays when the ranks change."""
 _WAKEUP = object()
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP
 
@@ -52,7 +55,7 @@ class ProcessManager:
         self._reaper = Reaper(self._mark, str(self._runtime_dirs))
         adopt_orphans()
         self._can_fork = not spec.job.cold and spec.job.max_restarts > 0
-        self._standbys: dict[int, Standby] = {}
+        self._standbys: dict[_Slot, Standby] = {}
         self._environments: dict[int, dict[str, str]] = {}
         self._selector = selectors.DefaultSelector()
         self._signals = self._listen_for_signals()
@@ -91,15 +94,25 @@ class ProcessManager:
     def warm_up(self, ranks: Iterable[int]) -> None:
         """Start a standby for each rank that lacks one, now that its imports are known."""
         for rank in self._workers.keys() & ranks:
-            imports = self._workers[rank].imports
-            if (
-                self._can_fork
-                and rank not in self._standbys
-                and any(each.module != "numpy" for each in imports)
-            ):
-                with suppress(OSError):  # Then a restart is cold.
-                    self._standbys[rank] = Standby(self._runtime_dirs, imports, self._environments[rank])
-                    self._watch(self._standbys[rank])
+            self._start_standby(self._slot_of(rank), self._workers[rank].imports, self._environments[rank])
+
+    def imports(self) -> Imports:
+        """Return what this host's workers have imported, or the standbys that they were forked from."""
+        found = []
+        for rank in sorted(self._workers.keys() & self._spec.own_workers):
+            source = self._standbys.get(self._slot_of(rank)) or self._workers[rank]
+            found.append(list(source.imports))
+        return Imports(found, roots_of(self._spec.job))
+
+    def preload(self, imports: Imports, ip: str) -> None:
+        """Start standbys on a host that does not train, from the imports of one that does."""
+        spec, own = self._spec, self._spec.nodes.own_id
+        member = Member(["worker"] * len(imports.workers), ip, [0] * (len(imports.workers) + 1))
+        start = Start("", 0, Membership("", {own: member}, own), 0)
+        spec = replace(spec, ranks=start.membership.ranks)
+        for rank, theirs in enumerate(imports.workers):
+            ours = relocated(theirs, imports.roots, roots_of(spec.job))
+            self._start_standby(("worker", rank), ours, self._environment_of(spec, rank, start))
 
     def poll(self, timeout: float) -> list[Event]:
         """Wait for something to happen, at most until the timeout or the next heartbeat."""
@@ -158,8 +171,8 @@ class ProcessManager:
         self.leftovers.kill({self._reaper.pid, *(standby.pid for standby in self._standbys.values())})
 
     def close(self) -> None:
-        for rank in list(self._standbys):
-            self._drop_standby(rank)
+        for slot in list(self._standbys):
+            self._drop_standby(slot)
         self.clear()
         self._logs.close()
         self._reaper.finish()
@@ -171,18 +184,33 @@ class ProcessManager:
         worker = WorkerProcess(
             self._runtime_dirs, rank, spec.ranks.name(rank), context, self._console, self._logs
         )
-        environment = self._environments[rank] = environment_of(spec, rank, start)
-        environment |= {runtime_dir.JOB: self._mark, runtime_dir.RUNTIME_DIR: str(worker.runtime_dir)}
-        if rank in self._standbys and self._can_fork:
-            worker.pid = self._standbys[rank].fork(command, environment)
+        environment = self._environments[rank] = self._environment_of(spec, rank, start)
+        environment[runtime_dir.RUNTIME_DIR] = str(worker.runtime_dir)
+        if (slot := self._slot_of(rank)) in self._standbys and self._can_fork:
+            worker.pid = self._standbys[slot].fork(command, environment)
         if not (is_warm := worker.pid is not None):
-            self._drop_standby(rank)
+            self._drop_standby(slot)
             worker.spawn(python_command("main", command), environment)
         if rank == spec.ranks.evaluator:
             worker.lower_priority()
         self._workers[rank] = worker
         self._watch(worker)
         return is_warm
+
+    def _environment_of(self, spec: WorkerSpec, rank: int, start: Start) -> dict[str, str]:
+        return environment_of(spec, rank, start) | {runtime_dir.JOB: self._mark}
+
+    def _slot_of(self, rank: int) -> _Slot:
+        role_of = self._spec.ranks.role_of
+        return role_of(rank), [each for each in self._spec.own_ranks if role_of(each) == role_of(rank)].index(
+            rank
+        )
+
+    def _start_standby(self, slot: _Slot, imports: list[Imported], environment: dict[str, str]) -> None:
+        if self._can_fork and slot not in self._standbys and any(each.module != "numpy" for each in imports):
+            with suppress(OSError):  # Then a restart is cold.
+                self._standbys[slot] = Standby(self._runtime_dirs, imports, environment)
+                self._watch(self._standbys[slot])
 
     def _explain(self, rank: int, error: OSError) -> str:
         if error.errno == errno.E2BIG:
@@ -262,7 +290,7 @@ class ProcessManager:
             self._reaper.forget(child.pid)
         child.close()
 
-    def _drop_standby(self, rank: int) -> None:
-        if standby := self._standbys.pop(rank, None):
+    def _drop_standby(self, slot: _Slot) -> None:
+        if standby := self._standbys.pop(slot, None):
             standby.kill()
             self._forget(standby)

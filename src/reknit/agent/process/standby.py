@@ -3,19 +3,41 @@
 import json
 import os
 import select
+import sys
 import time
 from pathlib import Path
 
 from reknit.agent.process.child import Child, python_command
+from reknit.config.job import Job
 from reknit.ipc import runtime_dir
 from reknit.ipc.messages import Forked, Imported, Ready
 
 _FORK_WITHIN = 10.0
 
 
+def roots_of(job: Job) -> list[str]:
+    """Return the folders that a worker's search path is made from."""
+    script = os.path.dirname(os.path.realpath(job.script)) if job.script else os.getcwd()
+    return [script, os.getcwd(), sys.prefix]
+
+
+def relocated(imports: list[Imported], theirs: list[str], ours: list[str]) -> list[Imported]:
+    """Return another host's imports as they would be on this one, where the code may lie elsewhere."""
+    innermost_first = sorted(zip(theirs, ours, strict=True), key=lambda pair: -len(pair[0]))
+
+    def move(path: str) -> str:
+        found = (new + path[len(old) :] for old, new in innermost_first if f"{path}/".startswith(f"{old}/"))
+        return next(found, path)
+
+    return [
+        Imported(each.module, each.changes, list(map(move, each.path)), move(each.cwd)) for each in imports
+    ]
+
+
 class Standby(Child):
     def __init__(self, prefix: Path, imports: list[Imported], environment: dict[str, str]) -> None:
         super().__init__(prefix)
+        self.imports = imports
         self.is_ready = False
         self._forked: int | None = None
         self._requests = self.make_pipe("requests")

@@ -9,28 +9,27 @@ from itertools import compress
 import msgspec
 
 from reknit.agent import protocol
-from reknit.agent.protocol import NodeInfo
+from reknit.agent.controller.quorum import Ballot
+from reknit.agent.protocol import NodeInfo, Standing
 from reknit.agent.spec import WorkerSpec
 from reknit.agent.transport.queue import EventQueue
 from reknit.agent.transport.seats import NoSeat, Seat, SeatingPlan, SeatRequest, disagreement
-from reknit.cluster.nodes import NodeId
+from reknit.cluster.nodes import NodeId, is_open_seat
 from reknit.errors import ConfigError
 from reknit.net import addresses
 from reknit.net.channel import Channel, Endpoint, dial
 from reknit.net.heartbeat import Disconnected, HeartbeatConnection
 from reknit.net.server import AsyncChannel, Server, in_thread, run_async
-from reknit.net.tasks import Task
 from reknit.threads import map_all
 
 _ANSWER_WITHIN = 3.0
+_LEADS = Standing.LEADING, Standing.RUNNING, Standing.STOPPING
 
 
 class JoinRequest(msgspec.Struct, tag=True):
     info: NodeInfo
     wants_in: bool
     """Otherwise it only asks who is there."""
-    address: Task | None = None
-    """Where it listens, if it got its place at a meeting."""
 
 
 class JoinResponse(msgspec.Struct):
@@ -40,16 +39,26 @@ class JoinResponse(msgspec.Struct):
 
 
 class JoinServer:
-    def __init__(self, spec: WorkerSpec, queue: EventQueue) -> None:
+    def __init__(self, spec: WorkerSpec, queue: EventQueue, ballot: Ballot) -> None:
         nodes = spec.nodes
-        self.info = NodeInfo(secrets.token_hex(8), nodes.own_id, nodes.index, spec.settings)
+        self.info = NodeInfo(
+            secrets.token_hex(8),
+            nodes.own_id,
+            nodes.index,
+            spec.settings,
+            ballot=ballot,
+            address=nodes.own_address,
+        )
+        self._is_elastic = spec.job.is_elastic(nodes.size)
+        if not (nodes.index or self._is_elastic):
+            self.info.standing = Standing.LEADING
         self.ip = "127.0.0.1"
         """The address at which the other hosts reach this one."""
-        self.refuses_joins = False
         self._nodes = nodes
         self._queue = queue
         self._seats = SeatingPlan(nodes, time.monotonic())
         self._lost_at = 0.0
+        self._leader = nodes.ids[0]
         self._server: Server | None = None
         try:
             if nodes.hosts:
@@ -64,38 +73,62 @@ class JoinServer:
     def remember(self, loss: protocol.LeaderLoss) -> None:
         self.info.loss, self._lost_at = loss, time.monotonic()
 
-    def join(self) -> protocol.Unreachable | protocol.Superseded | None:
-        """Ask the leader to admit this host. Return why it did not, or start queueing its commands."""
-        leader, self.info.leader = self._nodes.ids[0], None
-        if self.info.loss:
-            self.info.loss.seconds_ago = time.monotonic() - self._lost_at
+    def note_status(self, status: protocol.JobStatus) -> None:
+        self.info.status, self.info.loss = status, None
+        for address in status.roster.addresses.values():
+            self._seats.move(address)
+
+    def join(self, leader: NodeId) -> protocol.Unreachable | protocol.Superseded | None:
+        """Ask a host to admit this one. Return why it did not, or start queueing its commands."""
+        self.info.leader, self._leader = None, leader
+        self._refresh_loss()
         try:
             channel, response = self._ask(leader, wants_in=True)
         except (OSError, UnicodeError) as error:
-            return protocol.Unreachable({leader: addresses.reason(error)})
-        if refusal := self._difference(leader, response.info) or response.refusal:
+            return protocol.Unreachable({leader: addresses.reason(error)}, {})
+        difference = self._difference(leader, response.info)
+        if refusal := difference or response.refusal:
             channel.close()
+            peers = {} if difference or response.info.standing in _LEADS else {leader: response.info}
             return (
-                protocol.Superseded() if response.is_superseded else protocol.Unreachable({leader: refusal})
+                protocol.Superseded()
+                if response.is_superseded
+                else protocol.Unreachable({leader: refusal}, peers)
             )
         self.info.leader = response.info.agent
+        connected = protocol.Connected(response.info, is_leader=True)
         run_async(
-            "following the leader", self._relay(AsyncChannel(channel), response.info, protocol.RemoteCommand)
+            "following the leader", self._relay(AsyncChannel(channel), connected, protocol.RemoteCommand)
         )
         return None
 
+    def _refresh_loss(self) -> None:
+        if self.info.loss:
+            self.info.loss.seconds_ago = time.monotonic() - self._lost_at
+
     def probe(self, absent: list[NodeId]) -> protocol.Unreachable | protocol.Superseded:
-        """Find out why these hosts have not joined this leader."""
-        reasons = {}
+        """Find out why these hosts have not joined this one, and what they are doing."""
+        reasons, peers = {}, {}
         for node, found in zip(absent, map_all(self._look_up, absent, threads=64), strict=True):
             if isinstance(found, str):
                 reasons[node] = found
-            elif self._is_of_this_job(found) and found.leader not in (None, self.info.agent):
+            elif (
+                not self._is_elastic
+                and self._is_of_this_job(found)
+                and found.leader not in (None, self.info.agent)
+            ):
                 return protocol.Superseded()
+            elif difference := self._difference(node, found):
+                reasons[node] = difference
             else:
-                unexplained = "it is there, but has not reached this host: see its output"
-                reasons[node] = self._difference(node, found) or unexplained
-        return protocol.Unreachable(reasons)
+                reasons[node], peers[node] = (
+                    "it is there, but has not reached this host: see its output",
+                    found,
+                )
+                for address in found.status.roster.addresses.values() if found.status else ():
+                    self._seats.learn(address)
+        self._refresh_loss()
+        return protocol.Unreachable(reasons, peers)
 
     async def _serve(self, channel: AsyncChannel) -> None:
         async with asyncio.timeout(4 * _ANSWER_WITHIN):
@@ -109,19 +142,24 @@ class JoinServer:
         if not response.refusal:
             self._seats.connect(request.info.index)
             try:
-                await self._relay(channel, request.info, protocol.RemoteEvent)
+                await self._relay(channel, protocol.Connected(request.info), protocol.RemoteEvent)
             finally:
                 self._seats.disconnect(request.info.index)
 
     async def _seat(self, request: SeatRequest) -> Seat | NoSeat:
         """Give a host that knows only this one its place: the one at its address, or that of a lost host."""
         nodes, seats = self._nodes, self._seats
-        if nodes.index or not nodes.meeting:
+        if not nodes.meeting or (nodes.index and not self._is_elastic):
             return NoSeat("it does not lead a job that was started with --nnodes")
+        if self.info.standing not in _LEADS:
+            leader = seats.address(nodes.task(self._leader).position) if self.info.leader else None
+            return NoSeat("it does not lead the job now", nodes.hosts, leader)
         if refusal := disagreement(nodes.meeting, request.terms):
             return refusal
         if (index := seats.own_place(request)) is None:
             vacant = list(seats.vacancies(request, time.monotonic()))
+            if any(is_open_seat(seats.address(n)) for n in vacant):  # A lost host may yet return to its own.
+                vacant = [n for n in vacant if is_open_seat(seats.address(n))]
             lost = await in_thread(lambda: list(map_all(self._is_lost, vacant, threads=64)))
             # Another host may have taken one of them in the meantime.
             still_vacant = set(seats.vacancies(request, time.monotonic()))
@@ -140,22 +178,29 @@ class JoinServer:
 
     async def _consider(self, request: JoinRequest) -> JoinResponse:
         peer = request.info
-        if not request.wants_in or self._nodes.index or self._difference(peer.node, peer):
+        if not request.wants_in or self.info.standing not in _LEADS or self._difference(peer.node, peer):
             return JoinResponse(self.info, "it does not lead this host's job")
-        if request.address:
-            self._seats.learn(request.address)
+        if peer.address:
+            self._seats.learn(peer.address)
         # An agent that has lost its address to a replacement can still call out.
         at_its_address = await in_thread(lambda: self._look_up(peer.node))
+        if (
+            isinstance(at_its_address, str)
+            and self._is_elastic
+            and peer.address
+            and self._seats.move(peer.address)
+        ):
+            at_its_address = await in_thread(lambda: self._look_up(peer.node))  # Another leader seated it.
         if isinstance(at_its_address, str):
             return JoinResponse(self.info, f"it cannot reach this host in return: {at_its_address}")
         if at_its_address.agent != peer.agent:
             refusal = "it finds another agent at this host's address: check --host-index"
             return JoinResponse(self.info, refusal, is_superseded=peer.status is not None)
-        return JoinResponse(self.info, "it is stopping" if self.refuses_joins else None)
+        return JoinResponse(self.info, "it is stopping" if self.info.standing is Standing.STOPPING else None)
 
-    async def _relay(self, channel: AsyncChannel, peer: NodeInfo, kind: object) -> None:
-        connection = HeartbeatConnection(channel)
-        self._queue.put(protocol.Connected(peer), peer.node, connection)
+    async def _relay(self, channel: AsyncChannel, connected: protocol.Connected, kind: object) -> None:
+        connection, peer = HeartbeatConnection(channel), connected.peer
+        self._queue.put(connected, peer.node, connection)
         ended = Disconnected("the connection failed on this side")
         try:
             ended = await connection.run(
@@ -175,10 +220,12 @@ class JoinServer:
 
     def _ask(self, node: NodeId, *, wants_in: bool) -> tuple[Channel, JoinResponse]:
         address = self._seats.address(self._nodes.task(node).position)
+        if is_open_seat(address):
+            raise OSError(0, "No host has come for this place")
         channel = dial(Endpoint(address.host, address.port, self._nodes.secret), _ANSWER_WITHIN)
         try:
             channel.stream.settimeout(_ANSWER_WITHIN * (4 if wants_in else 1))  # The leader calls back first.
-            channel.send_message(JoinRequest(self.info, wants_in, self._nodes.own_address))
+            channel.send_message(JoinRequest(self.info, wants_in))
             return channel, channel.recv_message(JoinResponse)
         except OSError:
             channel.close()

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 
 from reknit.agent.transport.join import JoinRequest
 from reknit.agent.transport.seats import NoSeat, Seat, SeatRequest, WaitingRoom, disagreement
-from reknit.cluster.nodes import MeetingPoint, NodeList, is_this_machine, parse_hosts
+from reknit.cluster.nodes import MeetingPoint, NodeId, NodeList, is_this_machine, parse_hosts
 from reknit.errors import ConfigError, PeerError
 from reknit.net import addresses
 from reknit.net.channel import Endpoint, dial
@@ -26,8 +26,10 @@ _ANSWER_WITHIN = 12.0  # The first host may probe a lost one before it answers.
 _KeepWaiting = Callable[[Mapping[str, str]], None]
 
 
-def meet(point: MeetingPoint, secret: str, timeout: float, say: Callable[[str], object]) -> NodeList:
-    """Return the job's hosts, once all have come or a running job has a place for this one."""
+def meet(
+    point: MeetingPoint, secret: str, timeout: float, say: Callable[[str], object], least: int | None = None
+) -> NodeList:
+    """Return the job's hosts, once all or the `least` have come, or a running job has a seat for this."""
     deadline = JoinDeadline(timeout, time.monotonic())
 
     def keep_waiting(reasons: Mapping[str, str]) -> None:
@@ -40,7 +42,7 @@ def meet(point: MeetingPoint, secret: str, timeout: float, say: Callable[[str], 
     is_local = point.first.host in ("0.0.0.0", "::") or is_this_machine(point.first.host)
     if point.rank == 0 or (point.rank is None and point.may_lead and is_local):
         try:
-            reception = _Reception(point, secret)
+            reception = _Reception(point, secret, least)
         except OSError as error:
             # Of several agents on the first machine that have no rank, the one that gets the port leads.
             if point.rank == 0 or error.errno != errno.EADDRINUSE:
@@ -52,16 +54,18 @@ def meet(point: MeetingPoint, secret: str, timeout: float, say: Callable[[str], 
             if not is_local:
                 say(f"warning: This is the first host, but {point.first.host} is not one of its addresses.")
             with closing(reception):
-                return NodeList(reception.await_hosts(keep_waiting), 0, secret, meeting=point)
+                hosts = reception.await_hosts(keep_waiting)
+                return NodeList(hosts, 0, secret, meeting=point, seated=reception.seated)
     return _ask_for_seat(point, secret, keep_waiting, shares_machine=is_local)
 
 
 class _Reception:
     """Listens at the first host's port, until its agent takes that over."""
 
-    def __init__(self, point: MeetingPoint, secret: str) -> None:
+    def __init__(self, point: MeetingPoint, secret: str, least: int | None) -> None:
+        self.seated: dict[NodeId, Task] = {}
         self._point = point
-        self._room = WaitingRoom(point)
+        self._room = WaitingRoom(point, least)
         self._lock = threading.Lock()
         self._of_running_job: tuple[Task, ...] | None = None
         self._server = Server(addresses.loopback_ip(point.first.host), point.first.port, secret, self._serve)
@@ -89,8 +93,9 @@ class _Reception:
             with self._lock:
                 answer = self._room.admit(request, time.monotonic())
             await channel.send_message(answer)
-        elif request.wants_in and not disagreement(self._point, settings := request.info.settings):
-            # An agent is calling its lost leader, which this host replaces. It calls again in a moment.
+        elif not disagreement(self._point, settings := request.info.settings):
+            # An agent is calling the lost host that this one replaces. It calls again in a moment.
+            self.seated = request.info.status.roster.addresses if request.info.status else {}
             self._of_running_job = parse_hosts(settings["--hosts"], "The running job")
 
 
@@ -98,12 +103,13 @@ def _ask_for_seat(
     point: MeetingPoint, secret: str, keep_waiting: _KeepWaiting, *, shares_machine: bool
 ) -> NodeList:
     first, process = point.first, secrets.token_hex(8)
+    asked = first
     running_job: tuple[Task, ...] = ()
     with _hold_port(first, shares_machine=shares_machine) as held:
         port = held.getsockname()[1]
         while True:
             try:
-                with closing(dial(Endpoint(first.host, first.port, secret), _ANSWER_WITHIN)) as channel:
+                with closing(dial(Endpoint(asked.host, asked.port, secret), _ANSWER_WITHIN)) as channel:
                     # The address that leads to the first host needs no name service to lead back.
                     host = point.own_host or channel.stream.getsockname()[0]
                     request = SeatRequest(process, host, port, point.rank, point.terms, running_job)
@@ -113,9 +119,13 @@ def _ask_for_seat(
                 answer = NoSeat(addresses.reason(error))
             if isinstance(answer, Seat):
                 own = request.at(answer.index)
-                return NodeList(answer.hosts, answer.index, secret, meeting=point, own_address=own)
+                seated = {answer.hosts[each.position].address: each for each in answer.seated}
+                return NodeList(
+                    answer.hosts, answer.index, secret, meeting=point, own_address=own, seated=seated
+                )
             running_job = answer.running_job or running_job
-            keep_waiting({str(first): answer.reason})
+            keep_waiting({str(asked): answer.reason})
+            asked = answer.leader or first
 
 
 def _hold_port(first: Task, *, shares_machine: bool) -> socket.socket:

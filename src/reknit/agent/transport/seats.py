@@ -7,8 +7,9 @@ from typing import NamedTuple
 import msgspec
 
 from reknit import units
-from reknit.cluster.nodes import MeetingPoint, NodeList
+from reknit.cluster.nodes import MeetingPoint, NodeList, is_open_seat, open_seat
 from reknit.net.addresses import loopback_ip
+from reknit.net.deadline import LAST_CALL
 from reknit.net.tasks import Task
 
 _GONE_AFTER = 5.0  # A host that waits asks several times a second.
@@ -32,12 +33,16 @@ class SeatRequest(msgspec.Struct, tag=True):
 class Seat(msgspec.Struct, tag=True):
     hosts: tuple[Task, ...]
     index: int
+    seated: list[Task] = []
+    """The hosts that are elsewhere than `hosts` says."""
 
 
 class NoSeat(msgspec.Struct, tag=True):
     reason: str
     """As it follows the first host's name."""
     running_job: tuple[Task, ...] = ()
+    leader: Task | None = None
+    """Where to ask instead."""
 
 
 def disagreement(point: MeetingPoint, theirs: dict[str, str]) -> NoSeat | None:
@@ -58,8 +63,10 @@ class _Guest(NamedTuple):
 class WaitingRoom:
     """The hosts that have come to the first one, before there are enough of them."""
 
-    def __init__(self, point: MeetingPoint) -> None:
+    def __init__(self, point: MeetingPoint, least: int | None = None) -> None:
         self._point = point
+        self._least = least or point.size
+        self._enough_since = math.inf
         self._guests: dict[str, _Guest] = {}
 
     def admit(self, request: SeatRequest, now: float) -> NoSeat:
@@ -92,14 +99,19 @@ class WaitingRoom:
         return {f"{missing} more of the {point.size} hosts": f"{reason}. Here so far: {here}"}
 
     def hosts(self, now: float) -> tuple[Task, ...] | None:
-        """Return all hosts in their order, once they are there."""
-        if len(present := self._present(now)) + 1 < self._point.size:
+        """Return the hosts in their order, once all are there, or enough have been for a while."""
+        point, present = self._point, self._present(now)
+        self._enough_since = min(self._enough_since, now) if len(present) + 1 >= self._least else math.inf
+        if len(present) + 1 < point.size and now < self._enough_since + LAST_CALL:
             return None
         ranked = {each.rank: each for each in present}
         # By address and not by arrival, so that the same hosts get the same ranks in the next launch.
         unranked = iter(sorted((each for each in present if each.rank is None), key=lambda each: each.at(0)))
-        others = ((ranked.get(n) or next(unranked)).at(n) for n in range(1, self._point.size))
-        return (self._point.first, *others)
+        guests = {n: ranked.get(n) or next(unranked, None) for n in range(1, point.size)}
+        return (
+            point.first,
+            *(each.at(n) if each else open_seat(n, point.first.port) for n, each in guests.items()),
+        )
 
     def _present(self, now: float) -> list[SeatRequest]:
         self._guests = {key: each for key, each in self._guests.items() if now - each.heard_at < _GONE_AFTER}
@@ -110,18 +122,31 @@ class SeatingPlan:
     """Where each host of a running job is. A replacement keeps the lost host's id, at its own address."""
 
     def __init__(self, nodes: NodeList, now: float) -> None:
-        self._hosts = nodes.hosts
-        # The first host may call itself by a name that means nothing here, such as 0.0.0.0.
-        self._known = {0: nodes.meeting.first} if nodes.meeting else {}
+        self._hosts, self._own = nodes.hosts, nodes.index
+        self._known = nodes.seated
+        if (
+            nodes.meeting
+        ):  # The first host may call itself by a name that means nothing here, such as 0.0.0.0.
+            self._known[nodes.ids[0]] = nodes.meeting.first
+        if nodes.own_address:
+            self.move(nodes.own_address)
         self._connections = [0] * nodes.size
-        self._reserved_until = [now + _RESERVED_FOR] * nodes.size
+        self._reserved_until = [
+            -math.inf if is_open_seat(each) else now + _RESERVED_FOR for each in nodes.hosts
+        ]
 
     def address(self, index: int) -> Task:
-        return self._known.get(index, self._hosts[index])
+        return self._known.get(self._hosts[index].address, self._hosts[index])
 
     def learn(self, address: Task) -> None:
         """Take an agent's word for where it is, unless its place has been given out since this one began."""
-        self._known.setdefault(address.position, address)
+        self._known.setdefault(self._hosts[address.position].address, address)
+
+    def move(self, address: Task) -> bool:
+        """Take a newer word for where an agent is, and return whether it is news."""
+        is_news = self.address(address.position) != address
+        self._known[self._hosts[address.position].address] = address
+        return is_news
 
     def connect(self, index: int) -> None:
         self._connections[index] += 1
@@ -137,12 +162,15 @@ class SeatingPlan:
     def vacancies(self, request: SeatRequest, now: float) -> Iterator[int]:
         """Yield the places that the host may take, unless an agent still answers there."""
         return (
-            n for n in self._wanted(request) if not self._connections[n] and self._reserved_until[n] <= now
+            n
+            for n in self._wanted(request)
+            if n != self._own and not self._connections[n] and self._reserved_until[n] <= now
         )
 
     def give(self, index: int, request: SeatRequest, now: float) -> Seat:
-        self._known[index], self._reserved_until[index] = request.at(index), now + _RESERVED_FOR
-        return Seat(self._hosts, index)
+        self.move(request.at(index))
+        self._reserved_until[index] = now + _RESERVED_FOR
+        return Seat(self._hosts, index, [each for each in self._known.values() if each.position])
 
     def _wanted(self, request: SeatRequest) -> list[int]:
         return [n for n in range(1, len(self._hosts)) if request.rank in (None, n)]

@@ -11,9 +11,9 @@ from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Damage, Pack
 from reknit.checkpoint.replication import ring
 from reknit.checkpoint.replication.copying import Copier
-from reknit.checkpoint.replication.store import SpreadStore, largest
+from reknit.checkpoint.replication.store import Holdings, SpreadStore, largest
 from reknit.checkpoint.repository import fencing
-from reknit.checkpoint.repository.pack_index import seats_in
+from reknit.checkpoint.repository.pack_index import PackIndex, seats_in
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.repository.retention import Summary
 from reknit.checkpoint.restore.reader import read_pack
@@ -37,11 +37,17 @@ class Reconciliation(NamedTuple):
     plans: list[RepairPlan]
     newcomers: list[int]
     """The disks that had no checkpoint, though others did."""
+    needs: str | None = None
+    """The absent disks that the newest checkpoint needs. Then nothing is planned."""
 
 
-def reconcile(spread: SpreadStore) -> Reconciliation:
-    """Make all disks hold the same of everything but packs, and plan the copying of those."""
-    had_commits = [bool(each) for each in commits_on(spread.disks)]
+def reconcile(spread: SpreadStore, donors: int = 0, *, may_wait: bool = False) -> Reconciliation:
+    """Make all disks hold the same of everything but packs, and plan the copying of those.
+
+    The last `donors` disks will not be there for the job, so what only they hold is copied at once.
+    """
+    keepers = len(spread.disks) - donors
+    had_commits = [bool(each) for each in commits_on(spread.disks[:keepers])]
     check_one_run(spread.disks, spread.hosts)
     _settle_claims(spread)
     repository = Repository(spread)
@@ -53,7 +59,16 @@ def reconcile(spread: SpreadStore) -> Reconciliation:
         _sync_metadata(spread, folder)
     summaries = repository.summaries(commits)
     wanted = {key: size for each in summaries for key, size in each.packs.items()}
-    fetches = ring.plan_rereplication(wanted, spread.holdings(keys.PACKS), spread.replicas)
+    holdings = spread.holdings(keys.PACKS)
+    if (
+        may_wait
+        and summaries
+        and (needs := PackIndex(spread, largest(holdings)).required_disks(summaries[-1]))
+    ):
+        return Reconciliation([], [], needs)
+    if donors:
+        _hand_over(spread, summaries, holdings[:keepers], largest(holdings[keepers:]))
+    fetches = ring.plan_rereplication(wanted, holdings[:keepers], min(spread.replicas, keepers))
     newcomers = [index for index, had in enumerate(had_commits) if commits and not had]
     return Reconciliation([_repair_plan(set(keys), summaries) for keys in fetches], newcomers)
 
@@ -109,6 +124,30 @@ def check_one_run(disks: Sequence[Store], hosts: Sequence[str]) -> None:
                 f"{one} and {other} hold checkpoints of runs that went on apart, which cannot be mixed. "
                 "Move the directory away on the hosts whose run you do not want."
             )
+
+
+def _hand_over(
+    spread: SpreadStore, summaries: list[Summary], kept: Holdings, donated: dict[str, int]
+) -> None:
+    """Give one copy of each pack that only donors have to a disk that stays, and note it in `kept`."""
+    held, repository = largest(kept), Repository(spread)
+    shares: list[dict[str, Pack]] = [{} for _ in kept]
+    for summary in summaries:
+        if lacking := [
+            key for key, size in summary.packs.items() if held.get(key, 0) < size <= donated.get(key, 0)
+        ]:
+            with suppress(Damage):
+                packs = repository.load(summary.commit).packs
+                for key in lacking:
+                    share = shares[ring.order(key, len(kept))[0]]
+                    share.setdefault(key, packs[key]).pieces.update(packs[key].pieces)
+
+    def copy(disk: int) -> None:
+        copier = Copier(spread, spread.disks[disk])
+        copier.copy_packs(shares[disk])  # If one is damaged, a restore will tell.
+        kept[disk] |= copier.copied
+
+    for_each(copy, (disk for disk, share in enumerate(shares) if share), threads=_CHECKERS)
 
 
 def _repair_plan(fetch: set[str], summaries: list[Summary]) -> RepairPlan:

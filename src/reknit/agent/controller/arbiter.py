@@ -1,0 +1,87 @@
+"""Settles whether the hosts that are here may go on without the others, who may be trying the same."""
+
+from typing import NamedTuple
+
+from reknit.agent import protocol
+from reknit.agent.controller import reports
+from reknit.agent.controller.effects import Outbox
+from reknit.agent.controller.leases import LeasePolicy
+from reknit.agent.controller.scaling import ScalingPolicy
+from reknit.agent.controller.voting import Voting
+from reknit.cluster.nodes import NodeId, NodeList
+from reknit.config.job import Job
+
+
+class Blocked(NamedTuple):
+    why: str
+
+
+class Arbiter:
+    """A lease decides on storage that all hosts share, and a vote anywhere else."""
+
+    def __init__(
+        self, out: Outbox, job: Job, nodes: NodeList, status: protocol.JobStatus, scaling: ScalingPolicy
+    ) -> None:
+        self.voting = Voting(out, scaling.unfit)
+        self.leases = LeasePolicy(out)
+        self._out = out
+        self._job = job
+        self._nodes = nodes
+        self._status = status
+        self._scaling = scaling
+
+    def is_shared(self, answers: dict[NodeId, protocol.GenerationReady]) -> bool:
+        """Return whether the absent hosts can be taken to use the same storage as these."""
+        if not self._job.dir or len({each.disk for each in answers.values()}) > 1:
+            return False
+        if self._status.is_shared:
+            return True
+        if self.voting.known.electorates:  # Some host had a disk of its own.
+            return not self._scaling.absent
+        # A lone host cannot tell. If only the first may assume it, no two private disks train apart.
+        return len(answers) > 1 or answers[self._out.own].has_lease or not self._nodes.index
+
+    def strangers(self, answers: dict[NodeId, protocol.GenerationReady]) -> list[NodeId]:
+        """Return the hosts that do not see the directory that the job has been sharing."""
+        is_split = self._status.is_shared and len({each.disk for each in answers.values()}) > 1
+        return [node for node, each in answers.items() if is_split and not each.has_lease]
+
+    def unsafe_setting(self, hosts: int) -> reports.UnsafeSetting | None:
+        """Return what a job without shared storage cannot promise, once two hosts have shown it to be one."""
+        if self._scaling.least < 2 and (hosts > 1 or not self._job.dir):
+            return reports.UnsafeSetting.LONE_HOST
+        if self._job.replicas < 2 and self._job.dir and hosts > 1:
+            return reports.UnsafeSetting.ONE_COPY
+        return None
+
+    def count_votes(self) -> Blocked | None:
+        nodes, absent, known = self._nodes, self._scaling.absent, self.voting.known
+        # At a meeting a newcomer can take the seat of a host that lives on elsewhere.
+        if not (absent or self._scaling.unfit) and not (nodes.meeting and self._status.epoch):
+            return None
+        if missing := self.voting.outvoted_by():
+            names = ", ".join(str(nodes.task(node)) for node in missing[:8])
+            return Blocked(f"too few of the hosts that trained last are here. It lacks {names}")
+        if not known.formed and len(absent) >= self._scaling.least:
+            return Blocked("enough hosts are absent to train apart, and no shared directory would show it")
+        return None
+
+    def ask_for_lease(self, generation: str) -> None:
+        number = self.leases.next_number(self._status)
+        self._out.send(protocol.TakeLease(generation, number, self._status.job_id), [self._out.own])
+
+    def exit_status_in(self, answer: protocol.LeaseAnswer) -> int | None:
+        """Return how this job ended, if the other side has ended it."""
+        lease = answer.lease
+        return lease.exit_status if lease and lease.job_id == self._status.job_id else None
+
+    def on_lease(self, answer: protocol.LeaseAnswer) -> Blocked | None:
+        """Take an answer that did not grant the lease, and ask again if there is reason to."""
+        assert answer.lease
+        self.leases.note(lease := answer.lease)
+        if self.leases.next_number(self._status) > lease.number:
+            self.ask_for_lease(answer.generation)
+            return None
+        if lease.holder in self._out.present or lease.holder not in self._nodes.ids:
+            return Blocked("the absent hosts may be going on without these")
+        return Blocked(f"{self._nodes.task(lease.holder)} has the directory, and may be training")

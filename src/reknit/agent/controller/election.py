@@ -1,0 +1,13 @@
+"""Picks the leader among the hosts that answer. Two may lead for a while, but only one side can train."""
+
+from collections.abc import Mapping
+
+from reknit.agent.protocol import NodeInfo, Standing
+from reknit.cluster.nodes import NodeId
+
+
+def leader_to_follow(own: NodeInfo, peers: Mapping[NodeId, NodeInfo]) -> NodeId:
+    """Return the leader of a running job, else the first that leads, else the first that seeks a leader."""
+    order = (Standing.RUNNING, Standing.LEADING, Standing.SEEKING)
+    candidates = [each for each in (own, *peers.values()) if each.standing in order]
+    return min(candidates, key=lambda each: (order.index(each.standing), each.index)).node
