@@ -3,6 +3,7 @@
 Goodput is what the steps would have taken undisturbed and without saves, over what they took. A machine's
 speed drifts by more than the losses, so the undisturbed time is that of the loop's body in the same job's
 quiet steps, late in a save interval and long after a kill. All that a tool does between steps counts as lost.
+torchft does its work inside the body, so its constant cost is not counted, which favours it.
 reknit runs on its defaults. The peer saves at the interval that Young's formula gives for its saves' cost.
 """
 
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from importlib.util import find_spec
 from itertools import accumulate, dropwhile, islice
 from pathlib import Path
 from statistics import mean
@@ -27,6 +29,18 @@ MEAN_TIME_BETWEEN_KILLS = 60
 KILLS = int(os.environ.get("BENCH_KILLS", 6))
 TRIAL_SAVES, TRIAL_INTERVAL = 25, 16
 SETTLING = 15  # Seconds after a start, in which standbys may still be importing.
+# It listens on every address, so it gets a network of its own.
+TORCHFT = [
+    "unshare",
+    "-Urn",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "sh",
+    sys.executable,
+    "-m",
+    "benchmarks.torchft_launcher",
+]
 
 
 class Step(NamedTuple):
@@ -50,8 +64,9 @@ def steps_of(tool, interval, kind="DDP"):
     with scratch() as folder:
         script = [Path(__file__).with_name("goodput_job.py"), tool, folder, str(interval), kind]
         size = ["-n", "1"] if kind == "one rank" else []
+        command = TORCHFT if tool == "torchft" else [sys.executable, "-m", *LAUNCHERS[tool], *size]
         job = subprocess.Popen(
-            [sys.executable, "-m", *LAUNCHERS[tool], *size, *script],
+            [*command, *script],
             env=ENVIRONMENT | {"TMPDIR": str(folder)},
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -107,6 +122,7 @@ def lost_share(tool, interval, kind="DDP"):
 
         for share, phase in kills(interval):
             run_until(share, phase)
+            time.sleep((1 - phase / interval) * (seen[-1].ended - seen[-1].began))  # Anywhere in a step.
             os.kill(victim := seen[-1].pid, signal.SIGKILL)
             while seen[-1].pid == victim:
                 seen.append(next(steps))
@@ -116,8 +132,14 @@ def lost_share(tool, interval, kind="DDP"):
     return 1 - quiet / actual
 
 
-lost = {kind: lost_share("reknit", TRIAL_INTERVAL, kind) for kind in ("DDP", "FSDP2", "one rank")}
-theirs = lost_share("torchrun", best_interval("torchrun"))
+parts = sys.argv[1:] or ["DDP", "FSDP2", "one rank", "torchrun", "torchft"]
+lost = {kind: lost_share("reknit", TRIAL_INTERVAL, kind) for kind in parts if not kind.startswith("torch")}
 for kind, share in lost.items():
     verdict(f"reknit's goodput with {kind}, %", 100 * (1 - share), at_least=98 if kind == "DDP" else 95)
-verdict("lost time, reknit / torchrun with DCP", lost["DDP"] / theirs, at_most=0.5)
+if "torchrun" in parts:
+    theirs = lost_share("torchrun", best_interval("torchrun"))
+    verdict("lost time, reknit / torchrun with DCP", lost["DDP"] / theirs, at_most=0.5)
+if "torchft" in parts and find_spec("torchft"):
+    verdict("lost time, reknit / torchft", lost["DDP"] / lost_share("torchft", TRIAL_INTERVAL), at_most=1)
+elif "torchft" in parts:
+    print("torchft is left out, since it is not installed.")

@@ -1,6 +1,9 @@
 """Trains twice, killing a worker the second time, and compares the weights.
 
 python examples/demo.py [torch|keras]
+
+These steps take a few hundredths of a second, so reknit would by default take a snapshot after only some
+of them. The demo asks for one after each, as steps of half a second would get.
 """
 
 import os
@@ -9,13 +12,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 KILL_AT_STEP = 160
 
 
 def train(script, directory, *, kill):
-    command = [sys.executable, "-m", "reknit", "run", "--dir", directory, "-n", "2", script]
+    command = [sys.executable, "-m", "reknit", "run", "--dir", directory, "-n", "2"]
+    command += ["--snapshots", "every-step", script]
     # On the CPU, since GPU kernels need not give the same bits twice.
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}
     victim = weights = None
@@ -29,6 +34,7 @@ def train(script, directory, *, kill):
             if found := re.search(r"weights (\w+)", line):
                 weights = found[1]
             if kill and f"step {KILL_AT_STEP} " in line:
+                time.sleep(0.02)  # Into the next step.
                 print(f"\n$ kill -9 {victim}\n", flush=True)
                 os.kill(victim, signal.SIGKILL)
                 kill = False

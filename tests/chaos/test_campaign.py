@@ -121,16 +121,22 @@ def test_the_words_that_the_campaign_looks_for_are_still_in_use():
 
 @pytest.mark.timeout(600 + 120 * FAULTS)
 @pytest.mark.parametrize(
-    ("framework", "storage"), [("torch", "disks"), ("torch", "bucket"), ("fit", "disks"), ("keras", "bucket")]
+    ("framework", "storage", "rescues"),
+    [
+        ("torch", "disks", ""),
+        pytest.param("torch", "bucket", "rescues", marks=pytest.mark.slow),
+        pytest.param("fit", "disks", "", marks=pytest.mark.slow),
+        ("keras", "bucket", "rescues"),
+    ],
 )
-def test_no_fault_changes_the_result(network, tmp_path, framework, storage):
+def test_no_fault_changes_the_result(network, tmp_path, framework, storage, rescues):
     if storage == "bucket" and not shutil.which("minio"):
         assert not os.environ.get("CI"), "the campaign needs minio on the PATH"
         pytest.skip("minio is not on the PATH")
     random = Random(f"{SEED} {framework} {storage}")
     rows = (" ".join(f"{random.random():.3f}" for _ in range(8)) for _ in range(1000))
     (tmp_path / "rows.txt").write_text("\n".join(rows))
-    job = chaos.Job(network, framework, in_bucket=storage == "bucket")
+    job = chaos.Job(network, framework, in_bucket=storage == "bucket", rescues=rescues)
     campaign, left = Campaign(job, tmp_path), FAULTS
     try:
         for host in range(3):
@@ -151,4 +157,6 @@ def test_no_fault_changes_the_result(network, tmp_path, framework, storage):
     for host in range(3):
         job.start(host, "calm", steps=results[0][0], pause=0)
     assert [re.search(RESULT, agent.finish()).groups() for agent in job.agents.values()] == results
+    first_host = "".join(agent.output for agent in job.all_agents if "[rank 0]" in agent.output)
+    campaign.tally.update(re.findall("rescued from a survivor|a snapshot in memory", first_host))
     print("survived:", dict(sorted(campaign.tally.items())))

@@ -6,6 +6,7 @@ import sys
 import time
 
 import numpy as np
+from step_records import use_records
 
 import reknit
 from reknit.checkpoint.memory.hosts import HostBuffers
@@ -19,8 +20,12 @@ records = reknit.Records(data, global_batch_size=24, shuffle=True)
 # The ballast makes saves and restores last long enough to be hit.
 ballast = np.random.RandomState(int(os.environ["RANK"])).random(500_000)
 state = {"ballast": ballast, "sequence": b"", "steps": 0}
-save_every = 3 if float(pause) else None
+# While a save that a step count asked for is in flight, there are no snapshots or step records.
+save_every = ("0.5s" if os.environ.get("CHAOS_RESCUES") else 3) if float(pause) else None
 has_stepped = False
+if os.environ.get("CHAOS_RESCUES"):  # A survivor can stand in only for large tensors that all ranks have.
+    use_records()
+    ballast[:] = np.random.RandomState(0).random(len(ballast))
 
 
 def hold_when_asked(owner, method, moment):

@@ -1,5 +1,6 @@
 """Single decisions of the controller, each played out on the simulated cluster."""
 
+import math
 import signal
 
 import pytest
@@ -50,6 +51,18 @@ def test_a_stall_is_reported_with_its_culprit_before_it_is_a_failure():
     assert cluster.finish() == [0, 0]
     [cause] = causes(cluster)
     assert (cause.rank, cause.step, cause.unnoticed_for) == (1, 3, pytest.approx(100, abs=1))
+
+
+@pytest.mark.parametrize(("ticks", "has_time"), [(4, True), (math.inf, False)])
+def test_a_survivor_that_hangs_gets_a_while_to_keep_its_state(ticks, has_time):
+    cluster = at_step(3)
+    generation, (survivor, victim) = cluster.generation, map(cluster.generation.workers.get, (0, 1))
+    generation.rescue_takes, generation.hangs_on_loss = ticks, True
+    survivor.report(messages.Rescuable(4))
+    victim.exit(-signal.SIGKILL)
+    assert cluster.finish() == [0, 0]
+    assert (survivor.rescuing_for == ticks + 1) == has_time
+    assert [each.rank for each in causes(cluster)] == [1]
 
 
 def test_a_slow_step_is_left_alone():

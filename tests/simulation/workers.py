@@ -1,5 +1,6 @@
 """Fake training processes, which report what real ones do."""
 
+import math
 import signal
 
 from reknit.agent import protocol
@@ -20,7 +21,7 @@ class Worker:
         self.generation, self.agent, self.rank = generation, agent, rank
         self.is_alive, self.is_hung, self.is_stopped, self.is_unkillable = True, False, False, False
         self.has_entered = self.is_signalled = False
-        self.commands = []
+        self.commands, self.rescuing_for = [], 0
 
     @property
     def is_running(self):
@@ -47,6 +48,13 @@ class Worker:
         elif number != signal.SIGCONT and not self.is_unkillable:
             self.exit(-number)
 
+    def rescue(self):
+        """Go on with a rescue, if one was asked for. Another thread does it, so a hang is no obstacle."""
+        if self.is_alive and not self.is_stopped and messages.Rescue() in self.commands:
+            self.rescuing_for += 1
+            if self.rescuing_for > self.generation.rescue_takes:
+                self.exit(-signal.SIGKILL)
+
     def fail(self, kind="ValueError", message="bad batch", **details):
         if self.has_entered:
             self.report(types.Left(self.generation.step, "failed"))
@@ -66,6 +74,8 @@ class Generation:
         self.workers, self.step, self.steps_taken, self.resumed_from = {}, 0, 0, None
         self.base = None
         """The commit that it resumed from, or its own last."""
+        self.rescue_takes = cluster.random.choice([None, None, 0, 2, math.inf])
+        """Ticks. It is infinite for a survivor that holds the GIL, and None without step records."""
         self.hangs_on_loss = cluster.random.random() < 0.5
 
     def spawn(self, agent, rank):
@@ -75,6 +85,8 @@ class Generation:
         return worker
 
     def tick(self):
+        for worker in list(self.workers.values()):
+            worker.rescue()
         if (
             (evaluator := self.workers.get(self.ranks.evaluator))
             and evaluator.is_running
@@ -136,6 +148,8 @@ class Generation:
             self.step, self.steps_taken = self.step + 1, self.steps_taken + 1
             if self.steps_taken == 1:
                 report(lambda: types.Stepping(self.step))
+                if self.rescue_takes is not None and len(trainers) > 1:
+                    report(lambda: messages.Rescuable(4))
             for worker in trainers if cluster.slow_hosts else ():
                 is_slow = {each.agent.index in cluster.slow_hosts for each in trainers} == {True, False}
                 waits = is_slow and worker.agent.index not in cluster.slow_hosts

@@ -20,7 +20,8 @@ DISK_BYTES = 200_000_000
 class Job:
     """With `in_bucket` it saves to MinIO on a fourth host, and otherwise to the hosts' own disks."""
 
-    def __init__(self, network, framework, *, in_bucket):
+    def __init__(self, network, framework, *, in_bucket, rescues=""):
+        self.rescues = rescues
         self.network = network
         self.framework = framework
         self.machines = [self.equip(network.boot(index)) for index in range(3)]
@@ -50,7 +51,9 @@ class Job:
         ]
         script = [SCRIPTS / "chaos_job.py", self.framework, "rows.txt", steps, pause]
         endpoint = f"http://{self.network.ip_of(BUCKET_HOST)}:9000"
-        self.agents[host] = self.machines[host].reknit("run", *flags, *script, AWS_ENDPOINT_URL=endpoint)
+        self.agents[host] = self.machines[host].reknit(
+            "run", *flags, *script, AWS_ENDPOINT_URL=endpoint, CHAOS_RESCUES=self.rescues
+        )
         self.all_agents.append(self.agents[host])
 
     def committed(self):

@@ -1,5 +1,7 @@
-"""Reads how much memory this process may still take, which a control group can limit."""
+"""Asks the kernel about memory: how much this process may still take, and for larger pages."""
 
+import ctypes
+import mmap
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+_LIBC = ctypes.CDLL(None)
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _ROOT = Path("/sys/fs/cgroup")
 # The limit, the use, and the prefix of the statistics, in version 2 and in version 1.
@@ -34,3 +37,9 @@ def available_memory() -> int:
                 cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", statistics, re.MULTILINE)
                 amounts.append(max(0, room + sum(map(int, cached))))
     return min(amounts)
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Have memory that is still untouched come in huge pages, as NumPy's does. It may have no effect."""
+    start = address + -address % mmap.PAGESIZE
+    _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), mmap.MADV_HUGEPAGE)

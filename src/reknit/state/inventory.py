@@ -2,8 +2,7 @@
 
 import functools
 import random
-from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -51,18 +50,24 @@ class _NamedMessage(str):
     """The message of a `StateError` that already names its object. The error keeps its documented class."""
 
 
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Prefix a `StateError` with the name of the innermost object that it is about."""
-    try:
-        yield
-    except StateError as error:
-        if error.args and isinstance(error.args[0], _NamedMessage):
-            raise
-        raise StateError(_NamedMessage(f"Cannot save {name!r}: {error}")) from None
-    except RecursionError:
-        outermost = name.partition("/")[0]
-        raise StateError(_NamedMessage(f"Cannot save {outermost!r}: {values.TOO_DEEP}")) from None
+class naming:
+    """Prefix a `StateError` with the name of the innermost object that it is about.
+
+    It is no generator, since that takes several times as long, and each step may enter it for each item.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RecursionError):
+            outermost = self._name.partition("/")[0]
+            raise StateError(_NamedMessage(f"Cannot save {outermost!r}: {values.TOO_DEEP}")) from None
+        if isinstance(error, StateError) and not (error.args and isinstance(error.args[0], _NamedMessage)):
+            raise StateError(_NamedMessage(f"Cannot save {self._name!r}: {error}")) from None
 
 
 class Inventory:

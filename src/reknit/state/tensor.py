@@ -11,8 +11,10 @@ import xxhash
 from reknit.errors import StateError
 from reknit.state.box import Box, Shape
 from reknit.state.dtypes import ITEMSIZES, Array, dtype_named, name_of
+from reknit.state.host_memory import prefer_huge_pages
 from reknit.units import MIB
 
+_HUGE_PAGE = 2 * MIB
 Placement = Literal["replicated", "sharded", "per-rank"]
 
 
@@ -64,6 +66,9 @@ class Tensor(ABC):
 
     def expect_reads(self, boxes: Sequence[Box]) -> None:  # noqa: B027  Few tensors need it.
         """Say that each of these boxes is about to be read once, so that the reads can share work."""
+
+    def expect_writes(self) -> None:  # noqa: B027  Few tensors need it.
+        """Say that all of it is about to be written."""
 
     @abstractmethod
     def read(self, box: Box, out: Array) -> None:
@@ -161,6 +166,11 @@ class ArrayTensor(Tensor):
 
     def read(self, box: Box, out: Array) -> None:
         out[...] = self.array[box.within(self.box)]
+
+    def expect_writes(self) -> None:
+        # Most of a restore's time would go to faulting in small pages.
+        if self.array.nbytes >= _HUGE_PAGE and self.array.flags.c_contiguous:
+            prefer_huge_pages(self.array.ctypes.data, self.array.nbytes)
 
     def write(self, box: Box, data: Array) -> None:
         self.array[box.within(self.box)] = data

@@ -58,6 +58,7 @@ class Reader:
         devices = set()
         for item, tensor in targets:
             devices.add(tensor.device)
+            tensor.expect_writes()
             for (own, _), piece in itertools.product(tensor.parts, item.pieces):
                 box = piece.box
                 if (overlap := box.overlap(own)) is not None:
