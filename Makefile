@@ -1,10 +1,10 @@
 PYTHON ?= python3
 FRAMEWORK ?= torch
-FRAMEWORK_TESTS := tests/training tests/loops tests/fit tests/gpu/test_jobs.py tests/cli/test_docs.py tests/cli/test_install.py
+FRAMEWORK_TESTS := tests/training tests/loops tests/trainers tests/fit tests/gpu/test_jobs.py tests/cli/test_docs.py tests/cli/test_install.py
 CLUSTER_TESTS := tests/hosts tests/servers tests/chaos
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kubernetes/bin:$(CURDIR)/.tools/node_modules/.bin:$(PATH)
 
-.PHONY: demo quick test test-frameworks test-cluster test-slow test-gpu simulate chaos lint compile bench
+.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-gpu simulate chaos lint compile bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py $(FRAMEWORK)
@@ -30,6 +30,12 @@ test-cluster: compile
 # The further cases of those scenarios, which would take CI past its time limit.
 test-slow: compile
 	.venv/bin/pytest -q -n 2 --dist worksteal -m slow
+
+# The oldest supported Lightning, installed beside the newest for this one run.
+test-oldest-lightning: compile
+	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
+	.venv/bin/python -m pip install -q --no-deps --target $$folder/site-packages lightning==2.4.0 pytorch-lightning==2.4.0 && \
+	PYTHONPATH=$$folder/site-packages .venv/bin/pytest -q -n 2 --dist worksteal tests/trainers/test_lightning*.py tests/trainers/test_fabric*.py
 
 # Every CUDA path on real devices. It fails without a GPU, and skips the tests that need two if there is one.
 test-gpu: compile

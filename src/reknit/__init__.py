@@ -18,6 +18,7 @@ from reknit.errors import (
 )
 
 if TYPE_CHECKING:
+    from reknit import lightning as lightning
     from reknit import tensorflow as tensorflow
     from reknit import torch as torch
     from reknit.checkpoint.repository.retention import Keep
@@ -46,7 +47,7 @@ _HOMES = {
     "Records": "reknit.records",
     "Run": "reknit.worker.run",
 }
-_FRAMEWORKS = ("tensorflow", "torch")
+_FRAMEWORKS = ("lightning", "tensorflow", "torch")
 
 
 def __getattr__(name: str) -> Any:

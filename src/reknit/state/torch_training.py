@@ -1,4 +1,4 @@
-"""The parts of PyTorch training that no `state_dict` has: gradients, flags, and Accelerate's counts."""
+"""The parts of PyTorch training that no `state_dict` has: gradients, flags, and its libraries' counts."""
 
 import functools
 import weakref
@@ -22,6 +22,7 @@ def run_parts() -> dict[str, RunPart]:
         "gradients": _Gradients(),
         "flags": _Flags(),
         "accelerate": _Accelerators(),
+        "fabric": _FabricScale(),
     }
 
 
@@ -129,3 +130,14 @@ class _Accelerators:
                 scaler.load_state_dict(saved[1])
 
         return Tree(lambda: [accelerator.step, scaler and scaler.state_dict()], put)
+
+
+class _FabricScale:
+    """Saves the loss scale of Lightning Fabric, which its optimizers lead to."""
+
+    def holder(self, inventory: Inventory) -> Holder | None:
+        optimizers = (each for each in inventory.objects.values() if isinstance(each, torch.optim.Optimizer))
+        strategies = (vars(each).get("_strategy") for each in optimizers)
+        scalers = (getattr(getattr(each, "precision", None), "scaler", None) for each in strategies)
+        scaler = next(filter(None, scalers), None)
+        return Tree(scaler.state_dict, scaler.load_state_dict) if scaler and scaler.is_enabled() else None

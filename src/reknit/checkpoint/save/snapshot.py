@@ -11,6 +11,7 @@ from reknit.checkpoint.save.arena import Arena as Arena
 from reknit.checkpoint.save.items import WriteItem
 from reknit.state.box import Box
 from reknit.state.dtypes import ITEMSIZES, Array, dtype_named, has_nan, is_finite
+from reknit.state.inventory import is_runs_own
 from reknit.state.tensor import Tensor
 from reknit.storage import ALIGNMENT, aligned_buffer
 from reknit.threads import for_each, usable_cores
@@ -109,7 +110,11 @@ class Snapshot:
 
     def non_finite(self) -> tuple[list[str], bool]:
         """Return the tensors in which `scan` found a NaN or an infinity, and whether any has a NaN."""
-        flawed = [chunk for slot in self.slots for chunk in slot.chunks if not chunk.is_finite]
+        # A script's variables say nothing about the weights: a best loss begins at infinity.
+        own = (each.tensor for name, each in self._sources.items() if is_runs_own(name))
+        variables = {id(tensor) for tensor in own if tensor.is_statistic}
+        chunks = (chunk for slot in self.slots for chunk in slot.chunks)
+        flawed = [chunk for chunk in chunks if not (chunk.is_finite or id(chunk.tensor) in variables)]
         tensors = {id(chunk.tensor) for chunk in flawed}
         found = [name for name, source in self._sources.items() if id(source.tensor) in tensors]
         return found, any(chunk.has_nan for chunk in flawed)

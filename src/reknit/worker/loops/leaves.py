@@ -148,7 +148,9 @@ def _ids_in(value: Any) -> Iterator[int]:
         modules = submodules(value)
         yield from map(id, [*modules, *tensors_of(modules)])
     elif torch and isinstance(value, torch.optim.Optimizer):
-        yield from map(id, [value.param_groups, *value.param_groups, *vars(value).values()])
+        # A flag of the optimizer's is the same object as every other True.
+        parts = (each for each in vars(value).values() if not isinstance(each, int | float | str | None))
+        yield from map(id, [value.param_groups, *value.param_groups, *parts])
     elif isinstance(value, dict | list | tuple) and len(value) <= _WIDEST:
         for each in value.values() if isinstance(value, dict) else value:
             yield from _ids_in(each)

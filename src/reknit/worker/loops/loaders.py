@@ -113,4 +113,9 @@ def _pass_over(loader: Any, heartbeat: Callable[[], object]) -> Pass:
 
         if torch_passes.can_skip(loader):
             return torch_passes.SamplerPass(loader, heartbeat)
+    if torch and type(loader).__name__ == "_FabricDataLoader":
+        from reknit.worker.loops import fabric_passes, torch_passes
+
+        if torch_passes.can_skip(loader._dataloader):
+            return fabric_passes.FabricPass(loader, heartbeat)
     return Pass(loader, heartbeat)

@@ -105,7 +105,7 @@ def _has_layout(loader: Any) -> bool:
 def _check_length(loader: Any, length_before: int, objects: dict[str, Any]) -> None:
     """Object to a `len(loader)` from before the loop, since it counted the batches of another size."""
     # Other schedulers have their number of steps in their `state_dict`, which puts it right.
-    schedulers = [name for name, each in objects.items() if _has_function(each)]
+    schedulers = [name for name, each in objects.items() if has_function(each)]
     if not (schedulers or length_before != len(loader)) or not (line := _line_with_length(loader)):
         return
     problem = (
@@ -118,9 +118,9 @@ def _check_length(loader: Any, length_before: int, objects: dict[str, Any]) -> N
         log.warning("%s It gave %d, and an epoch has %d batches.", problem, length_before, len(loader))
 
 
-def _has_function(scheduler: Any) -> bool:
+def has_function(scheduler: Any) -> bool:
     parts = getattr(scheduler, "_schedulers", ())
-    return hasattr(scheduler, "lr_lambdas") or any(map(_has_function, parts))
+    return hasattr(scheduler, "lr_lambdas") or any(map(has_function, parts))
 
 
 def _line_with_length(loader: Any) -> str | None:

@@ -1,0 +1,52 @@
+"""Gives a Lightning trainer a session for each call of `fit`."""
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+from reknit.errors import ConfigError
+from reknit.lightning.library import Library
+from reknit.lightning.loggers import LogFolders
+from reknit.worker.session import Options
+from reknit.worker.trainer_options import options_of
+
+
+def attach(trainer: Any, *, weigh_ranks: bool = True, **options: Any) -> None:
+    """Make `trainer.fit` save, resume and take preemptions as `Run` does, whose options this takes."""
+    library = Library(trainer)
+    library.check_strategy(trainer.strategy)
+    if isinstance(trainer.fit, _AttachedFit):
+        raise ConfigError("reknit is attached to this trainer already. Call `attach` once.")
+    trainer.fit = _AttachedFit(trainer, library, options_of(options), weigh_ranks)
+
+
+class _AttachedFit:
+    """Stands in for `trainer.fit`. Unlike a closure, it follows the trainer into a copy."""
+
+    def __init__(self, trainer: Any, library: Library, options: Options, weigh_ranks: bool) -> None:
+        self._trainer = trainer
+        self._library = library
+        self._options = options
+        self._weighs_ranks = weigh_ranks
+        self._log_folders = LogFolders(trainer, library)
+
+    def __call__(self, *arguments: Any, **named: Any) -> None:
+        from reknit.lightning.fitting import TrainerFit
+
+        trainer = self._trainer
+        with ExitStack() as patches:
+            if not trainer.fast_dev_run:
+                # Lightning's handler runs a collective at any instant, and ends the process with status 0.
+                connector = trainer._signal_connector
+                patches.enter_context(mock.patch.object(connector, "register_signal_handlers"))
+                fit = TrainerFit(
+                    trainer,
+                    self._library,
+                    self._options,
+                    self._log_folders,
+                    sys._getframe(1),
+                    weigh_ranks=self._weighs_ranks,
+                )
+                fit.install(patches)
+            type(trainer).fit(trainer, *arguments, **named)

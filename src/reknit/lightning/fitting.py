@@ -1,0 +1,296 @@
+"""Runs Lightning's fit loop in a session.
+
+No callback comes after a batch's logging and before its validation, or after the schedulers at an epoch's
+end. So this wraps the methods of the trainer's own loops, for the length of one `fit`.
+"""
+
+import functools
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+from reknit.checkpoint.repository.retention import Keep
+from reknit.errors import ConfigError
+from reknit.ipc.context import current_context
+from reknit.lightning.fetching import DataSetup
+from reknit.lightning.library import Library
+from reknit.lightning.loggers import LogFolders
+from reknit.lightning.patching import Method, wrap_method
+from reknit.lightning.place import TrainerPlace
+from reknit.lightning.settings import put_settings, settings_of
+from reknit.lightning.state import TrainerObjects
+from reknit.state.scalars import finite_metrics
+from reknit.worker.consensus import StepRequests
+from reknit.worker.loops.rank_weights import RankWeights, weighing_losses
+from reknit.worker.script_session import goes_on, running
+from reknit.worker.session import Options, Session
+from reknit.worker.trainer_options import finished_stages, location_of
+
+
+class TrainerFit:
+    _session: Session
+    _place: TrainerPlace
+    _objects: TrainerObjects
+
+    def __init__(
+        self,
+        trainer: Any,
+        library: Library,
+        options: Options,
+        log_folders: LogFolders,
+        caller: FrameType,
+        *,
+        weigh_ranks: bool,
+    ) -> None:
+        self._trainer = trainer
+        self._library = library
+        self._options = options
+        self._location = location_of(options)
+        self._log_folders = log_folders
+        self._caller = caller
+        self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._data = DataSetup(trainer, library)
+        self._weighs_ranks = weigh_ranks
+        self._as_made: Any = None
+        """The script's own settings of its optimizers and schedulers."""
+        self._is_running = False
+        self._pauses = False
+        """Whether the ranks meet after this batch and its validation."""
+        self._is_cut_short = False
+        """Whether training ends in the middle of this epoch."""
+        self._scores: dict[str, Any] = {}
+
+    def install(self, patches: ExitStack) -> None:
+        def run_stage(run: Method) -> Any:
+            with ExitStack() as inner:  # A tuner runs the loop before this, and undoes what that did.
+                wrap_method(inner, self._loop, "run", self._run)
+                return run()
+
+        def set_up(setup: Method, *arguments: Any) -> None:
+            setup(*arguments)
+            self._as_made = settings_of(self._trainer)
+
+        wrap_method(patches, self._trainer.strategy, "setup", set_up)
+        # `estimated_stepping_batches` makes the loaders before the loop runs.
+        wrap_method(patches, self._loop, "setup_data", self._setup_data)
+        wrap_method(patches, self._trainer, "_run_stage", run_stage)
+
+    def _run(self, run: Method) -> None:
+        trainer, loop = self._trainer, self._loop
+        self._library.check_training(trainer)
+        self._data.check_schedulers()
+        loop.setup_data()
+        if loop._combined_loader is None or not loop.max_batches:
+            run()
+            return
+        # What these hooks make, such as a copy of the first weights, is then the same in every launch.
+        has_started = self._start_training()
+        self._objects = TrainerObjects(trainer, self._library)
+        state = self._objects.state()
+        stage = finished_stages[self._location]
+        session = self._session = Session(state, self._options, current_context(), stage=stage)
+        if session.world_size != trainer.world_size:
+            raise ConfigError(
+                f"The job has {session.world_size} ranks, but the Trainer has {trainer.world_size}, so each "
+                'would train alone. Pass strategy="ddp", with `devices` and `num_nodes` as in the job.'
+            )
+        place = self._place = session.run_parts["lightning"] = TrainerPlace(
+            trainer, self._library, session, self._objects, self._data, self._log_folders
+        )
+        loaded = None if trainer.ckpt_path is None else settings_of(trainer)
+        if loaded:  # The session would take what `ckpt_path` has loaded for edits of the script.
+            put_settings(trainer, self._as_made)
+        with running(session, first_step=self._steps_loaded()), ExitStack() as patches:
+            if loaded and not place.saved:
+                put_settings(trainer, loaded)
+            if session.resumed_step and not place.saved:
+                raise ConfigError(
+                    f"Step {session.resumed_step} in {self._location} was not saved from Lightning's "
+                    "Trainer, so it does not say which batch is next. Give it as `init_from` to a new run."
+                )
+            place.begin(state, self._caller, patches)
+            if place.saved and not has_started:  # `ckpt_path` was at the end, but the run was rolled back.
+                loop.on_run_start()
+                has_started = True
+            self._wrap_loops(patches)
+            self._train(run, has_started)
+        if place.saved:  # It had ended before this process, and closing has restored its final state.
+            place.put_values()
+        finished_stages[self._location] += 1
+
+    def _start_training(self) -> bool:
+        if self._loop.skip:
+            return False
+        self._loop.reset()
+        self._loop.on_run_start()
+        return True
+
+    def _train(self, run: Method, has_started: bool) -> None:
+        session, place, loop = self._session, self._place, self._loop
+        self._data.loaders.working = functools.partial(session.working, "skipping batches")
+        if session.is_over:
+            if place.saved:
+                place.put_values()
+        elif has_started:
+            self._expect()
+            if place.saved:
+                self._resume()
+            if not loop.done:
+                with mock.patch.multiple(loop, reset=_nothing, on_run_start=_nothing, on_run_end=_nothing):
+                    run()
+        session.end_loop()
+        if has_started:
+            with session.phase("end of training"):
+                loop.on_run_end()
+
+    def _resume(self) -> None:
+        place, loop = self._place, self._loop
+        assert place.saved
+        with self._session.phase("start of epoch"):
+            place.go_back()
+        if place.saved["after"] == "epoch":
+            place.arrive()
+            return
+        with mock.patch.object(self._epoch_loop, "on_run_start", self._resume_epoch(self._epoch_loop)):
+            loop.advance()
+        loop.on_advance_end()
+        loop._restarting = False
+
+    def _resume_epoch(self, epoch_loop: Any) -> Method:
+        """Return what stands in for the start of the epoch loop, which has just reset its counters."""
+        on_run_start, place = epoch_loop.on_run_start, self._place
+
+        def resume(fetcher: Any) -> None:
+            done = place.batches_done_now()
+            iter(fetcher)
+            place.arrive()
+            if place.after == "batch":
+                self._pauses = done is None  # The place is whole again only with the new count.
+                epoch_loop.on_advance_end(fetcher)
+            if done is not None:
+                place.set_batches_done(done)
+                self._trainer.lightning_module.zero_grad()  # The next batch may not begin an accumulation.
+            self._is_cut_short = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
+            with mock.patch.object(epoch_loop, "_restarting", True):  # Or it would call `iter` again.
+                on_run_start(fetcher)
+
+        return resume
+
+    def _wrap_loops(self, patches: ExitStack) -> None:
+        loop, epoch_loop = self._loop, self._epoch_loop
+        self._is_running = True
+        patches.callback(setattr, self, "_is_running", False)
+        if self._weighs_ranks and self._session.world_size > 1:
+            patches.enter_context(weighing_losses(RankWeights(list, self._data.loaders.share).weight))
+        self._should_validate = epoch_loop._should_check_val_fx
+        wrap_method(patches, loop, "on_advance_start", self._start_epoch)
+        wrap_method(patches, epoch_loop, "advance", self._train_batch)
+        wrap_method(patches, epoch_loop, "on_advance_end", self._end_batch)
+        wrap_method(patches, epoch_loop.val_loop, "run", self._validate)
+        wrap_method(patches, loop, "on_advance_end", self._end_epoch)
+        wrap_method(patches, self._trainer, "save_checkpoint", self._save_checkpoint)
+
+    def _setup_data(self, setup_data: Method) -> None:
+        if self._data.is_due:
+            if self._is_running:
+                self._place.note_reload()
+            self._data.run(setup_data)
+
+    def _start_epoch(self, start: Method) -> None:
+        with self._session.phase("start of epoch"):
+            self._loop.setup_data()
+            self._place.note_epoch_start()
+            start()
+
+    def _train_batch(self, advance: Method, fetcher: Any) -> None:
+        session, place, epoch_loop = self._session, self._place, self._epoch_loop
+        counts = epoch_loop.batch_progress.total
+        before = counts.completed
+        advance(fetcher)
+        # It is asked once, since with an interval in time the answer changes.
+        place.after, place.validates = "batch", self._should_validate(fetcher)
+        is_step = counts.completed > before and not epoch_loop._should_accumulate()
+        self._pauses = is_step and (
+            place.validates or epoch_loop._num_ready_batches_reached() or self._is_at_max_steps()
+        )
+        if not is_step:
+            return
+        self._objects.check_unreplaced()
+        if logged := place.metrics.of_step():
+            session.log(logged)
+        goes_on(session.end_step(hold=lambda: self._pauses))
+        if self._pauses:
+            goes_on(session.before_long_work(can_save=lambda: True))
+
+    def _end_batch(self, end: Method, fetcher: Any) -> None:
+        place, epoch_loop = self._place, self._epoch_loop
+        epoch_loop._should_check_val_fx = lambda fetcher: place.validates
+        try:
+            end(fetcher)
+        finally:
+            del epoch_loop._should_check_val_fx
+        place.after = "validation"
+        if self._pauses and not epoch_loop._num_ready_batches_reached():
+            # A run that is given more steps goes on from here, and not from after the end of this epoch.
+            self._is_cut_short = epoch_loop.done
+            self._pause(is_last=self._is_cut_short)
+
+    def _validate(self, validate: Method) -> Any:
+        known = self._place.metrics.known()
+        with self._session.phase("validation"):
+            outputs = validate()
+        self._report(known)
+        return outputs
+
+    def _end_epoch(self, end: Method) -> None:
+        trainer, known = self._trainer, self._place.metrics.known()
+        with self._session.phase("end of epoch"):
+            end()
+        self._report(known)
+        self._place.after = "epoch"
+        if not self._is_cut_short:
+            is_stopping = trainer.should_stop and self._loop._can_stop_early
+            is_last = (
+                is_stopping or self._is_at_max_steps() or 0 <= trainer.max_epochs <= trainer.current_epoch
+            )
+            self._pause(is_last=bool(is_last))
+
+    def _save_checkpoint(self, save: Method, filepath: Any, *arguments: Any, **named: Any) -> None:
+        with self._session.phase("saving"):
+            save(filepath, *arguments, **named)
+        self._place.model_checkpoints.note([filepath])
+
+    def _report(self, known: dict[str, Any]) -> None:
+        if metrics := self._place.metrics.since(known):
+            self._session.log(metrics)
+            self._scores |= metrics
+
+    def _pause(self, *, is_last: bool) -> None:
+        """Serve the saves that have waited for this point, and save a score that checkpoints are kept by."""
+        keep, scores, self._scores = self._options.keep, self._scores, {}
+        is_scored = isinstance(keep, Keep) and keep.best in scores
+        metrics = finite_metrics(scores) if is_scored else {}
+        goes_on(self._session.between_steps(StepRequests(save=is_last or is_scored, metrics=metrics)))
+
+    def _is_at_max_steps(self) -> bool:
+        return bool(0 <= self._trainer.max_steps <= self._trainer.global_step)
+
+    def _steps_loaded(self) -> int:
+        """Return the steps that Lightning has restored from `ckpt_path`."""
+        trainer = self._trainer
+        if trainer.ckpt_path is None or finished_stages[self._location]:
+            return 0
+        is_automatic = trainer.lightning_module.automatic_optimization
+        return int(trainer.global_step if is_automatic else self._epoch_loop.batch_progress.total.processed)
+
+    def _expect(self) -> None:
+        trainer = self._trainer
+        if trainer.lightning_module.automatic_optimization and not finished_stages[self._location]:
+            total = trainer.estimated_stepping_batches
+            if 0 < total < float("inf"):
+                self._session.expect(int(total))
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,235 @@
+"""Saves where a `fit` stands, and brings a trainer that has just started back there.
+
+Lightning's own resume guesses the place from its counters, and is not exact. Here the trainer starts as
+for a new run. Then the hooks that began the interrupted epoch run again with the generators that they had,
+since they may change the data, and whatever else they do is undone.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any, Literal
+from unittest import mock
+
+from reknit.lightning.fetching import DataSetup
+from reknit.lightning.library import Library
+from reknit.lightning.loggers import LogFolders
+from reknit.lightning.metrics import LoggedMetrics
+from reknit.lightning.model_checkpoints import ModelCheckpoints
+from reknit.lightning.patching import Method, wrap_method
+from reknit.lightning.progress import LoopCounters
+from reknit.lightning.state import TrainerObjects
+from reknit.lightning.validation import put_validation, record_validation
+from reknit.state.holder import Holder
+from reknit.state.inventory import Inventory, State, naming
+from reknit.state.objects import Tree
+from reknit.state.tensor import Tensor
+from reknit.state.values import Json
+from reknit.worker.loops.passes import Place
+from reknit.worker.loops.randomness import global_states, set_global_states
+from reknit.worker.session import Session
+from reknit.worker.trainer_variables import TrainerVariables
+
+After = Literal["batch", "validation", "epoch"]
+
+
+class TrainerPlace:
+    _variables: TrainerVariables
+
+    def __init__(
+        self,
+        trainer: Any,
+        library: Library,
+        session: Session,
+        objects: TrainerObjects,
+        data: DataSetup,
+        log_folders: LogFolders,
+    ) -> None:
+        self.after: After = "epoch"
+        """What was done last. "validation" also stands for the end of a batch that has none."""
+        self.validates = False
+        """Whether a validation follows the last batch."""
+        self.saved: Place | None = None
+        """The restored place, until the trainer is back there."""
+        self.metrics = LoggedMetrics(trainer, library)
+        self.model_checkpoints = ModelCheckpoints(trainer, library)
+        self._trainer = trainer
+        self._library = library
+        self._session = session
+        self._objects = objects
+        self._data = data
+        self._loaders = data.loaders
+        self._log_folders = log_folders
+        self._counters = LoopCounters(trainer, library)
+        self._has_begun = False
+        self._at_reload: Place | None = None
+        self._at_epoch_start: Place | None = None
+        self._undo: Callable[[], None] = lambda: None
+
+    def holder(self, inventory: Inventory) -> Holder:
+        return _SavedPlace(self._record, lambda place: setattr(self, "saved", place))
+
+    @property
+    def is_resized(self) -> bool:
+        return bool(self.saved and self.saved["ranks"] != self._session.world_size)
+
+    def begin(self, state: State, caller: FrameType, patches: ExitStack) -> None:
+        """Start keeping the place, once the session has restored what it has."""
+        self._variables = self._objects.variables(state, self._session.objects, caller)
+        if saved := self.saved:
+            self._undo = self._session.undo_point()
+            left = self._log_folders.resume(saved["loggers"], is_over=self._session.is_over)
+            self.model_checkpoints.resume(saved["model_checkpoints"], left)
+        else:
+            self._log_folders.start_afresh()
+            self.model_checkpoints.start_afresh()
+        self._log_folders.count_rows(patches)
+        self.model_checkpoints.overwrite_leftovers(patches)
+        self._has_begun = True
+        if not saved:
+            with naming("trainer"):  # What cannot be saved is refused now, not at the first save.
+                self.holder(Inventory({})).dump()
+
+    def note_reload(self) -> None:
+        if not self.saved:
+            self._at_reload = self._moment()
+
+    def note_epoch_start(self) -> None:
+        if not self.saved:
+            self._at_epoch_start = self._moment()
+
+    def go_back(self) -> None:
+        """Make the loaders as they were made, and run the hooks that began an unfinished epoch."""
+        saved, loop = self.saved, self._trainer.fit_loop
+        assert saved
+        self._counters.forget_restart()
+        self._at_reload, self._at_epoch_start = saved["at_reload"], saved["at_epoch_start"]
+        is_in_epoch = saved["after"] != "epoch"
+        with self._without_effects():
+            self._data.keep_layouts(saved["layouts"])
+            if self._at_reload:
+                self._put_moment(self._at_reload)
+                loop._combined_loader = None
+                loop.setup_data()
+            loop._last_train_dl_reload_epoch = saved["loaders_made_in_epoch"]
+            put_validation(self._trainer, saved["validation"], is_resized=self.is_resized)
+            if is_in_epoch:
+                self._put_moment(saved["at_epoch_start"])
+                loop.on_advance_start()
+        self._loaders.restore(saved["loaders"], is_in_epoch=is_in_epoch)
+
+    def batches_done_now(self) -> int | None:
+        """Return the count that has the restored epoch end with its data, if its length has changed."""
+        assert self.saved
+        before, now = self.saved["batches"], self._trainer.num_training_batches
+        left, done = self._loaders.batches_left(), self.saved["batches_done"]
+        if left is None:
+            return None
+        if now < len(self._trainer.fit_loop._combined_loader.flattened[0]):  # `limit_train_batches`
+            left = min(left, now - done * now // before)
+        return int(now if done == before else max(0, now - left))
+
+    def set_batches_done(self, count: int) -> None:
+        self._counters.set_batches_done(count)
+
+    def arrive(self) -> None:
+        """Undo the code that has run a second time."""
+        saved = self.saved
+        assert saved
+        self._undo()
+        self.put_values(has_arrived=True)
+        self.model_checkpoints.forget_deleted()
+        if saved["is_out_of_time"] and not self._is_out_of_time():  # `max_time` has been raised.
+            self._trainer.should_stop = False
+        self._trainer.fit_loop._restarting = saved["is_restarting"]
+        self.after, self.validates, self.saved = saved["after"], saved["validates"], None
+        self._session.mark_caught_up()
+
+    def put_values(self, *, has_arrived: bool = False) -> None:
+        assert self.saved
+        self._counters.put(self.saved["counters"])
+        self.metrics.put(self.saved["metrics"])
+        self._objects.put(self.saved["objects"], is_resized=self.is_resized)
+        self._variables.put(self.saved["variables"], is_resized=self.is_resized, has_arrived=has_arrived)
+
+    def _record(self) -> Place | None:
+        if self.saved or not self._has_begun:
+            return self.saved
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        return {
+            "after": self.after,
+            "validates": self.validates,
+            "ranks": self._session.world_size,
+            "batches": trainer.num_training_batches,
+            "batches_done": loop.epoch_loop.batch_progress.current.ready,
+            # The epoch that began from `ckpt_path` does not step its plateau schedulers.
+            "is_restarting": loop._restarting and self.after != "epoch",
+            "is_out_of_time": self._is_out_of_time(),
+            "at_reload": self._at_reload,
+            "at_epoch_start": None if self.after == "epoch" else self._at_epoch_start,
+            "loaders_made_in_epoch": loop._last_train_dl_reload_epoch,
+            "loaders": self._loaders.place(is_in_epoch=self.after != "epoch"),
+            "layouts": self._data.layouts(),
+            "validation": record_validation(trainer),
+            "counters": self._counters.record(),
+            "metrics": self.metrics.record(),
+            "objects": self._objects.record(),
+            "variables": self._variables.record(),
+            "loggers": self._log_folders.record(),
+            "model_checkpoints": self.model_checkpoints.record(),
+        }
+
+    def _moment(self) -> Place:
+        """Return what a hook that runs now may read, as far as it is small."""
+        return {
+            "random": global_states(),
+            "counters": self._counters.record(),
+            "variables": self._variables.record(to_keep=True),
+        }
+
+    def _put_moment(self, moment: Place) -> None:
+        assert self.saved
+        self.put_values()
+        self._counters.put(moment["counters"])
+        latest = self.saved["variables"]  # These stand in for what was too large to copy.
+        records = {
+            name: each if "content" in each else latest.get(name, each)
+            for name, each in moment["variables"].items()
+        }
+        self._variables.put(records, is_resized=self.is_resized, has_arrived=False)
+        set_global_states(moment["random"])
+
+    @contextmanager
+    def _without_effects(self) -> Iterator[None]:
+        """Keep hooks that run a second time from what no restore undoes."""
+
+        def add_unless_there(add: Method, group: Any) -> None:
+            given = group["params"]
+            listed = [given] if hasattr(given, "requires_grad") else list(given)
+            parameters = {id(each[1] if isinstance(each, tuple) else each) for each in listed}
+            groups = add.__self__.param_groups  # type: ignore[attr-defined]
+            if not any(id(each) in parameters for own in groups for each in own["params"]):
+                add(group | {"params": listed})
+
+        muted = [
+            (self._trainer, "save_checkpoint"),
+            *((each, "log_metrics") for each in self._trainer.loggers),
+        ]
+        with ExitStack() as patches:
+            for owner, name in muted:
+                patches.enter_context(mock.patch.object(owner, name))
+            for each in self._trainer.optimizers:
+                wrap_method(patches, each, "add_param_group", add_unless_there)
+            yield
+
+    def _is_out_of_time(self) -> bool:
+        timers = (each for each in self._trainer.callbacks if self._library.is_a(each, "callbacks", "Timer"))
+        return any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
+
+
+class _SavedPlace(Tree):
+    def dump(self) -> tuple[Json, dict[str, Tensor]]:
+        encoded, tensors = super().dump()
+        for each in tensors.values():
+            each.is_statistic = True  # On another number of ranks, all get rank 0's.
+        return encoded, tensors

@@ -1,0 +1,91 @@
+"""Trains on several ranks, first without reknit and then with it. It uses Lightning's other import name."""
+
+import hashlib
+import json
+import os
+import signal
+import sys
+
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader
+
+import reknit
+
+kind, faults = sys.argv[1], sys.argv[2:]
+ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+
+
+class Model(pl.LightningModule):
+    def __init__(self, faults):
+        super().__init__()
+        self.faults, self.rows = faults, torch.randn(24, 8)
+        between = [torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.1)] if kind == "ddp" else []
+        self.net = torch.nn.Sequential(torch.nn.Linear(8, 8), *between, torch.nn.Linear(8, 8))
+
+    def configure_model(self):
+        if kind == "fsdp":
+            torch.distributed.fsdp.fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def fail(self, hook):
+        if self.faults[restarts : restarts + 1] == [f"{hook} {self.global_step}"] and rank == ranks - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if f"preempt {hook} {self.global_step}" in self.faults and rank == 0:
+            os.kill(os.getppid(), signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def loss(self, indices):
+        return (self.net(self.rows[indices]) - self.rows[indices]).square().mean()
+
+    def training_step(self, indices, index):
+        self.fail("step")
+        if self.faults:
+            print(f"trained {self.current_epoch} {indices.tolist()}", flush=True)
+        self.log("loss", loss := self.loss(indices), on_epoch=True, sync_dist=True, batch_size=len(indices))
+        return loss
+
+    def validation_step(self, indices, index):
+        self.fail("validation")
+        self.log("val_loss", self.loss(indices), sync_dist=True, batch_size=len(indices))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+
+def train(name, faults):
+    pl.seed_everything(0)
+    sharded = pl.strategies.ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        devices=ranks,
+        strategy=sharded if kind == "fsdp" else "ddp",
+        max_epochs=3,
+        default_root_dir=name,
+        logger=pl.loggers.CSVLogger(name),
+        callbacks=pl.callbacks.ModelCheckpoint(monitor="val_loss"),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    if name == "attached":
+        reknit.lightning.attach(trainer, save_every=2)
+    loader = DataLoader(range(24), 6 // ranks, shuffle=True)
+    if kind == "batches":
+        loader = reknit.torch.Batches(range(24), global_batch_size=6, shuffle=True, epochs=1)
+    trainer.fit(model := Model(faults), loader, DataLoader(range(6), 6))
+    whole = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()]
+    weights = torch.nn.utils.parameters_to_vector(whole).detach()
+    result = {
+        "digest": hashlib.md5(weights.numpy()).hexdigest(),
+        "norm": weights.norm().item(),
+        "step": trainer.global_step,
+        "metrics": {key: each.item() for key, each in trainer.callback_metrics.items()},
+        "best": os.path.basename(trainer.checkpoint_callback.best_model_path),
+    }
+    if rank == 0:
+        print(name, json.dumps(result), flush=True)
+
+
+if not restarts:
+    train("plain", [])
+train("attached", faults)

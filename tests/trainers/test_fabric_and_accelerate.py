@@ -1,0 +1,94 @@
+"""`Run` and `run.batches` on what Fabric or Accelerate has prepared, against the same loop without reknit."""
+
+import gc
+import re
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from support.interrupting import interrupted, undisturbed
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def parts():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.2), torch.nn.Linear(4, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2), torch.randn(16, 4)
+
+
+def with_fabric(enter, fault):
+    from lightning.fabric import Fabric
+    from lightning.fabric.plugins import MixedPrecision
+
+    scaler = torch.amp.GradScaler("cpu", 64, growth_interval=2)
+    fabric = Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", scaler))
+    model, optimizer, schedule, rows = parts()
+    model, optimizer = fabric.setup(model, optimizer)
+    loader = fabric.setup_dataloaders(DataLoader(rows, 2, sampler=DistributedSampler(rows, 2, 0)))
+    next(iter(loader))  # Fabric counts this as an epoch.
+    with enter({"model": model, "optimizer": optimizer, "schedule": schedule}) as run:
+        for _ in run.epochs(3):
+            for index, batch in enumerate(run.batches(loader, per_step=2)):
+                fault()
+                fabric.backward(model(batch).square().mean())
+                if index % 2:
+                    optimizer.step(), optimizer.zero_grad(), schedule.step()
+    return [each.tolist() for each in model.parameters()], scaler.get_scale()
+
+
+def with_accelerate(enter, fault):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, optimizer, schedule, rows = parts()
+    model, optimizer, schedule, loader = accelerator.prepare(
+        model, optimizer, schedule, DataLoader(rows, 6, shuffle=True)
+    )
+    with enter({"model": model, "optimizer": optimizer, "schedule": schedule}) as run:
+        for _ in run.epochs(3):
+            for batch in run.batches(loader, per_step=2):
+                fault()
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(batch).square().mean())
+                    optimizer.step(), schedule.step(), optimizer.zero_grad()
+    return [each.tolist() for each in model.parameters()], schedule.get_last_lr()
+
+
+@pytest.mark.parametrize("how", ["preempt", "kill"])
+@pytest.mark.parametrize("train", [with_fabric, with_accelerate])
+def test_it_ends_as_without_reknit(directory, train, how):
+    result, launches = interrupted(train, directory, how)
+    assert launches > 4
+    assert result == undisturbed(train)
+
+
+@pytest.mark.slow
+def test_fabric_goes_on_with_another_number_of_ranks(launch, directory):
+    script = launch.script("""
+        import os, sys, lightning, torch, reknit
+        fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=int(os.environ["WORLD_SIZE"]))
+        fabric.launch()
+        fabric.seed_everything(0)
+        model = torch.nn.Linear(1, 1)
+        model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+        loader = fabric.setup_dataloaders(torch.utils.data.DataLoader(range(12), 2, shuffle=True))
+        with reknit.Run({"model": model, "optimizer": optimizer}) as run:
+            for epoch in run.epochs(2):
+                for rows in run.batches(loader):
+                    print("".join(f"row {epoch}:{row}. " for row in rows.tolist()), flush=True)
+                    fabric.backward(model(rows[:, None].float()).sum())
+                    optimizer.step(), optimizer.zero_grad()
+                    if fabric.world_size == 2 and run.step == 3:
+                        sys.exit(0)
+    """)
+    output = "".join(launch.run("--dir", directory, "--cold", "-n", size, script).finish() for size in (2, 1))
+    assert sorted(re.findall(r"row (\d:\d+)", output)) == sorted(
+        f"{e}:{n}" for e in (0, 1) for n in range(12)
+    )

@@ -1,0 +1,471 @@
+"""An interrupted `fit` ends as the same script does without reknit, undisturbed."""
+
+import gc
+import itertools
+import random
+import shutil
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch import callbacks
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.plugins import MixedPrecision
+from torch.utils.data import DataLoader
+
+import reknit.lightning
+from reknit.checkpoint.repository.repository import Repository
+from reknit.storage import open_store
+from reknit.torch import Batches
+
+from support.interrupting import Killed
+from support.lightning_scripts import (
+    Classifier,
+    Rows,
+    interrupted,
+    killing,
+    launch,
+    make_trainer,
+    outcome,
+    preempting,
+    script,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+class Plateau(Classifier):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.3)
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "val_loss"}}
+
+
+class OneCycle(Classifier):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, 0.1, self.trainer.estimated_stepping_batches
+        )
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+class Manual(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, rows, index):
+        self.manual_backward(super().training_step(rows, index))
+        for each in self.optimizers()[: 1 + index % 3]:
+            each.step()
+            each.zero_grad()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.head.parameters()), torch.optim.SGD(self.backbone.parameters(), 0.1, 0.9)
+
+
+class Curriculum(Classifier):
+    """Its hooks change the data, the optimizer and its own attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone.requires_grad_(False)
+        self.is_first, self._scale = False, 1.0
+
+    def on_train_start(self):
+        self.first_weights = self.head[1].weight.detach().clone()
+
+    def on_train_epoch_start(self):
+        super().on_train_epoch_start()
+        dataset, self.is_first = self.trainer.train_dataloader.dataset, True
+        dataset.rows = torch.randn(8, 4)
+        if self.current_epoch == 1:
+            dataset.noise = 0.5
+            self.trainer.optimizers[0].add_param_group(
+                {"params": self.backbone.requires_grad_().parameters()}
+            )
+
+    def training_step(self, rows, index):
+        self._scale, self.is_first = self._scale * (2 if self.is_first else 0.9), False
+        drift = (self.head[1].weight - self.first_weights).square().sum()
+        return super().training_step(rows, index) * self._scale + drift
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["scale"] = self._scale
+
+    def on_load_checkpoint(self, checkpoint):
+        self._scale = checkpoint["scale"]
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.head.parameters(), 0.05)
+
+
+class FrozenBase(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.backbone.requires_grad_(False)
+        self.strict_loading = False
+
+    def state_dict(self):
+        return {name: each for name, each in super().state_dict().items() if "backbone" not in name}
+
+
+class Pairs(Classifier):
+    def training_step(self, batch, index):
+        return super().training_step(batch["long"] + batch["short"], index)
+
+
+class Counting(pl.Callback):
+    """It has state, and no `state_dict`."""
+
+    def __init__(self):
+        self._batches, self.random = 0, random.Random(0)
+
+    def on_train_batch_end(self, trainer, module, *arguments):
+        self._batches += 1
+        module.log("count", self._batches + self.random.random())
+
+
+class OwnTrainer(pl.Trainer):
+    def fit(self, model, **arguments):
+        model.history.append("subclass")
+        super().fit(model, **arguments)
+
+
+class Growing(pl.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.size = 4
+
+    def train_dataloader(self):
+        self.size += 2
+        rows = torch.randn(self.size, 4)
+        return DataLoader(rows, 2, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Rows(3 + self.trainer.current_epoch), 8)
+
+    def state_dict(self):
+        return {"size": self.size}
+
+    def load_state_dict(self, state):
+        self.size = state["size"]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        rows = list(Rows().rows)
+        random.shuffle(rows)
+        return (each + random.random() for each in rows)
+
+
+class OwnPosition:
+    def __init__(self):
+        self.position = 0
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        for _ in range(4 - self.position % 4):
+            self.position += 1
+            yield torch.randn(2, 4, generator=torch.Generator().manual_seed(self.position))
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def streamed():
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"row": Rows().rows.tolist()}).to_iterable_dataset(2)
+    return DataLoader(rows, 2, collate_fn=lambda batch: torch.tensor([each["row"] for each in batch]))
+
+
+def stateful():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(Rows(), 2, shuffle=True)
+
+
+def batches(epochs=1):
+    return Batches(Rows(), global_batch_size=2, shuffle=True, epochs=epochs)
+
+
+def shuffled(count=8, **options):
+    return lambda: DataLoader(Rows(count), 2, shuffle=True, **options)
+
+
+def averaging():
+    if not hasattr(callbacks, "EMAWeightAveraging"):
+        pytest.skip("this version has no such callback")
+    return [callbacks.EMAWeightAveraging(decay=0.5)]
+
+
+def every_other_step():
+    return [callbacks.ModelCheckpoint(every_n_train_steps=2, save_last=True)]
+
+
+QUICK = {
+    "stock": script(callbacks=lambda: [callbacks.LearningRateMonitor(), Counting()], kind=OwnTrainer),
+    "accumulation and a loss scale": script(
+        OneCycle,
+        shuffled(10),
+        accumulate_grad_batches=2,
+        val_check_interval=3,
+        plugins=lambda _: MixedPrecision(
+            "16-mixed", "cpu", torch.amp.GradScaler("cpu", 64, growth_interval=2)
+        ),
+    ),
+    "plateau and early stopping": script(
+        Plateau, callbacks=lambda: [callbacks.EarlyStopping("val_loss", 9, patience=2)], max_epochs=9
+    ),
+    "Batches": script(loader=batches),
+    "hooks that change things": script(Curriculum),
+}
+FURTHER = {
+    "bfloat16": script(precision="bf16-mixed"),
+    "manual optimization": script(Manual),
+    "max_steps": script(max_steps=10, val_check_interval=2),
+    "limits": script(limit_train_batches=3, check_val_every_n_epoch=2, max_epochs=4, num_sanity_val_steps=0),
+    "progress bar": script(enable_progress_bar=True),
+    "tqdm": script(enable_progress_bar=True, callbacks=lambda: [callbacks.TQDMProgressBar()]),
+    "fixed log folder": script(logger=lambda folder: CSVLogger(folder, version="fixed")),
+    "TensorBoard": script(logger=TensorBoardLogger),
+    "frozen base": script(FrozenBase),
+    "finetuning": script(
+        lambda: type("Head", (Classifier,), {"configure_optimizers": Curriculum.configure_optimizers})(),
+        callbacks=lambda: [callbacks.BackboneFinetuning(1, train_bn=False)],
+    ),
+    "accumulation schedule": script(callbacks=lambda: [callbacks.GradientAccumulationScheduler({1: 2})]),
+    "moving average": script(callbacks=averaging),
+    "weight averaging": script(callbacks=lambda: [callbacks.StochasticWeightAveraging(0.01, 2)]),
+    "reloading": script(fit=lambda: {"datamodule": Growing()}, reload_dataloaders_every_n_epochs=1),
+    "workers": script(loader=shuffled(num_workers=2)),
+    "persistent workers": script(
+        loader=shuffled(num_workers=2, persistent_workers=True),
+        held_out=lambda: DataLoader(Rows(3, noise=0), 3, num_workers=1, persistent_workers=True),
+        num_sanity_val_steps=0,
+    ),
+    "own generator": script(
+        loader=lambda: DataLoader(Rows(), 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
+        held_out=lambda: DataLoader(Rows(4), 2, shuffle=True, generator=torch.Generator().manual_seed(2)),
+    ),
+    "two loaders": script(Pairs, lambda: {"long": shuffled(10)(), "short": shuffled(4)()}),
+    "endless Batches": script(loader=lambda: batches(None), max_steps=10, val_check_interval=4),
+    "stream": script(loader=lambda: DataLoader(Stream(), 2)),
+    "stream in workers": script(loader=lambda: DataLoader(Stream(), 4, num_workers=2)),
+    "datasets stream": script(loader=streamed),
+    "generator": script(loader=lambda: (Rows(2 + n).rows for n in itertools.count()), limit_train_batches=4),
+    "StatefulDataLoader": script(loader=stateful),
+    "own position": script(loader=OwnPosition),
+}
+CASES = [
+    pytest.param(train, how, id=f"{name}-{how}", marks=[pytest.mark.slow] * (name in FURTHER))
+    for name, train in (QUICK | FURTHER).items()
+    for how in ("preempt", "kill")
+]
+
+
+def assert_same(result, expected):
+    for name, each in expected.items():
+        assert result[name] == each, name
+
+
+@pytest.mark.parametrize(("train", "how"), CASES)
+def test_it_ends_as_without_reknit(tmp_path, directory, caplog, train, how):
+    expected = launch(train, tmp_path / "plain")
+    action, save_every = (preempting(), None) if how == "preempt" else (killing(after=5), 3)
+    result, launches = interrupted(
+        train, tmp_path / "own", action, directory=directory, save_every=save_every
+    )
+    assert launches > 4
+    assert_same(result, expected)
+    warnings = [each.message for each in caplog.records if each.name == "reknit" and each.levelname != "INFO"]
+    assert [each for each in warnings if "both draw from" not in each] == []
+
+
+def kill_at(*fatal):
+    def kill(point):
+        if point == fatal:
+            raise Killed
+
+    return kill
+
+
+def steps_in(directory):
+    return [each.step for each in Repository(open_store(directory)).commits()]
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 6}, {"max_epochs": 2}])
+def test_a_finished_run_trains_no_further_until_it_is_given_more(tmp_path, directory, limit):
+    expected = launch(script(**limit), tmp_path / "plain")
+    for _ in range(2):
+        assert_same(launch(script(**limit), tmp_path / "own", directory=directory), expected)
+    longer, expected = (
+        launch(script(), tmp_path / "own", directory=directory),
+        launch(script(), tmp_path / "b"),
+    )
+    assert_same(longer, {name: expected[name] for name in ("history", "weights", "logs", "best weights")})
+
+
+def test_it_goes_on_from_lightnings_checkpoint_and_then_from_its_own(tmp_path, directory):
+    def train(folder, attach):
+        trainer = make_trainer(
+            folder, [callbacks.ModelCheckpoint(folder, every_n_train_steps=1, save_last=True)]
+        )
+        attach(trainer)
+        trainer.fit(Classifier(), stateful(), DataLoader(Rows(3), 3), ckpt_path="last")
+        return outcome(trainer, folder)
+
+    for folder in "plain", "own":
+        with pytest.raises(Killed):
+            launch(train, tmp_path / folder, kill_at("batch", 2))
+    expected = launch(train, tmp_path / "plain")
+    result, launches = interrupted(
+        train, tmp_path / "own", killing(after=3), directory=directory, save_every=3
+    )
+    assert launches > 4
+    assert_same(result, {name: expected[name] for name in ("history", "weights", "progress", "metrics")})
+    assert steps_in(directory)[-1] == 12
+
+
+def test_lightnings_checkpoint_has_the_position_of_the_last_batch_trained(tmp_path, directory):
+    train = script(loader=batches, callbacks=every_other_step)
+    with pytest.raises(Killed):
+        launch(train, tmp_path, kill_at("batch", 2), directory=directory)
+    saved = torch.load(next(tmp_path.rglob("last.ckpt")), weights_only=False)
+    assert saved["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]["offset"] == 4
+
+
+@pytest.mark.parametrize("ckpt_path", [None, pytest.param("last", marks=pytest.mark.slow)])
+def test_a_rollback_trains_the_same_steps_again(tmp_path, directory, ckpt_path):
+    from typer.testing import CliRunner
+
+    from reknit.cli import app
+
+    train = script(
+        logger=lambda folder: CSVLogger(folder, version=0),
+        callbacks=every_other_step,
+        fit=lambda: {"ckpt_path": ckpt_path},
+    )
+    expected = launch(train, tmp_path / "own", directory=directory, save_every=5, keep=None)
+    rollback = CliRunner().invoke(app, ["checkpoints", "rollback", str(directory), "--step", "5"])
+    assert rollback.exit_code == 0, rollback.output
+    points = []
+    assert_same(launch(train, tmp_path / "own", points.append, directory=directory), expected)
+    assert points[0] == ("batch", 5)
+
+
+def test_two_calls_of_fit_share_a_directory(tmp_path, directory):
+    def train(folder, attach):
+        module = Classifier()
+        for name in "first", "second":
+            trainer = make_trainer(folder / name, max_epochs=1 + (name == "second"))
+            attach(trainer)
+            trainer.fit(module, shuffled()(), DataLoader(Rows(3), 3))
+        return outcome(trainer, folder)
+
+    result, launches = interrupted(train, tmp_path / "own", preempting(every=3), directory=directory)
+    assert launches == 3
+    assert_same(result, launch(train, tmp_path / "plain"))
+    assert steps_in(directory)[-1] == 12
+
+
+@pytest.mark.slow
+def test_a_tuner_does_not_count_as_training(tmp_path, directory):
+    class Tunable(Classifier):
+        lr = 0.1
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.lr)
+
+    train = script(Tunable, callbacks=lambda: [callbacks.LearningRateFinder(num_training_steps=20)])
+    expected, result = launch(train, tmp_path / "plain"), launch(train, tmp_path / "own", directory=directory)
+    assert_same(result, expected)
+    assert steps_in(directory)[-1] == expected["progress"][0]
+
+
+def test_it_resumes_from_a_bucket_and_keeps_the_best(tmp_path, bucket):
+    keep = reknit.Keep(last=1, best="val_loss")
+    result, _ = interrupted(script(), tmp_path / "own", preempting(every=6), directory=bucket, keep=keep)
+    assert_same(result, launch(script(), tmp_path / "plain"))
+    repository = Repository(open_store(bucket))
+    best = min(
+        repository.summaries(repository.commits()), key=lambda each: each.notes.metrics.get("val_loss", 9)
+    )
+    assert f"step={best.commit.step}." in result["best"]
+
+
+def test_a_best_model_that_lost_steps_have_deleted_is_not_named(tmp_path, directory):
+    train = script(max_epochs=2)
+    with pytest.raises(Killed):
+        launch(train, tmp_path / "own", kill_at("batch", 6), directory=directory, save_every=5)
+    shutil.rmtree(next(tmp_path.rglob("checkpoints")))
+    assert launch(train, tmp_path / "own", directory=directory)["best"].endswith("step=8.ckpt")
+
+
+def test_a_frozen_base_is_written_once(tmp_path, directory):
+    class Large(FrozenBase):
+        def __init__(self):
+            super().__init__()
+            self.base = torch.nn.Linear(1000, 1000).requires_grad_(False)
+
+    interrupted(script(Large), tmp_path / "own", preempting(every=4), directory=directory, keep=None)
+    assert len(steps_in(directory)) >= 3
+    assert 4e6 < sum(each.stat().st_size for each in directory.rglob("*.pack")) < 5e6
+
+
+class Replacing(Classifier):
+    def on_train_epoch_start(self):
+        self.trainer.strategy.setup_optimizers(self.trainer)
+
+
+class Iterating(Classifier):
+    def training_step(self, dataloader_iter):
+        return super().training_step(next(dataloader_iter)[0], 0)
+
+
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        (script(strategy="ddp_spawn"), "ddp_spawn"),
+        (script(callbacks=lambda: [callbacks.ModelPruning("l1_unstructured")]), "ModelPruning"),
+        (script(Iterating), "dataloader_iter"),
+        (script(Replacing), "replaced an optimizer"),
+    ],
+)
+def test_what_would_not_resume_is_refused_by_name(tmp_path, directory, train, message):
+    with pytest.raises(reknit.ConfigError, match=message):
+        launch(train, tmp_path, directory=directory)
+
+
+@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy"])
+def test_an_unsupported_strategy_is_refused_by_name(tmp_path, name):
+    trainer = make_trainer(tmp_path)
+    trainer._accelerator_connector.strategy = object.__new__(getattr(pl.strategies, name))
+    with pytest.raises(reknit.ConfigError, match=f"does not support {name}"):
+        reknit.lightning.attach(trainer)
+
+
+def test_a_lightning_that_reknit_does_not_know_is_an_error(tmp_path, monkeypatch):
+    trainer = make_trainer(tmp_path)
+    del trainer.fit_loop.epoch_loop._batches_that_stepped
+    with pytest.raises(reknit.ConfigError, match=r"lacks trainer.fit_loop.epoch_loop._batches_that_stepped"):
+        reknit.lightning.attach(trainer)
+    monkeypatch.setattr(pl, "__version__", "2.3.3")
+    with pytest.raises(reknit.ConfigError, match=r"2.3.3 is too old. reknit supports Lightning 2.4 to"):
+        reknit.lightning.attach(trainer)
+    with pytest.raises(reknit.ConfigError, match="not a Classifier"):
+        reknit.lightning.attach(Classifier())

@@ -1,0 +1,61 @@
+"""Lightning on several ranks under `reknit run`, with real kills and signals."""
+
+import json
+import os
+import re
+import signal
+
+import pytest
+
+from reknit.events import types
+
+from support.events import events_in
+from support.processes import ROOT, SCRIPTS
+
+JOB = SCRIPTS / "lightning_job.py"
+
+
+def result(output, name):
+    return json.loads(re.findall(rf"{name} (\{{.*\}})", output)[-1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [("ddp", 2), *(pytest.param(*each, marks=pytest.mark.slow) for each in [("ddp", 3), ("fsdp", 2)])],
+)
+def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks):
+    output = launch.run("--dir", directory, "-n", ranks, JOB, kind, "step 6", "validation 8").finish()
+    assert result(output, "attached") == result(output, "plain")
+    assert [each.step > 0 for each in events_in(directory, types.Resumed) if each.step is not None] == [
+        True
+    ] * 2
+    status = json.loads(launch.reknit("status", directory, "--json").finish())
+    assert (status["step"], status["total"], status["restarts"]) == (12, 12, 2)
+    assert {"loss", "loss_epoch", "val_loss"} <= status["metrics"].keys()
+    assert status["seconds"]["validation"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sampler", "batches", "fsdp"])
+def test_a_preempted_job_goes_on_with_another_number_of_ranks(launch, directory, kind):
+    output = launch.run("--dir", directory, "--cold", "-n", 2, JOB, kind, "preempt step 5").finish(75)
+    output += launch.run("--dir", directory, "--cold", "-n", 1, JOB, kind, "none").finish()
+    trained = [
+        (int(epoch), json.loads(rows)) for epoch, rows in re.findall(r"trained (\d) (\[.*?\])", output)
+    ]
+    assert sorted((epoch, row) for epoch, rows in trained for row in rows) == [
+        (epoch, row) for epoch in range(3) for row in range(24)
+    ]
+    attached, plain = result(output, "attached"), result(output, "plain")
+    assert (attached["step"], attached["best"]) == (plain["step"], plain["best"])
+    assert attached["norm"] == pytest.approx(plain["norm"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_the_example_learns_through_a_kill(launch, directory):
+    job = launch.run("--dir", directory, "-n", 2, ROOT / "examples/lightning_digits.py", "--epochs", 6)
+    workers = job.workers()
+    job.expect("Epoch 1:")
+    os.kill(workers[1], signal.SIGKILL)
+    job.expect("Resumed")
+    assert float(re.search(r"Held-out accuracy of the best model: ([\d.]+)%", job.finish())[1]) > 85
