@@ -48,7 +48,9 @@ class ModelCheckpoints:
             }
             if len(kept) < len(each.best_k_models):
                 each.best_k_models = kept
-                each.best_model_path = (min if each.mode == "min" else max)(kept, key=kept.__getitem__, default="")
+                each.best_model_path = (min if each.mode == "min" else max)(
+                    kept, key=kept.__getitem__, default=""
+                )
                 each.best_model_score = kept.get(each.best_model_path)
 
     def overwrite_leftovers(self, patches: ExitStack) -> None:
