@@ -12,6 +12,7 @@ import reknit
 from reknit.checkpoint.repository.repository import Repository
 from reknit.storage import open_store
 from reknit.torch import Batches
+from reknit.worker.session import Session
 
 from support.interrupting import interrupted, new_process, undisturbed
 
@@ -142,6 +143,41 @@ def test_kills_change_nothing_either(directory, loader, per_step):
     result, processes = interrupted(train := script(LOADERS[loader], per_step), directory, "kill")
     assert result == undisturbed(train)
     assert processes > 3
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("loader", LOADERS)
+def test_kills_change_nothing_with_any_loader(directory, loader):
+    assert interrupted(train := script(LOADERS[loader]), directory, "kill")[0] == undisturbed(train)
+
+
+def test_records_are_a_loader_too(directory, tmp_path):
+    (path := tmp_path / "rows.txt").write_text("".join(f"{number}\n" for number in range(6)))
+
+    def train(enter, fault):
+        records = reknit.Records(path, global_batch_size=2, shuffle=True, epochs=1)
+        with enter(state := {"seen": []}) as run:
+            for _ in run.epochs(2):
+                for batch in run.batches(records):
+                    fault()
+                    state["seen"] += map(int, batch)
+        return state["seen"]
+
+    seen, processes = interrupted(train, directory, "preempt")
+    assert (seen, sorted(seen), processes) == (undisturbed(train), sorted([*range(6)] * 2), 7)
+
+
+def test_a_pass_that_cannot_be_divided_anew_is_refused_at_another_size(directory, monkeypatch):
+    def first_batch():
+        new_process(directory)
+        with reknit.Run({}, directory=directory) as run:
+            next(run.batches(DataLoader(range(6), shuffle=True)))
+
+    first_batch()
+    monkeypatch.setattr(Session, "world_size", 2)
+    with pytest.raises(reknit.StateError, match="cannot be divided anew"):
+        first_batch()
 
 
 def test_skipped_samples_are_not_loaded(directory):

@@ -50,6 +50,7 @@ class JobStatus(Command):
     restarts: int = 0
     budget_used: int = 0
     uses_run: bool = False
+    imports_reknit: bool = False
     is_cold: bool = False
     progress: JobProgress = msgspec.field(default_factory=JobProgress)
     roster: Roster = msgspec.field(default_factory=Roster)

@@ -100,6 +100,9 @@ class WorkerSpec:
                 parts.insert(0, "worker" if rank else "chief")
             yield f"{name:<13}{', '.join(parts)}"
         yield f"checkpoints  {self.job.dir or 'where the script puts them'}"
+        if self.job.missing_line:
+            yield "restarts     none unless the script imports reknit, or you pass --max-restarts"
+            yield f"to resume    add {self.job.missing_line}"
         if self.job.snapshots != "auto":
             yield f"snapshots    {self.job.snapshots}"
 

@@ -14,8 +14,8 @@ from reknit.agent.preflight import Finding
 from reknit.agent.spec import WorkerSpec
 from reknit.cli.jobs import adopt_storage_variables, cluster_of, node_list_of
 from reknit.cluster.nodes import NodeList
-from reknit.config.job import Job
 from reknit.config.job_file import read_job, unexpanded
+from reknit.config.restarts import job_to_run
 from reknit.config.yaml_source import YamlSource
 from reknit.errors import EXIT_USAGE, ConfigError, ReknitError
 from reknit.net.tasks import Cluster
@@ -59,7 +59,7 @@ def _check_training_input(source: YamlSource) -> list[Finding]:
 def _check_job(
     file: Path | None, settings: dict[str, Any], problems: list[str], offline: bool
 ) -> list[Finding]:
-    job, cluster, nodes = Job(**settings), None, NodeList(settings.get("hosts", ()))
+    job, cluster, nodes = job_to_run(settings), None, NodeList(settings.get("hosts", ()))
     if file and not (job.script or job.module or problems):
         problems.append(f"{file}: has no `script` or `module`, so there is nothing to run.")
     if job.requirements and not os.path.isfile(job.requirements):

@@ -24,6 +24,7 @@ from reknit.cli.jobs import adopt_storage_variables, node_list_of
 from reknit.cluster.nodes import MeetingPoint, NodeList, is_open_seat, take_secret
 from reknit.config.job import Job
 from reknit.config.job_file import read_job_file, unexpanded
+from reknit.config.restarts import job_to_run
 from reknit.config.torchrun import PLACEMENT, TORCHRUN_FLAGS, Translation, flags_from_variables, translate
 from reknit.errors import EXIT_PREEMPTED, EXIT_UNAVAILABLE, ConfigError, PeerError, ReknitError, exit_status
 from reknit.net.addresses import loopback_ip
@@ -127,7 +128,7 @@ def _translate(typed: dict[str, str], settings: dict[str, Any], overrides: dict[
 
 def _supervise(environment: ClusterEnvironment, meeting: MeetingPoint | None, problems: list[str]) -> int:
     """Check the job, run the agent, and return its exit status."""
-    job = Job(**environment.settings)
+    job = job_to_run(environment.settings)
     adopt_storage_variables(job)
     if not (job.script or job.module or problems):
         problems.append("There is nothing to run. Give a script, `-m MODULE`, or `script:` in a job file.")

@@ -179,7 +179,11 @@ class Job:
         int, whole(1, MOST_HOSTS), Flag("N", "Copies of a checkpoint on private disks. Default: 2.")
     ] = 2
     join_timeout: Annotated[Duration, Flag("TIME", "How long to wait for a host. Default: 15m.")] = 900.0
-    max_restarts: Annotated[int, whole(0, 1_000_000), Flag("N", "In a row without progress. Default: 3.")] = 3
+    max_restarts: Annotated[
+        int,
+        whole(0, 1_000_000),
+        Flag("N", "In a row without progress. Default: 3, if the script imports reknit."),
+    ] = 3
     stall_timeout: Annotated[Duration, Flag("TIME", "Restart after no step for this long. Default: 10m.")] = (
         600.0
     )
@@ -217,6 +221,8 @@ class Job:
 
     platform_grace: float = math.inf
     """The seconds from a preemption's notice to the kill, if the platform has been found to fix them."""
+    missing_line: str = ""
+    """What the script needs in order to resume. If set, restarts wait until a worker has imported reknit."""
 
     @property
     def real_grace(self) -> float:
@@ -262,7 +268,9 @@ class Job:
 
 
 SETTINGS: dict[str, Any] = {
-    each.name: each.type for each in fields(Job) if each.name not in ("sections", "platform_grace")
+    each.name: each.type
+    for each in fields(Job)
+    if each.name not in ("sections", "platform_grace", "missing_line")
 }
 PATHS = {name for name, kind in SETTINGS.items() if _PATH in get_args(kind)}
 FLAGS = {name: mark for name, kind in SETTINGS.items() for mark in get_args(kind) if isinstance(mark, Flag)}

@@ -17,6 +17,10 @@ class UsesRun(Event, tag=Tag.USES_RUN.value):
     """The script is going to enter `Run`, so a hang in its start-up is a stall."""
 
 
+class ImportsReknit(Event, tag=Tag.IMPORTS_REKNIT.value):
+    """The script has imported reknit, so it expects to be restarted."""
+
+
 class Imported(Event, tag=Tag.IMPORTED.value):
     """The script imports a framework, with this environment and path."""
 
@@ -74,7 +78,7 @@ class Rescuable(Event, tag="rescuable"):
     seconds: float
 
 
-ForController = AnyEvent | UsesRun | Raised | WentCold | Durable | RunsLeft | Rescuable
+ForController = AnyEvent | UsesRun | ImportsReknit | Raised | WentCold | Durable | RunsLeft | Rescuable
 REPORTS = msgspec.json.Decoder(ForController | Imported | Ready | Forked)
 
 

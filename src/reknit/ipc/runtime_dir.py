@@ -35,6 +35,7 @@ class Tag(enum.StrEnum):
     """The reports that a worker sends before it may import msgspec. `messages` has their fields."""
 
     USES_RUN = enum.auto()
+    IMPORTS_REKNIT = enum.auto()
     IMPORTED = enum.auto()
     RAISED = enum.auto()
     WENT_COLD = enum.auto()

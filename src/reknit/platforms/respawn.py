@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from reknit.config.job import Job
 from reknit.config.job_file import read_job_file
+from reknit.config.restarts import job_to_run
 from reknit.errors import EXIT_FAILED, EXIT_PREEMPTED
 from reknit.platforms.packaging.bootstrap import PREEMPTION
 from reknit.screen import say
@@ -15,7 +15,8 @@ from reknit.screen import say
 def respawn(job_file: str, *flags: str, keep_open: tuple[int, ...] = ()) -> int:
     """Run the agent, start it again each time a signal kills it, and return its last exit status."""
     command = [sys.executable, "-P", "-m", "reknit", "run", "--job", job_file, *flags]
-    restarts_left, is_leaving = Job(**read_job_file(Path(job_file))[0]).max_restarts, False
+    job = job_to_run(read_job_file(Path(job_file))[0])
+    restarts_left, is_leaving = 0 if job.missing_line else job.max_restarts, False
     # The agent inherits the mask, so a signal that comes while it loads is not lost.
     awaited = {*PREEMPTION, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the parent left it ignored, it would never come.

@@ -9,6 +9,7 @@ from reknit.agent.controller.failures import Failure, NodeLost
 from reknit.agent.controller.restart_policy import RestartDecision, RestartPolicy
 from reknit.agent.controller.scaling import ScalingPolicy
 from reknit.agent.controller.worker_group import WorkerGroup
+from reknit.config.job import Job
 from reknit.errors import SupersededError
 from reknit.events import types
 from reknit.ipc import messages
@@ -18,9 +19,10 @@ _HEALTHY_AFTER = 1800.0  # This is for scripts without `Run`, whose steps cannot
 
 
 class StatusKeeper:
-    def __init__(self, out: Outbox, status: protocol.JobStatus, max_restarts: int) -> None:
+    def __init__(self, out: Outbox, status: protocol.JobStatus, job: Job) -> None:
         self.status = status
-        self.policy = RestartPolicy(max_restarts)
+        self.policy = RestartPolicy(job.max_restarts)
+        self._awaits_import = bool(job.missing_line)
         self._out = out
         self._has_history = False
         self._is_inherited = False
@@ -104,6 +106,9 @@ class StatusKeeper:
             case types.Entered() | messages.UsesRun() if not status.uses_run:
                 status.uses_run = True
                 self.share()
+            case messages.ImportsReknit() if not status.imports_reknit:
+                status.imports_reknit = True
+                self.share()
             case types.Resumed(rank=0):
                 durable = (event.checkpoint_step or 0) if event.is_from_snapshot else None
                 progress.note_resumed(event.step or 0, durable)
@@ -130,7 +135,10 @@ class StatusKeeper:
             # An exception that repeats on one host alone may not come on another.
             counts_steps = status.uses_run and not scaling.is_prime_suspect(failure.node, self.policy.used)
             decision = self.policy.decide(
-                failure, counts_steps=counts_steps, directory=status.progress.directory
+                failure,
+                counts_steps=counts_steps,
+                directory=status.progress.directory,
+                begins_anew=self._awaits_import and not status.imports_reknit,
             )
         status.restarts += decision is RestartDecision.RESTART
         return decision

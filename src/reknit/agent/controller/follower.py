@@ -192,7 +192,9 @@ class Follower:
         self._observe(end := protocol.EndGeneration())
         self._out.send(end)
         self._out.cancel_timers()
-        if self._info.status and self._info.status.budget_used >= self._job.max_restarts:
+        if (status := self._info.status) and self._job.missing_line and not status.imports_reknit:
+            self._give_up(RestartDecision.WOULD_BEGIN_ANEW, EXIT_FAILED)
+        elif status and status.budget_used >= self._job.max_restarts:
             self._give_up(RestartDecision.NO_RESTART_LEFT, EXIT_FAILED)
         else:
             self._find_leader(self._successor())

@@ -46,7 +46,7 @@ class JobController:
         self._job, self._nodes, self._info = job, nodes, info
         self._out = out = Outbox(nodes.own_id)
         self._status = status = protocol.JobStatus(name, ticket)
-        self._keeper = StatusKeeper(out, status, job.max_restarts)
+        self._keeper = StatusKeeper(out, status, job)
         self._peers = ConnectedHosts(out)
         self._scaling = scaling = ScalingPolicy(out, job, nodes, status)
         self._arbiter = Arbiter(out, job, nodes, status, scaling)

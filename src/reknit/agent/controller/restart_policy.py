@@ -12,6 +12,8 @@ class RestartDecision(enum.Enum):
     UNRECOVERABLE = enum.auto()
     SAME_EXCEPTION = enum.auto()
     NO_RESTART_LEFT = enum.auto()
+    WOULD_BEGIN_ANEW = enum.auto()
+    """The script has not imported reknit, and the user has not asked for restarts."""
 
 
 class RestartPolicy:
@@ -26,10 +28,14 @@ class RestartPolicy:
         self.used = 0
         self._exceptions = {each for each in self._exceptions if each[1] is not None}
 
-    def decide(self, failure: Failure, *, counts_steps: bool = False, directory: str = "") -> RestartDecision:
+    def decide(
+        self, failure: Failure, *, counts_steps: bool = False, directory: str = "", begins_anew: bool = False
+    ) -> RestartDecision:
         """Book a restart, or say why there is none. `directory` tells a script's runs apart."""
         if failure.final_status is not None:
             return RestartDecision.UNRECOVERABLE
+        if begins_anew:
+            return RestartDecision.WOULD_BEGIN_ANEW
         if isinstance(raised := failure.reason, Raised) and not failure.is_follow_on and counts_steps:
             if (seen := (directory, failure.step, raised.kind, raised.place)) in self._exceptions:
                 return RestartDecision.SAME_EXCEPTION

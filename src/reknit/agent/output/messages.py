@@ -138,6 +138,8 @@ class Messages:
                 yield Say(f"Got {signal.Signals(number).name}. Stopping.")
             case reports.FollowerGaveUp(why, failure, status):
                 no_restart = f"Failed, with no restart left of {self._job.max_restarts} (--max-restarts)."
+                if why is RestartDecision.WOULD_BEGIN_ANEW:
+                    no_restart = f"Failed. {self._why_anew()}"
                 yield Say(str(why) if isinstance(why, Wait) else no_restart, status != EXIT_PREEMPTED)
                 if failure:
                     yield Say(f"First cause: {self.record_of(failure)}", status != EXIT_PREEMPTED)
@@ -288,11 +290,19 @@ class Messages:
                 return "The same exception came twice at the same step."
             case RestartDecision.NO_RESTART_LEFT if self._job.max_restarts:
                 return f"It used up {units.count(self._job.max_restarts, 'restart')} (--max-restarts)."
+            case RestartDecision.WOULD_BEGIN_ANEW:
+                return self._why_anew()
             case RestartDecision.NO_RESTART_LEFT:
                 return "Restarts are off."
             case reports.UnsafeSetting():
                 return UNSAFE_SETTINGS[over.why]
         return str(over.why or "")
+
+    def _why_anew(self) -> str:
+        return (
+            "The script had not imported reknit, so a restart would begin anew. "
+            f"Add {self._job.missing_line}, or pass --max-restarts."
+        )
 
     def _sharing(self, disks: int) -> str:
         if disks > 1:

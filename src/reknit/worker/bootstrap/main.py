@@ -20,6 +20,7 @@ from reknit.ipc.runtime_dir import Tag
 from reknit.text import printable
 from reknit.worker import signals  # noqa: F401  For data loaders that start before `Run`.
 from reknit.worker.bootstrap import script
+from reknit.worker.bootstrap.import_watch import ImportWatch
 from reknit.worker.bootstrap.preload import Recorder
 
 _PR_SET_PDEATHSIG = 1
@@ -65,6 +66,7 @@ def run_script(command: list[str]) -> None:
     if "__mp_main__" in sys.modules:  # multiprocessing's name for it.
         sys.modules["__mp_main__"] = module
     vars(module)["__builtins__"] = sys.modules["builtins"]
+    sys.meta_path.insert(0, ImportWatch(lambda: runtime_dir.report(Tag.IMPORTS_REKNIT)))
     try:
         if command[0] == "-m":
             sys.argv = ["-m", *command[2:]]

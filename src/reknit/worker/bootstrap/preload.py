@@ -99,7 +99,7 @@ class PreloadedImporter:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self._waiting:
             return None
-        if not _is_import():  # Someone only asks whether it is installed.
+        if not is_import():  # Someone only asks whether it is installed.
             return self._specs[name]
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 
@@ -127,11 +127,11 @@ def _frames() -> list[types.FrameType]:
     return frames
 
 
-def _is_import() -> bool:
+def is_import() -> bool:
     callers = (frame.f_code.co_name for frame in _frames())
     return "_find_spec" in callers and next(callers, None) == "_find_and_load_unlocked"
 
 
 def _is_outermost_import() -> bool:
     loading = (frame.f_globals.get("__name__") for frame in _frames() if frame.f_code.co_name == "<module>")
-    return _is_import() and not any(name in WATCHED for name in loading)
+    return is_import() and not any(name in WATCHED for name in loading)

@@ -7,9 +7,11 @@ it reaches `Run`.
 import ast
 import json
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 
+from reknit.ipc.script_source import entry_files, imported_by, nodes_in, project_nodes
+
+_ADAPTERS = "reknit.transformers", "reknit.lightning"
 _WAYS_INTO_RUN = ".Run", "tensorflow.fit", "transformers.attach", "lightning.attach"
 _TENSORFLOW = {"tensorflow", "keras", "tf_keras"}
 _TRAINS_WITH_TENSORFLOW = {"tf.distribute", "tensorflow.distribute", "reknit.tensorflow"}
@@ -19,14 +21,15 @@ _SIGNS_OF_PYTORCH = {
     *("torch", "torchaudio", "torchmetrics", "torchtune", "torchvision"),
     *("transformers.Trainer", "transformers.Seq2SeqTrainer", "'LOCAL_RANK'"),
 }
-_MOST_FILES = 200
 
 
 def names_in(command: list[str]) -> set[str]:
     """Return the packages that the script imports, and the names that it takes from them."""
     names: set[str] = set()
-    for node in (node for path in _entry_files(command) for node in _nodes(path)):
-        names |= {name.partition(".")[0] for name in _imported(node)}
+    for node in (node for path in entry_files(command) for node in nodes_in(path)):
+        names |= {name.partition(".")[0] for name in imported_by(node)}
+        if any(name in _ADAPTERS for name in imported_by(node)):
+            names.add("Run")
         is_candidate = isinstance(node, ast.Attribute) and node.attr in ("Run", "fit", "attach")
         if is_candidate and ast.unparse(node).endswith(_WAYS_INTO_RUN):
             names.add("Run")
@@ -55,21 +58,14 @@ def keras_config() -> str:
 
 def _words_in_project(command: list[str]) -> set[str]:
     """Return the imports, attributes and quoted texts in the script and in its own modules."""
-    root = "" if command[0] == "-m" else os.path.dirname(command[0])
-    files, words = _entry_files(command), set[str]()
-    for path in files:
-        for node in _nodes(path):
-            for name in _imported(node):
-                words |= {name, name.partition(".")[0]}
-                stem = os.path.join(
-                    os.path.dirname(path) if getattr(node, "level", 0) else root, *name.split(".")
-                )
-                found = filter(os.path.isfile, (f"{stem}.py", f"{stem}/__init__.py"))
-                files += [each for each in found if len(files) < _MOST_FILES and each not in files]
-            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-                words.add(ast.unparse(node))
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                words.add(repr(node.value))
+    words = set[str]()
+    for node in project_nodes(command):
+        for name in imported_by(node):
+            words |= {name, name.partition(".")[0]}
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            words.add(ast.unparse(node))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            words.add(repr(node.value))
     return words
 
 
@@ -79,24 +75,3 @@ def _keras_backend() -> object:
     with suppress(OSError, ValueError, AttributeError), open(keras_config(), "rb") as file:
         return json.load(file).get("backend")
     return None
-
-
-def _entry_files(command: list[str]) -> list[str]:
-    if command[0] != "-m":
-        return command[:1]
-    stem = command[1].replace(".", "/")
-    return [f"{stem}.py", f"{stem}/__main__.py"]
-
-
-def _nodes(path: str) -> Iterator[ast.AST]:
-    with suppress(OSError, SyntaxError, ValueError), open(path, "rb") as file:
-        yield from ast.walk(ast.parse(file.read()))
-
-
-def _imported(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
-    if not isinstance(node, ast.ImportFrom):
-        return []
-    names = [alias.name for alias in node.names]
-    return [node.module, *names, *(f"{node.module}.{name}" for name in names)] if node.module else names

@@ -28,7 +28,7 @@ _USE_BATCHES = "Write `for epoch in run.epochs(n):` and `for batch in run.batche
 log = logging.getLogger("reknit")
 
 
-class Position(NamedTuple):
+class LoaderPosition(NamedTuple):
     taken: int
     length: int | None
     first: int | None
@@ -49,7 +49,7 @@ class StrayLoaders:
         self.may_resize = False
         self._session = session
         self._passes: list[ScriptPass] = []
-        self._positions: dict[str, Position] = {}
+        self._positions: dict[str, LoaderPosition] = {}
         """Of the loaders that fed the last step, by name."""
         self._restored: dict[str, Any] | None = None
         self._latest: dict[str, ScriptPass] = {}
@@ -98,12 +98,14 @@ class StrayLoaders:
         restored, self._restored, self._generators = self._generators and self._restored, None, None
         if restored:
             for name in self._positions.keys() & restored["positions"].keys():
-                self._check(Position(*restored["positions"][name]), self._latest[name], restored["ranks"])
+                self._check(
+                    LoaderPosition(*restored["positions"][name]), self._latest[name], restored["ranks"]
+                )
 
     def _begin(self, new: "ScriptPass", begin: Callable[[], None]) -> None:
         saved = self._restored and self._restored["positions"].get(new.name)
         if saved and self._generators and global_states() == self._generators[1]:
-            self._begin_again(new, begin, Position(*saved), self._generators[0])
+            self._begin_again(new, begin, LoaderPosition(*saved), self._generators[0])
         else:
             begin()
         self._passes = [each for each in self._passes if each.iterator() not in (None, new.iterator())]
@@ -111,7 +113,7 @@ class StrayLoaders:
             self._passes.append(new)
 
     def _begin_again(
-        self, new: "ScriptPass", begin: Callable[[], None], saved: Position, restored: States
+        self, new: "ScriptPass", begin: Callable[[], None], saved: LoaderPosition, restored: States
     ) -> None:
         """Begin a pass without drawing its workers' seed, if the undisturbed run drew it earlier."""
 
@@ -138,7 +140,7 @@ class StrayLoaders:
             setattr(new.iterator(), "_base_seed", saved.worker_seed)  # noqa: B010
             new.on_read = on_read
 
-    def _note(self, current: "ScriptPass", taken: int, before: dict[str, Position]) -> None:
+    def _note(self, current: "ScriptPass", taken: int, before: dict[str, LoaderPosition]) -> None:
         name, stride, current.taken = current.name, taken - current.taken, taken
         if (last := self._latest.get(name)) is not current:
             self._latest[name], self._left_at[name] = current, last.taken if last else 0
@@ -147,7 +149,7 @@ class StrayLoaders:
             self._check_early(current)
         worker_seed = getattr(current.iterator(), "_base_seed")  # noqa: B009
         is_left, is_cycled = self._left_at[name] == taken, bool(self._strides.get(name))
-        self._positions[name] = Position(
+        self._positions[name] = LoaderPosition(
             taken, current.length, current.first, current.seed, worker_seed, is_left, is_cycled
         )
 
@@ -172,7 +174,7 @@ class StrayLoaders:
                 type(current.dataset).__name__,
             )
 
-    def _check(self, saved: Position, current: "ScriptPass", ranks: int) -> None:
+    def _check(self, saved: LoaderPosition, current: "ScriptPass", ranks: int) -> None:
         session, is_resized = self._session, ranks != self._session.world_size
         if not (problem := _misplacement(saved, current, is_resized=is_resized)):
             return
@@ -198,7 +200,7 @@ class StrayLoaders:
             self._restored = place
 
 
-def _misplacement(saved: Position, now: "ScriptPass", *, is_resized: bool) -> str | None:
+def _misplacement(saved: LoaderPosition, now: "ScriptPass", *, is_resized: bool) -> str | None:
     """Say what is surely wrong with the pass that has fed a resumed run's first step."""
     if saved.is_at_end:
         is_repeated = saved.seed is not None and saved.seed == now.seed and now.is_from_seed
