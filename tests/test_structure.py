@@ -15,6 +15,7 @@ FRAMEWORKS_OWN = {
     "closures",
     "gradient",
     "loader",
+    "iterator",
     "each",
     "module",
     "owner",

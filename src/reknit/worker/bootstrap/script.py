@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from reknit.ipc.script_source import entry_files, imported_by, nodes_in, project_nodes
 
-_ADAPTERS = "reknit.transformers", "reknit.lightning"
+_ADAPTERS = "transformers", "lightning"
 _WAYS_INTO_RUN = ".Run", "tensorflow.fit", "transformers.attach", "lightning.attach"
 _TENSORFLOW = {"tensorflow", "keras", "tf_keras"}
 _TRAINS_WITH_TENSORFLOW = {"tf.distribute", "tensorflow.distribute", "reknit.tensorflow"}
@@ -28,7 +28,7 @@ def names_in(command: list[str]) -> set[str]:
     names: set[str] = set()
     for node in (node for path in entry_files(command) for node in nodes_in(path)):
         names |= {name.partition(".")[0] for name in imported_by(node)}
-        if any(name in _ADAPTERS for name in imported_by(node)):
+        if any(f"reknit.{each}" in imported_by(node) for each in _ADAPTERS):
             names.add("Run")
         is_candidate = isinstance(node, ast.Attribute) and node.attr in ("Run", "fit", "attach")
         if is_candidate and ast.unparse(node).endswith(_WAYS_INTO_RUN):
