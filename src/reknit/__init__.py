@@ -1,6 +1,7 @@
 """reknit keeps distributed training alive.
 
-The names in `__all__`, `reknit.tensorflow` and `reknit.torch` are public. Every other module is private.
+The names in `__all__`, and the packages named after a framework or a trainer, are public.
+Every other module is private.
 """
 
 import importlib
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from reknit import lightning as lightning
     from reknit import tensorflow as tensorflow
     from reknit import torch as torch
+    from reknit import transformers as transformers
     from reknit.checkpoint.repository.retention import Keep
     from reknit.records import Records
     from reknit.worker.checkpoints import Checkpoints
@@ -47,7 +49,7 @@ _HOMES = {
     "Records": "reknit.records",
     "Run": "reknit.worker.run",
 }
-_FRAMEWORKS = ("lightning", "tensorflow", "torch")
+_FRAMEWORKS = ("lightning", "tensorflow", "torch", "transformers")
 
 
 def __getattr__(name: str) -> Any:

@@ -3,9 +3,11 @@
 import copy
 import inspect
 import itertools
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from reknit.worker.loops.randomness import (
 )
 
 _LARGEST_CHOSEN_SEED = 2**32  # PyTorch's own seeds have 53 bits or more.
+_LOADING = re.compile(r"\.(dataset|collate_fn)")
 
 
 class _Indices:
@@ -64,6 +67,7 @@ class _InWorker:
         if saved := self.states.get(number):
             set_global_states({name: saved.get(name, each) for name, each in global_states().items()})
             set_own_states(get_worker_info().dataset, saved)
+            set_own_states(SimpleNamespace(collate_fn=self._collate), saved)
 
     def collate(self, samples: Any) -> tuple[Any, "_Report"]:
         batch, before, self._sent = self._collate(samples), self._sent, self._states()
@@ -71,7 +75,8 @@ class _InWorker:
         return batch, _Report(get_worker_info().id, changed)
 
     def _states(self) -> States:
-        return global_states() | own_states(get_worker_info().dataset)
+        collator = SimpleNamespace(collate_fn=self._collate)
+        return global_states() | own_states(get_worker_info().dataset) | own_states(collator)
 
 
 class _Report:
@@ -289,7 +294,7 @@ class SamplerPass(Pass):
     def _dataset_states(self) -> States:
         """Return the generators that loading moves. Those of the sampler follow from going through it."""
         states = own_states(self.loader)
-        return {path: each for path, each in states.items() if ".dataset" in path and "sampler" not in path}
+        return {path: each for path, each in states.items() if _LOADING.search(path) and "sampler" not in path}
 
     def _mark(self) -> None:
         if self._marks and self._marks[-1][0] == self._fetched:

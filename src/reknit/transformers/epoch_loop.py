@@ -1,0 +1,358 @@
+"""Runs a `Trainer`'s epochs from any step boundary, and tells the session of each boundary.
+
+The trainer's own `_run_epoch` takes every step. A resumed epoch looks to it like a shorter one.
+"""
+
+import math
+import numbers
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Literal
+
+import torch
+
+from reknit.state.holder import Holder
+from reknit.state.inventory import Inventory, State
+from reknit.state.scalars import finite_metrics
+from reknit.transformers.best_model import BestModel
+from reknit.transformers.epoch_data import EpochData
+from reknit.transformers.progress import Progress
+from reknit.transformers.support import own_loop_error
+from reknit.transformers.variables import variables_of
+from reknit.worker.consensus import StepRequests
+from reknit.worker.loops.passes import Place
+from reknit.worker.loops.randomness import global_states, set_global_states
+from reknit.worker.script_session import goes_on
+from reknit.worker.session import Session
+from reknit.worker.trainer_variables import SavedPlace, TrainerVariables
+
+Next = Literal["epoch", "step", "step's report", "epoch's report"]
+"""What comes next. A report is the logging, the evaluation and the saving that are due."""
+LoadFolder = Callable[[], tuple[dict[str, Any], Callable[[], object]]]
+
+
+class EpochLoop:
+    _variables: TrainerVariables
+
+    def __init__(self, trainer: Any, session: Session, best: BestModel, steps: int, batches: int) -> None:
+        """`steps` and `batches` are those of an epoch, as the trainer counts them."""
+        from transformers.trainer_utils import has_length
+
+        self.seconds = 0.0
+        """The time that training has taken, in all processes."""
+        self.before_epochs: Callable[[], object] = lambda: None
+        self._trainer, self._session, self._best = trainer, session, best
+        self._steps_per_epoch, self._batches_per_epoch = steps, batches
+        self._loader = trainer.callback_handler.train_dataloader
+        self._is_sized = bool(has_length(self._loader))
+        self._data = EpochData(session, self._loader, batches if self._is_sized else None)
+        self._progress = Progress(trainer)
+        self._generators_as_made = global_states()
+        self._begin_epoch = trainer.callback_handler.on_epoch_begin
+        self._report = trainer._maybe_log_save_evaluate
+        self._epoch, self._epoch_start = 0, Place()
+        self._next: Next = "epoch"
+        self._grad_norm = self._learning_rate = None
+        self._has_new_epoch_length = False
+        self._saved: Place | None = None
+        """The restored place, until training has come back to it."""
+        self.is_restored = self._has_begun = self._is_in_step = self._has_committed = False
+        self._is_uncounted = False
+        """Whether the trainer has ended a step that the session has not heard of."""
+        self._load_generators: Callable[[], object] | None = None
+        self._arguments: dict[str, Any] = {}
+        self._logs: list[dict[str, Any]] = []
+        self._requests = StepRequests()
+
+    def hooks(self) -> list[tuple[Any, str, Callable[..., Any]]]:
+        """Return the methods to replace. Each hook gets the original as its first argument."""
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        return [
+            (trainer, "_run_epoch", self._run_epochs),
+            (trainer, "_maybe_log_save_evaluate", self._end_step_or_epoch),
+            (trainer, "_save_checkpoint", self._save_folder),
+            (handler, "on_epoch_begin", lambda original, args, state, control: control),
+            (handler, "on_epoch_end", self._on_epoch_end),
+            (handler, "on_step_end", self._on_step_end),
+            (handler, "on_log", self._on_log),
+        ]
+
+    def holder(self, inventory: Inventory) -> Holder:
+        return SavedPlace(self._place, self._restore)
+
+    def begin(
+        self, on_train_begin: Callable[[], Any], state: State, caller: FrameType, load: LoadFolder | None
+    ) -> None:
+        """Run the callbacks' first hook, and bring the trainer to the place that the run resumes from."""
+        trainer, session, saved = self._trainer, self._session, self._saved
+        self._variables = variables_of(trainer, state, session.objects, caller)
+        undo = session.undo_point() if saved else lambda: None
+        if saved:
+            self._progress.load(saved["progress"])
+            set_global_states(self._generators_as_made)
+        elif session.resumed_step or load:
+            self._go_on_without_place(load)
+        with self._variables.starting():
+            trainer.control = on_train_begin()
+        if saved:
+            self._catch_up(saved, undo)
+        session.mark_caught_up()
+        session.expect(session.step + max(0, trainer.state.max_steps - trainer.state.global_step))
+        self._saved, self._has_begun, self._has_committed = None, True, bool(saved)
+
+    def close(self) -> None:
+        self._data.close()
+
+    def _place(self) -> Place | None:
+        if not self._has_begun:
+            return self._saved
+        return {
+            "epoch": self._epoch,
+            "next": self._next,
+            "epoch_start": self._epoch_start,
+            "steps_per_epoch": self._steps_per_epoch if self._is_sized else None,
+            "has_new_epoch_length": self._has_new_epoch_length,
+            "grad_norm": _number(self._grad_norm),
+            "learning_rate": _number(self._learning_rate),
+            "seconds": self.seconds,
+            "best_step": self._best.step,
+            "started_loaders": sorted(getattr(self._trainer, "_eval_dataloaders", ())),
+            "progress": self._progress.dump(),
+            "data": self._data.place(),
+            "variables": self._variables.record(),
+        }
+
+    def _restore(self, place: Place | None) -> None:
+        if place and not (self._has_begun or self._saved):  # A later restore must not move the loop.
+            self._saved, self.is_restored = place, True
+
+    def _catch_up(self, saved: Place, undo: Callable[[], None]) -> None:
+        """Begin the interrupted epoch again, and then undo all that has run a second time."""
+        trainer, is_resized = self._trainer, saved["data"]["ranks"] != self._session.world_size
+        self._epoch, self._next, self._epoch_start = saved["epoch"], saved["next"], saved["epoch_start"]
+        self._grad_norm, self._learning_rate = saved["grad_norm"], saved["learning_rate"]
+        self.seconds, self._best.step = saved["seconds"], saved["best_step"]
+        self._data.restore(saved["data"])
+        if start := self._epoch_start:  # A callback may set things up for an epoch that no checkpoint holds.
+            self._variables.put(start["variables"], is_resized=is_resized, has_arrived=False)
+            trainer.state.epoch, trainer.state.global_step = start["epoch"], start["global_step"]
+            set_global_states(start["generators"])
+            self._begin_epoch(trainer.args, trainer.state, trainer.control)
+            self._data.replay_stream(self._epoch)
+        self._start_persistent_workers(saved["started_loaders"])
+        undo()
+        self._progress.load(saved["progress"])
+        self._variables.put(saved["variables"], is_resized=is_resized)
+        self._data.restore_generators(saved["data"])
+        self._has_new_epoch_length = saved["has_new_epoch_length"]
+        if self._is_sized and saved["steps_per_epoch"] not in (None, self._steps_per_epoch):
+            self._replan()
+
+    def _start_persistent_workers(self, evaluated: list[str]) -> None:
+        """Start those that had been started, since only a loader's first pass draws their seed."""
+        trainer = self._trainer
+        loaders = [trainer.get_eval_dataloader(None if key == "eval" else key) for key in evaluated]
+        if isinstance(getattr(self._loader, "dataset", None), torch.utils.data.IterableDataset):
+            loaders.append(self._loader)
+        for base in (getattr(each, "base_dataloader", each) for each in loaders):
+            if base.persistent_workers and base._iterator is None:
+                iter(base)
+
+    def _replan(self) -> None:
+        """Fit the last step and the schedule to epochs that now have another number of steps."""
+        trainer, self._has_new_epoch_length = self._trainer, True
+        if trainer.args.max_steps > 0:
+            return
+        left = self._data.left or 0 if self._next != "epoch's report" else 0
+        steps_left = math.ceil(left / trainer.args.gradient_accumulation_steps)
+        done = (self._epoch + 1) * self._steps_per_epoch - steps_left
+        trainer.state.max_steps = trainer.state.global_step + max(0, self._progress.planned_steps - done)
+        scheduler = trainer.lr_scheduler
+        if trainer._created_lr_scheduler and isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+            scheduler.last_epoch = done - 1
+            scheduler.step()
+
+    def _go_on_without_place(self, load: LoadFolder | None) -> None:
+        """Find the place of a checkpoint that was imported, or of one of the trainer's own."""
+        trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
+        if self._session.resumed_step or not load:
+            state.global_step = self._session.resumed_step
+            self._epoch, steps = divmod(state.global_step, self._steps_per_epoch)
+            batches = steps * args.gradient_accumulation_steps
+            state.epoch = self._epoch + batches / self._batches_per_epoch
+        else:
+            then, self._load_generators = load()
+            length = self._batches_per_epoch
+            if not self._is_sized:
+                length = then["max_steps"] * args.gradient_accumulation_steps
+            self._epoch, batches = divmod(round(state.epoch * length), length)
+        self._progress.count_from_here()
+        if batches and not args.ignore_data_skip:
+            self._data.begin_at(batches, self._load_generators or (lambda: None))
+            self._load_generators = None
+
+    def _has_work(self) -> bool:
+        trainer, state = self._trainer, self._trainer.state
+        if self._next.endswith("report") or (self._next == "step" and trainer.control.should_training_stop):
+            return True
+        counts_epochs = not (self._has_new_epoch_length and trainer.args.max_steps > 0)
+        is_past_epochs = counts_epochs and self._epoch >= state.num_train_epochs
+        return state.global_step < state.max_steps and not is_past_epochs
+
+    def _run_epochs(self, original: Callable[..., Any], **arguments: Any) -> None:
+        """Run all epochs that are left in the trainer's first call, and so end its own loop over them."""
+        self.before_epochs()
+        self._arguments = arguments | {"start_time": arguments["start_time"] - self.seconds}
+        while self._has_work() and not self._session.is_over:
+            self._run_epoch(original)
+        self._trainer.control.should_training_stop = True
+
+    def _run_epoch(self, original: Callable[..., Any]) -> None:
+        trainer, data = self._trainer, self._data
+        if self._next == "epoch":
+            self._begin_new_epoch()
+            if not data.done:
+                return self._take_steps(original, data.for_new_epoch(), self._batches_per_epoch)
+        if self._next == "step's report":
+            self._finish_step_report()
+        if self._next == "step":
+            is_over = trainer.control.should_training_stop or trainer.control.should_epoch_stop
+            if not (is_over or data.left == 0) and (rest := data.resume(self._epoch)):
+                left = self._batches_per_epoch if data.left is None else data.left + 1  # One has been read.
+                return self._take_steps(original, rest, left)
+            trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+        return self._end_epoch()
+
+    def _begin_new_epoch(self) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        self._epoch_start = {
+            "epoch": state.epoch,
+            "global_step": state.global_step,
+            "generators": global_states(),
+            "variables": self._variables.record(to_keep=True),
+        }
+        trainer.control = self._begin_epoch(trainer.args, state, trainer.control)
+        if load := self._load_generators:
+            load()
+        self._next, self._grad_norm, self._learning_rate, self._load_generators = "step", None, None, None
+
+    def _take_steps(self, original: Callable[..., Any], loader: Any, batches: int) -> None:
+        self._is_in_step = True
+        shortened = {
+            "epoch": self._epoch,
+            "train_dataloader": loader,
+            "steps_in_epoch": batches,
+            "num_update_steps_per_epoch": max(1, -(-batches // self._trainer.args.gradient_accumulation_steps)),
+            "resume_from_checkpoint": None,
+        }
+        original(**self._arguments | shortened)
+
+    def _on_step_end(self, original: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
+        if not self._is_in_step:
+            raise own_loop_error(self._trainer)
+        state.epoch = self._epoch + self._data.done / self._batches_per_epoch
+        self._next, self._is_uncounted = "step's report", True
+        return original(args, state, control)
+
+    def _on_epoch_end(self, original: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
+        self._next, self._is_in_step = "epoch's report", False
+        with self._session.phase("callbacks"):
+            return original(args, state, control)
+
+    def _on_log(self, original: Callable[..., Any], args: Any, state: Any, control: Any, logs: Any) -> Any:
+        metrics = {name: each for name, each in logs.items() if isinstance(each, numbers.Real)}
+        self._logs.append(metrics)
+        if (best := self._best.scripts_metric) in metrics:
+            self._requests |= StepRequests(save=True, metrics=finite_metrics({best: metrics[best]}))
+        return original(args, state, control, logs)
+
+    def _save_folder(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> None:
+        """Commit beside the trainer, so that a restart never goes back further than it would without reknit."""
+        with self._session.phase("trainer's checkpoint"):
+            original(*arguments, **named)
+        best = finite_metrics(self._best.note_save(self._session.step + self._is_uncounted))
+        self._requests |= StepRequests(periodic=True, save=bool(best) or not self._has_committed, metrics=best)
+        self._has_committed = True
+
+    def _end_step_or_epoch(
+        self, original: object, loss: Any, grad_norm: Any, *arguments: Any, learning_rate: Any = None
+    ) -> None:
+        if learning_rate is not None:  # It is None after an epoch in which this process has taken no step.
+            self._grad_norm, self._learning_rate = grad_norm, learning_rate
+        if self._next == "epoch's report":
+            return self._end_epoch()
+        session = self._session
+        if self._is_report_long():
+            self._goes_on(lambda: session.end_step(hold=lambda: True))
+            self._before_long_report()
+            return self._finish_step_report()
+        self._run_report()
+        self._next = "step"
+        if requests := self._take_requests():
+            session.request(requests)
+        return self._goes_on(session.end_step)
+
+    def _is_report_long(self) -> bool:
+        return bool(self._trainer.control.should_evaluate or self._trainer.control.should_save)
+
+    def _before_long_report(self) -> None:
+        """Let a preemption save here, and keep the step from a failure in the evaluation."""
+        session, trainer = self._session, self._trainer
+        may_save = trainer.control.should_save or trainer.args.save_strategy == "best"
+        if may_save and not self._has_committed:
+            # A restart that found only the trainer's folder would go on from that, which is not exact.
+            self._goes_on(lambda: session.between_steps(StepRequests(save=True)))
+        else:
+            self._goes_on(lambda: session.before_long_work(can_save=lambda: True))
+
+    def _finish_step_report(self) -> None:
+        self._run_report()
+        self._next = "step"
+        self._goes_on(lambda: self._session.between_steps(self._take_requests()))
+
+    def _end_epoch(self) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        if self._is_report_long():
+            self._before_long_report()
+        self._run_report()
+        control = trainer.control
+        is_ending, control.should_training_stop = control.should_training_stop, False
+        if is_ending and self._data.left != 0 and not control.should_epoch_stop:
+            self._next = "step"  # A later command may ask for more steps.
+        else:
+            self._epoch, self._next, self._epoch_start = self._epoch + 1, "epoch", {}
+            self._data.end_epoch()
+        is_stopped = is_ending and state.global_step < state.max_steps
+        last = StepRequests(save=not self._has_work(), stop=is_stopped)
+        self._goes_on(lambda: self._session.between_steps(self._take_requests() | last))
+
+    def _run_report(self) -> None:
+        trainer, given = self._trainer, self._arguments
+        self._report(
+            trainer._tr_loss,
+            self._grad_norm,
+            given["model"],
+            given["trial"],
+            self._epoch,
+            given["ignore_keys_for_eval"],
+            given["start_time"],
+            learning_rate=self._learning_rate,
+        )
+
+    def _take_requests(self) -> StepRequests:
+        requests, self._requests = self._requests, StepRequests()
+        return requests
+
+    def _goes_on(self, boundary: Callable[[], Any]) -> None:
+        """Have the session act at a boundary, and then give it the metrics, which so get this step's number."""
+        self.seconds = time.time() - self._arguments["start_time"]
+        action, logs, self._logs, self._is_uncounted = boundary(), self._logs, [], False
+        for metrics in logs:
+            self._session.log(metrics)
+        if not goes_on(action):
+            self._trainer.control.should_training_stop = True
+
+
+def _number(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value

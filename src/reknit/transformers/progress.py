@@ -1,0 +1,63 @@
+"""Saves and restores what a `Trainer` counts: its state, its control flags, and its sums of the loss."""
+
+import copy
+from typing import Any
+
+import msgspec
+
+from reknit.worker.loops.passes import Place
+
+_TOTALS = (
+    "_total_loss_scalar",
+    "_globalstep_last_logged",
+    "current_flos",
+    "_initial_global_step",
+    "_initial_num_input_tokens_seen",
+)
+
+
+class Progress:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._as_made = copy.deepcopy(vars(trainer.state))
+        self.planned_steps: int = trainer.state.max_steps
+        """The steps that the script's arguments give, before any change of size."""
+
+    def dump(self) -> Place:
+        trainer, as_made = self._trainer, self._as_made
+        # What has not changed comes from the script's arguments, so that an edit of those takes effect.
+        changed = {
+            name: value
+            for name, value in vars(trainer.state).items()
+            if name != "max_steps" and (name not in as_made or value != as_made[name])
+        }
+        return {
+            # The log history gets long, and this is many times quicker than the general encoding.
+            "state": msgspec.msgpack.encode(changed, enc_hook=_as_plain),
+            "max_steps": trainer.state.max_steps,
+            "planned_steps": self.planned_steps,
+            "control": dict(vars(trainer.control)),
+            "loss": trainer._tr_loss.item(),
+            "totals": {name: getattr(trainer, name) for name in _TOTALS if hasattr(trainer, name)},
+        }
+
+    def load(self, saved: Place) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        vars(state).update(copy.deepcopy(self._as_made) | msgspec.msgpack.decode(saved["state"]))
+        state.max_steps = self.planned_steps + saved["max_steps"] - saved["planned_steps"]
+        vars(trainer.control).update(saved["control"])
+        if saved["max_steps"] <= state.global_step < state.max_steps:  # The script now asks for more steps.
+            trainer.control.should_training_stop = False
+        trainer._tr_loss.fill_(saved["loss"])
+        vars(trainer).update(saved["totals"])
+
+    def count_from_here(self) -> None:
+        """Average the loss over the steps from this one on, as the trainer does after its own resume."""
+        trainer, state = self._trainer, self._trainer.state
+        trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
+        trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen
+
+
+def _as_plain(value: Any) -> Any:
+    """Convert what a script has logged, which may be a tensor, or an image for its tracker."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

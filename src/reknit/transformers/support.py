@@ -1,0 +1,89 @@
+"""Refuses the versions and the settings of a `Trainer` that would not resume exactly."""
+
+import functools
+import inspect
+import sys
+from typing import Any
+
+from reknit.errors import ConfigError
+from reknit.worker.loops.liveness import assigned_attributes
+
+OLDEST, NEWEST = "5.3.0", "5.27.1"
+"""The releases of transformers that are tested. Any other is taken if it has the names below."""
+
+_PRIVATE_METHODS = {
+    "_run_epoch": "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
+    "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
+    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time "
+    "learning_rate",
+    "_finalize_training": "trial num_train_samples start_time",
+    "_save_checkpoint": "model trial",
+    "_load_best_model": "",
+    "_load_from_checkpoint": "resume_from_checkpoint model",
+    "_load_optimizer_and_scheduler": "checkpoint",
+    "_load_scaler": "checkpoint",
+    "_load_rng_state": "checkpoint",
+}
+_PRIVATE_ATTRIBUTES = {"_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_created_lr_scheduler"}
+
+
+def check_trainer(trainer: Any) -> None:
+    transformers: Any = sys.modules.get("transformers")
+    if not (transformers and isinstance(trainer, transformers.Trainer)):
+        raise ConfigError(f"`attach` takes a transformers.Trainer, not a {type(trainer).__qualname__}.")
+    if name := _unknown_name(transformers.Trainer):
+        raise ConfigError(
+            f"reknit needs `Trainer.{name}`, which transformers {transformers.__version__} lacks or has "
+            f"changed. Install a release from {OLDEST} to {NEWEST}."
+        )
+    if feature := _unsupported_feature(trainer):
+        raise ConfigError(f"reknit does not support {feature}.")
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if (name := type(optimizer).__name__) in ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo"):
+        raise ConfigError(
+            f"reknit does not support layer-wise optimizers or LOMO, since a {name} does not show its state."
+        )
+
+
+def own_loop_error(trainer: Any) -> ConfigError:
+    return ConfigError(
+        f"reknit does not support {type(trainer).__name__}, which has a training loop of its own. "
+        "Use `reknit.Run` in that loop."
+    )
+
+
+@functools.cache
+def attributes_set_by(kind: type) -> frozenset[str]:
+    """Return the names of the attributes that a class's own methods assign."""
+    methods = (inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each))
+    return frozenset().union(*(assigned_attributes(each.__code__) for each in methods))
+
+
+def _unknown_name(kind: type) -> str | None:
+    for name, parameters in _PRIVATE_METHODS.items():
+        method = getattr(kind, name, None)
+        if method is None or list(inspect.signature(method).parameters)[1:] != parameters.split():
+            return name
+    return min(_PRIVATE_ATTRIBUTES - attributes_set_by(kind), default=None)
+
+
+def _unsupported_feature(trainer: Any) -> str | None:
+    args, accelerator = trainer.args, trainer.accelerator
+    fsdp, kind = getattr(accelerator.state, "fsdp_plugin", None), accelerator.distributed_type.value
+    is_model_parallel = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1
+    features = {
+        "DeepSpeed. Use FSDP 2 or DDP": args.deepspeed or trainer.is_deepspeed_enabled,
+        "FSDP 1. Set its version to 2 in `fsdp_config`": fsdp and fsdp.fsdp_version == 1,
+        "Megatron-LM": kind == "MEGATRON_LM",
+        "XLA devices, such as TPUs": kind == "XLA",
+        "SageMaker's model parallelism": args.parallel_mode.value == "sagemaker_model_parallel",
+        "tensor, context or sequence parallelism in a Trainer": is_model_parallel,
+        "a model that `DistributedConfig` has sharded. Use `fsdp`": getattr(
+            trainer, "is_distributed_loading_by_transformers", False
+        ),
+        "`auto_find_batch_size`, which begins training anew. Give the batch size": args.auto_find_batch_size,
+        "`use_vllm`, since the state of its generators cannot be saved": getattr(args, "use_vllm", False),
+    }
+    return next((feature for feature, is_used in features.items() if is_used), None)

@@ -1,0 +1,146 @@
+"""One call of `Trainer.train` in a session: the hooks, the restore at its start, and its end."""
+
+import functools
+import time
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+from reknit.errors import CheckpointError, ConfigError
+from reknit.ipc.context import current_context
+from reknit.state.inventory import State
+from reknit.transformers.best_model import BestModel
+from reknit.transformers.folders import folder_to_resume, load_folder, state_in
+from reknit.transformers.support import check_optimizer, own_loop_error
+from reknit.transformers.variables import make_collators_generator
+from reknit.worker.script_session import running
+from reknit.worker.session import Options, Session
+from reknit.worker.trainer_options import finished_stages, location_of
+
+if TYPE_CHECKING:
+    from reknit.transformers.epoch_loop import EpochLoop
+
+
+class Training:
+    def __init__(
+        self, trainer: Any, state: State, options: Options, resume_from: Any, caller: FrameType
+    ) -> None:
+        self._trainer = trainer
+        self._extra = state
+        self._location = location_of(options)
+        self._stage = finished_stages[self._location]
+        self._best = BestModel(trainer, options, self._stage)
+        self._resume_from = resume_from
+        self._caller = caller
+        self._patches, self._running = ExitStack(), ExitStack()
+        self._loop: EpochLoop | None = None
+        self._has_finished = False
+        self._plan: tuple[int, int] = 0, 0
+        """The steps and the batches in an epoch."""
+
+    @contextmanager
+    def hooks(self) -> Iterator[None]:
+        trainer = self._trainer
+        with self._patches, self._running:
+            self._wrap(trainer, "set_initial_training_values", self._set_initial_values)
+            self._wrap(trainer.callback_handler, "on_train_begin", self._begin)
+            self._wrap(trainer, "_finalize_training", self._finalize)
+            yield
+        if not self._has_finished:
+            raise own_loop_error(trainer)
+        finished_stages[self._location] += 1
+
+    def _wrap(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+        """Have `hook` called in place of a method, with that method as its first argument."""
+        self._patches.enter_context(
+            mock.patch.object(owner, name, functools.partial(hook, getattr(owner, name)))
+        )
+
+    def _set_initial_values(self, original: Callable[..., Any], args: Any, loader: Any) -> Any:
+        from reknit.transformers.resizing import accumulation_for
+
+        if full_size := _full_world_size():
+            steps = accumulation_for(loader, args, full_size)
+            self._patches.enter_context(mock.patch.object(args, "gradient_accumulation_steps", steps))
+        values = original(args, loader)
+        self._plan = values[1], values[5]
+        return values
+
+    def _begin(self, original: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
+        """Start the session. Only now do the optimizer and the sums of the loss exist."""
+        from reknit.transformers.epoch_loop import EpochLoop
+
+        trainer, options = self._trainer, self._best.options
+        if self._plan == (0, 0) or not hasattr(trainer, "_tr_loss"):
+            raise own_loop_error(trainer)
+        if state.global_step:
+            raise ConfigError(
+                f"{type(trainer).__name__}.train has resumed by itself. Leave that to reknit, or pass "
+                "resume_from_checkpoint where the script calls `train`."
+            )
+        make_collators_generator(trainer)
+        folder = self._find_folder()
+        first_step = (state_in(folder) or {}).get("global_step", 0) if folder and not self._stage else 0
+        saved_state = self._state()
+        session = Session(saved_state, options, current_context(), stage=self._stage)
+        loop = session.run_parts["trainer"] = EpochLoop(trainer, session, self._best, *self._plan)
+        self._running.enter_context(running(session, first_step=first_step))
+        self._loop = loop
+        self._running.callback(loop.close)
+        if not (loop.is_restored or session.resumed_step or folder) and self._resume_from:
+            where = args.output_dir if self._resume_from is True else self._resume_from
+            raise CheckpointError(f"resume_from_checkpoint is set, but {where} has no whole checkpoint.")
+        load = functools.partial(self._load, folder) if folder else None
+        loop.begin(lambda: original(args, state, control), saved_state, self._caller, load)
+        if args.eval_on_start and (loop.is_restored or state.global_step):
+            setting = self._running.enter_context(ExitStack())
+            setting.enter_context(mock.patch.object(args, "eval_on_start", False))
+            loop.before_epochs = setting.close
+        for owner, name, hook in loop.hooks():
+            self._wrap(owner, name, hook)
+        for name in "evaluate", "predict":
+            self._wrap(trainer, name, functools.partial(self._evaluate, session))
+        return trainer.control
+
+    def _find_folder(self) -> str | None:
+        from accelerate.utils import broadcast_object_list
+
+        may_guess = self._best.options.init_from is None
+        own = folder_to_resume(self._trainer.args.output_dir, self._resume_from, may_guess=may_guess)
+        folder: str | None = broadcast_object_list([own])[0]
+        return folder
+
+    def _load(self, folder: str) -> tuple[dict[str, Any], Callable[[], object]]:
+        return load_folder(self._trainer, folder), lambda: self._trainer._load_rng_state(folder)
+
+    def _state(self) -> State:
+        trainer = self._trainer
+        check_optimizer(optimizer := trainer.optimizer.optimizer)  # Accelerate has wrapped it.
+        own = {"model": trainer.model_wrapped, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
+        if trainer.accelerator.scaler:
+            own["scaler"] = trainer.accelerator.scaler
+        if clash := own.keys() & self._extra.keys():
+            raise ConfigError(f"`state` has the key {min(clash)!r}, which `attach` uses itself. Rename it.")
+        return ChainMap(self._extra, own)
+
+    def _evaluate(self, session: Session, original: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        with session.phase("evaluation") if self._loop else nullcontext():
+            return original(*arguments, **named)
+
+    def _finalize(self, original: Callable[..., Any], trial: Any, samples: int, start_time: float) -> Any:
+        """Commit the last step's state, before the trainer replaces the weights with the best."""
+        loop, self._loop, self._has_finished = self._loop, None, True
+        assert loop
+        self._running.close()
+        if self._best.load_if_lost(self._location):
+            self._wrap(self._trainer, "_load_best_model", lambda original: None)
+        return original(trial, samples, min(start_time, time.time() - loop.seconds))
+
+
+def _full_world_size() -> int | None:
+    """Return the ranks that the job has with all its hosts, if it may go on without some."""
+    worker = current_context()
+    return worker.full_world_size if worker else None

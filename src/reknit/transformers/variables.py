@@ -1,0 +1,51 @@
+"""Says which of a `Trainer`'s objects may keep training state in their attributes."""
+
+import sys
+from collections import Counter
+from types import FrameType
+from typing import Any
+
+from reknit.errors import ConfigError
+from reknit.state.inputs import input_of
+from reknit.state.inventory import State
+from reknit.transformers.support import attributes_set_by
+from reknit.worker.loops.members import attributes_of, is_own
+from reknit.worker.trainer_variables import Owner, TrainerVariables
+
+_THE_SCRIPTS = {"model", "train_dataset", "data_collator", "compute_metrics", "compute_loss_func"}
+
+
+def variables_of(trainer: Any, state: State, objects: dict[str, Any], caller: FrameType) -> TrainerVariables:
+    transformers, torch = sys.modules["transformers"], sys.modules["torch"]
+    # `Progress` has what counts of the base class's own attributes. The rest are settings and caches.
+    skipped = (attributes_set_by(transformers.Trainer) - _THE_SCRIPTS) | set(dir(transformers.Trainer))
+    owners = {"trainer": Owner(trainer, skipped)}
+    callbacks, seen = trainer.callback_handler.callbacks, Counter[str]()
+    for callback in callbacks:
+        kind = type(callback)
+        # The library's loggers and progress bars describe this process.
+        if not kind.__module__.startswith("transformers.") or hasattr(kind, "state"):
+            owners[f"{kind.__name__}{seen[kind.__name__] or ''}"] = Owner(callback)
+            seen[kind.__name__] += 1
+    if isinstance(stream := trainer.train_dataset, torch.utils.data.IterableDataset) and is_own(type(stream)):
+        if any(map(input_of, attributes_of(stream).values())):
+            raise ConfigError(
+                f"The {type(stream).__name__} hides a Records or a Batches, whose position would not be "
+                "saved. Override `get_train_dataloader` to return a `reknit.torch.Batches`."
+            )
+        owners["train_dataset"] = Owner(stream)
+    opaque = [trainer.args, trainer.state, trainer.control, trainer.accelerator, trainer.callback_handler]
+    return TrainerVariables(state, objects, caller, owners, [*opaque, *callbacks, trainer.optimizer])
+
+
+def make_collators_generator(trainer: Any) -> None:
+    """Have a collator with a `seed` make its generator now, since a restore can only fill one in."""
+    collator = trainer.data_collator
+    if hasattr(collator, "create_rng") and collator.seed is not None:
+        if trainer.args.dataloader_num_workers:
+            raise ConfigError(
+                f"reknit does not support the `seed` of a {type(collator).__name__} in loader workers. "
+                "Leave it out: the trainer's own seed makes the masks repeatable."
+            )
+        if collator.generator is None:
+            collator.create_rng()

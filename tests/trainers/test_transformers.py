@@ -1,0 +1,61 @@
+"""An interrupted Trainer ends as the same script does without reknit."""
+
+import os
+
+import pytest
+
+from support import hf_scripts as scripts
+from support.hf_runs import kill_often, preempt_always, small_heap, train, train_on, until_done  # noqa: F401
+
+slow = pytest.mark.slow
+
+
+def table(*cases):
+    return pytest.mark.parametrize(
+        ("make", "faults"),
+        [
+            pytest.param(make, faults, id=f"{make.__name__}-{faults.__name__}", marks=() if faults is usual else slow)
+            for make, usual in cases
+            for faults in (preempt_always, kill_often)
+        ],
+    )
+
+
+def options_for(faults):
+    return {"save_every": 1} if faults is kill_often else {}
+
+
+@table(
+    (scripts.plain, None),
+    (scripts.lora_with_the_best_model, kill_often),
+    (scripts.best_model, None),
+    (scripts.plateau_and_early_stopping, preempt_always),
+    (scripts.stateful_callback_and_subclass, preempt_always),
+    (scripts.loss_scaling, kill_often),
+    (scripts.streaming_with_masks, preempt_always),
+    (scripts.own_stream, None),
+    (scripts.batches, preempt_always),
+    (scripts.masks_in_groups_by_length, kill_often),
+    (scripts.masks_with_a_seed, None),
+    (scripts.streaming_with_a_collators_generator, None),
+    (scripts.workers_with_a_collators_generator, None),
+    (scripts.persistent_workers, None),
+    (scripts.model_init, None),
+    (scripts.seq2seq, kill_often),
+    (scripts.sft, kill_often),
+)
+def test_interruptions_change_nothing(tmp_path, make, faults):
+    expected = train(make, tmp_path / "plain")
+    found, processes = until_done(lambda: train(make, tmp_path, faults(), options=options_for(faults)))
+    assert processes > 1
+    assert vars(found) == vars(expected)
+    assert sorted(os.listdir(tmp_path / "out")) == sorted(os.listdir(tmp_path / "plain/out"))
+    assert train(make, tmp_path, options={}) == expected, "The finished command must change nothing."
+
+
+@table((scripts.best_model, kill_often), (scripts.streaming_with_masks, None), (scripts.fsdp, None))
+def test_interruptions_change_nothing_on_two_ranks(tmp_path, make, faults):
+    expected = train_on(2, make, tmp_path / "plain")
+    found, processes = until_done(lambda: train_on(2, make, tmp_path, faults(), options=options_for(faults)))
+    assert processes > 1
+    assert list(map(vars, found)) == list(map(vars, expected))

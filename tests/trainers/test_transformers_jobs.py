@@ -1,0 +1,74 @@
+"""Trainer scripts under `reknit run`, with real kills."""
+
+import os
+import re
+import signal
+
+import pytest
+import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tokenizers import ByteLevelBPETokenizer
+
+from support import hf_scripts as scripts
+from support.hf_runs import train
+from support.processes import ROOT
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+    import os, pathlib, signal, time
+    import reknit
+    from support import hf_runs, hf_scripts
+
+    def fault(event, step):
+        if (event, step) in [("step_begin", 1), ("evaluate", 2), ("step_begin", 5)]:
+            if not (mark := pathlib.Path(f"{event}-{step}")).exists():
+                mark.touch()
+                if step == 5:
+                    time.sleep(1000)
+                os.kill(os.getpid(), signal.SIGKILL)
+        if (event, step) == ("evaluate", 4):
+            time.sleep(35)
+
+    arguments = {"report_to": ["tensorboard"], "enable_jit_checkpoint": True}
+    trainer = hf_scripts.best_model(hf_scripts.Script("out", **arguments))
+    trainer.add_callback(hf_runs.Faults(fault))
+    reknit.transformers.attach(trainer)
+    print("outcome", hf_scripts.outcome(trainer, trainer.train()))
+    trainer.save_model("final")
+"""
+
+
+def test_kills_and_a_hang_lose_no_step_and_a_long_evaluation_is_no_stall(launch, tmp_path):
+    expected = train(scripts.best_model, tmp_path / "plain")
+    flags = "--dir", "run", "--snapshots", "every-step", "--stall-timeout", 30
+    path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])
+    output = launch.run(*flags, launch.script(SCRIPT), PYTHONPATH=path).finish()
+    assert "Done after 3 restarts" in output
+    assert re.findall(r"Resumed from step (\d)", output) == ["1", "2", "5"]
+    assert f"outcome {expected}" in output
+
+    assert "eval_loss" in launch.reknit("status", "run").finish()
+    saved = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "final")
+    assert saved.lm_head.weight.tolist() == expected.weights["lm_head.weight"]
+    logs = [EventAccumulator(str(each)).Reload() for each in (tmp_path / "out").rglob("*tfevents*")]
+    logged = [each.Scalars("eval/loss") for each in logs if "eval/loss" in each.Tags()["scalars"]]
+    assert {event.step for events in logged for event in events} == {2, 4, 6}
+
+
+def test_the_lora_example_is_killed_and_ends_with_a_lower_held_out_loss(launch, tmp_path):
+    folder, tokenizer = tmp_path / "model", ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([], show_progress=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer).save_pretrained(folder)
+    config = transformers.GPT2Config(vocab_size=256, n_positions=64, n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+
+    job = launch.run("--dir", "run", ROOT / "examples/lora_finetune.py", "--model", folder, "--steps", 300)
+    [worker] = job.workers()
+    job.expect("'loss'")
+    os.kill(worker, signal.SIGKILL)
+    output = job.finish()
+    before, after = re.search(r"Held-out loss: (\S+) before, (\S+) after 300 steps", output).groups()
+    assert float(after) < float(before)
+    assert "Done after 1 restart" in output
+    assert "A class definition" in output
