@@ -4,7 +4,7 @@ FRAMEWORK_TESTS := tests/training tests/loops tests/trainers tests/fit tests/gpu
 CLUSTER_TESTS := tests/hosts tests/servers tests/chaos
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kubernetes/bin:$(CURDIR)/.tools/node_modules/.bin:$(PATH)
 
-.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-gpu simulate chaos lint compile bench
+.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-oldest-transformers test-gpu simulate chaos lint compile bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py $(FRAMEWORK)
@@ -36,6 +36,12 @@ test-oldest-lightning: compile
 	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
 	.venv/bin/python -m pip install -q --no-deps --target $$folder/site-packages lightning==2.4.0 pytorch-lightning==2.4.0 && \
 	PYTHONPATH=$$folder/site-packages .venv/bin/pytest -q -n 2 --dist worksteal tests/trainers/test_lightning*.py tests/trainers/test_fabric*.py
+
+# The same for transformers, with the releases of its own dependencies that it takes.
+test-oldest-transformers: compile
+	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
+	.venv/bin/python -m pip install -q --no-deps --target $$folder/site-packages transformers==5.3.0 'huggingface-hub<2' 'tokenizers<=0.23.0' && \
+	PYTHONPATH=$$folder/site-packages .venv/bin/pytest -q -n 2 --dist worksteal tests/trainers/test_transformers*.py
 
 # Every CUDA path on real devices. It fails without a GPU, and skips the tests that need two if there is one.
 test-gpu: compile

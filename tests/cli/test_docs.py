@@ -69,7 +69,8 @@ SCRIPTS = [
     ("docs/data.md", [0, 1, 3], TORCH, []),
     ("docs/data.md", [2], KERAS + PARSING, []),
 ]
-RUN_ELSEWHERE = {("docs/format.md", 0), ("docs/gpus.md", 0)}  # By checkpoint/test_saving.py, and on a GPU.
+# By checkpoint/test_saving.py, on a GPU, and by trainers/test_transformers_jobs.py.
+RUN_ELSEWHERE = {("docs/format.md", 0), ("docs/gpus.md", 0), ("docs/transformers.md", 0)}
 
 
 def snippets(page, language="python"):

@@ -88,7 +88,8 @@ def train(make, folder, fault=None, *, options=None, resume_from=None, arguments
     except Killed:
         return None
     except SystemExit as exit:
-        assert exit.code == 75
+        if exit.code != 75:
+            raise
         return None
 
 

@@ -14,7 +14,9 @@ def table(*cases):
     return pytest.mark.parametrize(
         ("make", "faults"),
         [
-            pytest.param(make, faults, id=f"{make.__name__}-{faults.__name__}", marks=() if faults is usual else slow)
+            pytest.param(
+                make, faults, id=f"{make.__name__}-{faults.__name__}", marks=() if faults is usual else slow
+            )
             for make, usual in cases
             for faults in (preempt_always, kill_often)
         ],

@@ -72,3 +72,8 @@ def test_the_lora_example_is_killed_and_ends_with_a_lower_held_out_loss(launch, 
     assert float(after) < float(before)
     assert "Done after 1 restart" in output
     assert "A class definition" in output
+
+
+def test_the_manuals_script_runs_on_two_ranks(launch):
+    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.DOTALL)
+    assert "reknit: Done" in launch.run("--dir", "run", "-n", 2, "--cold", launch.script(source)).finish()

@@ -73,7 +73,9 @@ def test_the_script_may_decline_or_demand_the_trainers_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
 def test_the_best_model_outlives_its_folder(tmp_path, ranks):
-    run = functools.partial(train_on, ranks) if ranks > 1 else lambda *given, **named: [train(*given, **named)]
+    run = (
+        functools.partial(train_on, ranks) if ranks > 1 else lambda *given, **named: [train(*given, **named)]
+    )
     make, worst = scripts.best_model, {"metric_for_best_model": "loss", "greater_is_better": True}
     worst |= {"learning_rate": 0.01, "max_steps": 6}
     expected = run(make, tmp_path / "plain", arguments=worst)
@@ -169,7 +171,9 @@ def recording(folder, data):
     class Recording(transformers.Trainer):
         def compute_loss(self, model, inputs, **others):
             with open(folder / "seen", "a") as file:
-                file.writelines(f"{int(self.state.epoch)} {int(each)}\n" for each in inputs["input_ids"][:, 0])
+                file.writelines(
+                    f"{int(self.state.epoch)} {int(each)}\n" for each in inputs["input_ids"][:, 0]
+                )
             return super().compute_loss(model, inputs, **others)
 
     def make(script):
@@ -195,9 +199,15 @@ def recording(folder, data):
 def test_each_sample_is_trained_once_an_epoch_through_changes_of_size(tmp_path, data, sizes, steps):
     make = recording(tmp_path, functools.partial(data, 24))
     for ranks, batch, last in sizes:
-        arguments = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 1, "logging_steps": 1}
+        arguments = {
+            "per_device_train_batch_size": batch,
+            "gradient_accumulation_steps": 1,
+            "logging_steps": 1,
+        }
         fault = None if last is None else at("step_begin", last, "preempt")
-        [found, *_] = train_on(ranks, make, tmp_path, fault, options={}, arguments=arguments | {"max_steps": steps})
+        [found, *_] = train_on(
+            ranks, make, tmp_path, fault, options={}, arguments=arguments | {"max_steps": steps}
+        )
     seen = [tuple(map(int, line.split())) for line in (tmp_path / "seen").read_text().splitlines()]
     if data is rows:
         assert sorted(seen) == [(epoch, sample) for epoch in range(2) for sample in range(24)]
@@ -210,7 +220,10 @@ def test_each_sample_is_trained_once_an_epoch_through_changes_of_size(tmp_path, 
 
 @slow
 def test_a_job_that_lacks_a_host_keeps_its_global_batch(tmp_path, monkeypatch):
-    make, arguments = recording(tmp_path, lambda: rows(24)), {"gradient_accumulation_steps": 1, "max_steps": 6}
+    make, arguments = (
+        recording(tmp_path, lambda: rows(24)),
+        {"gradient_accumulation_steps": 1, "max_steps": 6},
+    )
     [expected, _] = train_on(2, make, tmp_path / "plain", arguments=arguments)
     train_on(2, make, tmp_path, at("step_begin", 1, "preempt"), options={}, arguments=arguments)
     monkeypatch.setattr(training, "_full_world_size", lambda: 2)
@@ -218,7 +231,9 @@ def test_a_job_that_lacks_a_host_keeps_its_global_batch(tmp_path, monkeypatch):
     assert found.steps[:2] == expected.steps[:2]
     for name, each in expected.weights.items():
         if "c_attn.bias" not in name:  # A part of it has no gradient, and Adam magnifies the rounding there.
-            torch.testing.assert_close(torch.tensor(found.weights[name]), torch.tensor(each), atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                torch.tensor(found.weights[name]), torch.tensor(each), atol=1e-4, rtol=0
+            )
     with pytest.raises(reknit.ConfigError, match="cannot share out this loader"):
         train(make, tmp_path, options={}, arguments={"accelerator_config": {"use_seedable_sampler": False}})
 
@@ -234,14 +249,20 @@ class OwnLoop(transformers.Trainer):
         (lambda trainer, patch: patch.setattr(trainer.args, "deepspeed", "zero.json"), "support DeepSpeed"),
         (lambda trainer, patch: patch.setattr(trainer.args, "auto_find_batch_size", True), "auto_find_batch"),
         (lambda trainer, patch: patch.setattr(trainer, "get_tp_size", lambda: 2), "tensor, context"),
-        (lambda trainer, patch: patch.setattr(trainer, "__class__", OwnLoop), "OwnLoop, which has a training"),
+        (
+            lambda trainer, patch: patch.setattr(trainer, "__class__", OwnLoop),
+            "OwnLoop, which has a training",
+        ),
         (lambda trainer, patch: patch.delattr(transformers.Trainer, "_run_epoch"), "`Trainer._run_epoch`"),
         (
             lambda trainer, patch: patch.setattr(transformers.Trainer, "_load_scaler", lambda self, a, b: 0),
             r"`Trainer._load_scaler`, which transformers \S+ lacks or has changed",
         ),
         (lambda trainer, patch: reknit.transformers.attach(trainer), "attached to this trainer already"),
-        (lambda trainer, patch: reknit.transformers.attach(trainer, save_evry=1), "Did you mean `save_every`"),
+        (
+            lambda trainer, patch: reknit.transformers.attach(trainer, save_evry=1),
+            "Did you mean `save_every`",
+        ),
         (lambda trainer, patch: reknit.transformers.attach(trainer.model), "not a GPT2LMHeadModel"),
     ],
 )

@@ -11,7 +11,13 @@ from reknit.errors import StateError
 from reknit.transformers.resizing import order_of, rest_of, samples_per_batch
 from reknit.worker.loops.loaders import Loaders
 from reknit.worker.loops.passes import Pass, Place
-from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states, set_own_states
+from reknit.worker.loops.randomness import (
+    States,
+    global_states,
+    own_states,
+    set_global_states,
+    set_own_states,
+)
 from reknit.worker.session import Session
 
 _KEY = "train"
@@ -79,8 +85,9 @@ class EpochData:
         if self._saved and is_resized and self._is_prepared and not self._is_exhausted:
             if saved["order"] != self._layout["order"] or not self._layout["per_batch"]:
                 raise StateError(
-                    f"The checkpoint is in the middle of an epoch in the order of {saved['order']}, whose rest "
-                    f"{self._layout['order']} cannot take over. Finish the epoch at the size that began it."
+                    f"The checkpoint is in the middle of an epoch in the order of {saved['order']}, whose "
+                    f"rest {self._layout['order']} cannot take over. Finish the epoch at the size that "
+                    "began it."
                 )
             self._samples_before += saved["pass"]["taken"] * saved["per_batch"]
             self.done = self._rest()[1]

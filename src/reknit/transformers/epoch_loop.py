@@ -175,7 +175,7 @@ class EpochLoop:
 
     def _go_on_without_place(self, load: LoadFolder | None) -> None:
         """Find the place of a checkpoint that was imported, or of one of the trainer's own."""
-        trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
+        args, state = self._trainer.args, self._trainer.state
         if self._session.resumed_step or not load:
             state.global_step = self._session.resumed_step
             self._epoch, steps = divmod(state.global_step, self._steps_per_epoch)
@@ -221,7 +221,9 @@ class EpochLoop:
             if not (is_over or data.left == 0) and (rest := data.resume(self._epoch)):
                 left = self._batches_per_epoch if data.left is None else data.left + 1  # One has been read.
                 return self._take_steps(original, rest, left)
-            trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+            trainer.control = trainer.callback_handler.on_epoch_end(
+                trainer.args, trainer.state, trainer.control
+            )
         return self._end_epoch()
 
     def _begin_new_epoch(self) -> None:
@@ -243,7 +245,9 @@ class EpochLoop:
             "epoch": self._epoch,
             "train_dataloader": loader,
             "steps_in_epoch": batches,
-            "num_update_steps_per_epoch": max(1, -(-batches // self._trainer.args.gradient_accumulation_steps)),
+            "num_update_steps_per_epoch": max(
+                1, -(-batches // self._trainer.args.gradient_accumulation_steps)
+            ),
             "resume_from_checkpoint": None,
         }
         original(**self._arguments | shortened)
@@ -263,16 +267,18 @@ class EpochLoop:
     def _on_log(self, original: Callable[..., Any], args: Any, state: Any, control: Any, logs: Any) -> Any:
         metrics = {name: each for name, each in logs.items() if isinstance(each, numbers.Real)}
         self._logs.append(metrics)
-        if (best := self._best.scripts_metric) in metrics:
+        if (best := self._best.scripts_metric) and best in metrics:
             self._requests |= StepRequests(save=True, metrics=finite_metrics({best: metrics[best]}))
         return original(args, state, control, logs)
 
     def _save_folder(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> None:
-        """Commit beside the trainer, so that a restart never goes back further than it would without reknit."""
+        """Commit beside the trainer, so that a restart loses no more than it would without reknit."""
         with self._session.phase("trainer's checkpoint"):
             original(*arguments, **named)
         best = finite_metrics(self._best.note_save(self._session.step + self._is_uncounted))
-        self._requests |= StepRequests(periodic=True, save=bool(best) or not self._has_committed, metrics=best)
+        self._requests |= StepRequests(
+            periodic=True, save=bool(best) or not self._has_committed, metrics=best
+        )
         self._has_committed = True
 
     def _end_step_or_epoch(
@@ -345,7 +351,7 @@ class EpochLoop:
         return requests
 
     def _goes_on(self, boundary: Callable[[], Any]) -> None:
-        """Have the session act at a boundary, and then give it the metrics, which so get this step's number."""
+        """Have the session act at a boundary. The metrics follow, so that they get this step's number."""
         self.seconds = time.time() - self._arguments["start_time"]
         action, logs, self._logs, self._is_uncounted = boundary(), self._logs, [], False
         for metrics in logs:

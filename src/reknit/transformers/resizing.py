@@ -65,11 +65,13 @@ def _reads_in_turns(loader: Any) -> bool:
 
 
 def _splits_batches(loader: Any) -> bool:
-    return any(getattr(each, "split_batches", False) for each in (loader, loader.batch_sampler, loader.dataset))
+    return any(
+        getattr(each, "split_batches", False) for each in (loader, loader.batch_sampler, loader.dataset)
+    )
 
 
 def order_of(loader: Any, ranks: int) -> str:
-    """Return a description that is the same for two prepared loaders if they have their samples in one order."""
+    """Return a description that two prepared loaders share if they have their samples in one order."""
     if isinstance(loader.dataset, torch.utils.data.IterableDataset):
         is_whole = ranks == 1 or hasattr(loader, "slice_fn")  # With `dispatch_batches`, rank 0 reads for all.
         turns = f" in turns of {loader.batch_size}" if _reads_in_turns(loader) else ""

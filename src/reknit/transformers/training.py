@@ -126,7 +126,9 @@ class Training:
             raise ConfigError(f"`state` has the key {min(clash)!r}, which `attach` uses itself. Rename it.")
         return ChainMap(self._extra, own)
 
-    def _evaluate(self, session: Session, original: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    def _evaluate(
+        self, session: Session, original: Callable[..., Any], /, *arguments: Any, **named: Any
+    ) -> Any:
         with session.phase("evaluation") if self._loop else nullcontext():
             return original(*arguments, **named)
 

@@ -12,7 +12,15 @@ from reknit.state.generators import standard_generator
 
 States = dict[str, Any]
 
-_LINKS = ("base_dataloader", "batch_sampler", "sampler", "dataset", "transform", "collate_fn", "data_collator")
+_LINKS = (
+    "base_dataloader",
+    "batch_sampler",
+    "sampler",
+    "dataset",
+    "transform",
+    "collate_fn",
+    "data_collator",
+)
 _DEEPEST = 5
 
 

@@ -294,7 +294,9 @@ class SamplerPass(Pass):
     def _dataset_states(self) -> States:
         """Return the generators that loading moves. Those of the sampler follow from going through it."""
         states = own_states(self.loader)
-        return {path: each for path, each in states.items() if _LOADING.search(path) and "sampler" not in path}
+        return {
+            path: each for path, each in states.items() if _LOADING.search(path) and "sampler" not in path
+        }
 
     def _mark(self) -> None:
         if self._marks and self._marks[-1][0] == self._fetched:
