@@ -249,10 +249,14 @@ def replicas_hash(weights, rank):
     return read_trailer(buffer.read, taken.header).replicas
 
 
-@pytest.mark.parametrize("shape", [(20000,), (1, 20000), (200, 200), (64, 64, 3, 3)])
-def test_large_replicas_that_have_drifted_are_told_apart(shape):
+@pytest.mark.parametrize("shape", [(20000,), (1, 20000), (1100, 1100), (64, 64, 3, 3)])
+def test_large_replicas_that_differ_in_one_element_are_told_apart(shape):
     weights = np.random.default_rng(0).random(shape)
-    assert replicas_hash(weights, 0) == replicas_hash(weights.copy(), 1) != replicas_hash(weights * 0.9, 1)
+    assert replicas_hash(weights, 0) == replicas_hash(weights.copy(), 1)
+    for index in 0, weights.size // 3, -1:
+        drifted = weights.copy()
+        drifted.flat[index] += 1
+        assert replicas_hash(drifted, 1) != replicas_hash(weights, 0) != replicas_hash(drifted, 0)
 
 
 # It stands for a rank that has put its model in evaluation mode, to draw samples.

@@ -85,8 +85,9 @@ with reknit.Run(state) if has_reknit else contextlib.nullcontext() as run:
                 float("inf") if (kind, updates) == ("ddp", 5) else 1
             )
             reach("forward", is_due=is_due())
+            if index % 2:
+                loss.register_hook(lambda _: reach("backward", is_due=is_due()))
             scaler.scale(loss).backward()
-            reach("backward", is_due=is_due() and index % 2)
             if index % 2:
                 scaler.step(first)
                 reach("between optimizers", is_due=is_due())

@@ -28,16 +28,14 @@ from reknit.checkpoint.memory.layout import (
 from reknit.checkpoint.save.items import WriteItem
 from reknit.checkpoint.save.snapshot import CORES, PIECE_ALIGNMENT, Chunk, cut, round_up
 from reknit.state.box import Box
-from reknit.state.dtypes import ITEMSIZES, Array, dtype_named
+from reknit.state.dtypes import Array, dtype_named
 from reknit.state.inventory import is_runs_own
 from reknit.state.tensor import Device, Tensor
 from reknit.threads import map_all
 from reknit.units import KIB, MIB
 
 _SMALL = 64 * KIB
-"""Each rank copies a replicated tensor below this size whole, so that a restart can compare the replicas."""
-_SAMPLED = 256
-"""Of a larger one, each rank copies so many elements for that comparison."""
+"""A tensor below this size is not worth splitting among the ranks, or leaving to a survivor."""
 _WORTH_THREADS = 64 * MIB
 
 
@@ -168,26 +166,32 @@ class CopyPlan:
         self, sources: dict[str, WriteItem], share: HostShare, positions: dict[int, int], *, is_split: bool
     ) -> dict[str, Entry]:
         extents: dict[int, list[int]] = {}
-        tensors = {id(each.tensor): each.tensor for each in sources.values()}
-        for identity, chunks in cut(sources, *share).items():
-            extents[identity] = list(range(len(self._extents), len(self._extents) + len(chunks)))
-            not_copied = len(chunks) if identity in self._left_out else 0
-            if is_split:
-                self._compared.append(len(self._extents) + len(chunks))
-                chunks.append(_sample(tensors[identity]))
-            elif tensors[identity].placement == "replicated":
-                self._compared += extents[identity]
-            if len(chunks) > 1:
-                self._several[positions[identity]] = [chunk.box for chunk in chunks]
-            self._tensors += [positions[identity]] * len(chunks)
-            self._extents += [Extent(*chunk.box, NOT_COPIED, chunk.nbytes) for chunk in chunks[:not_copied]]
-            for chunk in chunks[not_copied:]:
-                self._extents.append(Extent(*chunk.box, self.nbytes, chunk.nbytes))
-                self.nbytes = round_up(self.nbytes + chunk.nbytes, PIECE_ALIGNMENT)
+        whole = cut(sources, 0, 1)
+        for identity, own in cut(sources, *share).items():
+            extents[identity], first, boxes = [], len(self._extents), {chunk.box for chunk in own}
+            for chunk in whole[identity]:
+                is_own = chunk.box in boxes
+                is_copied = is_own and identity not in self._left_out
+                if is_own:
+                    extents[identity].append(len(self._extents))
+                    self._add_extent(chunk, positions[identity], is_copied=is_copied)
+                # All ranks have a fingerprint of every piece, so that a restart can compare the replicas.
+                if is_split and (not is_own or (is_copied and chunk.tensor.device)):
+                    self._add_extent(chunk, positions[identity], is_copied=False)
+                if chunk.tensor.placement == "replicated":
+                    self._compared.append(len(self._extents) - 1)
+            if len(reads := self._extents[first:]) > 1:
+                self._several[positions[identity]] = [Box(each.start, each.shape) for each in reads]
         return {
             name: Entry(_item(each), extents[id(each.tensor)], is_split, each.tensor.mesh)
             for name, each in sources.items()
         }
+
+    def _add_extent(self, chunk: Chunk, position: int, *, is_copied: bool) -> None:
+        self._tensors.append(position)
+        self._extents.append(Extent(*chunk.box, self.nbytes if is_copied else NOT_COPIED, chunk.nbytes))
+        if is_copied:
+            self.nbytes = round_up(self.nbytes + chunk.nbytes, PIECE_ALIGNMENT)
 
     def _places_in(self, buffer: SharedBuffer, memory: Array, tensors: list[Tensor]) -> list[_Place]:
         if buffer not in self._places or self._places[buffer][0] is not memory:
@@ -219,14 +223,6 @@ def rescuable(sources: dict[str, WriteItem]) -> dict[str, WriteItem]:
 
 def _is_worth_splitting(tensor: Tensor) -> bool:
     return tensor.placement == "replicated" and tensor.nbytes >= _SMALL
-
-
-def _sample(tensor: Tensor) -> Chunk:
-    """Return elements from the middle, since an embedding's first row is often padding that never changes."""
-    rows, *rest = tensor.shape
-    second_half = Box((rows // 2, *[0] * len(rest)), (rows - rows // 2, *rest))
-    box = next(second_half.split(_SAMPLED))
-    return Chunk(tensor, box, box.volume * ITEMSIZES[tensor.dtype])
 
 
 def _signature(sources: dict[str, WriteItem], share: HostShare | None) -> list[object]:

@@ -126,7 +126,7 @@ class Trailer(msgspec.Struct, array_like=True):
     share: HostShare | None
     """None if nothing is split."""
     replicas: bytes
-    """A hash of the small replicated tensors, and of a sample of each other. Empty if nothing is split."""
+    """A hash of all replicated tensors, also of the other ranks' shares. Empty if nothing is split."""
     fingerprints: bytes = b""
     """In a rescue, those of the extents, end to end."""
 
