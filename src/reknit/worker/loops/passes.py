@@ -199,8 +199,8 @@ def early_iterator(loader: Any) -> Any:
 
     Accelerate asks for that state when it prepares a loader, so the first pass has drawn its seeds by then.
     """
-    base = base_of(loader)
-    return base._iterator if getattr(base, "_initial_iter_for_state_dict", False) else None
+    loader = base_of(loader)
+    return loader._iterator if getattr(loader, "_initial_iter_for_state_dict", False) else None
 
 
 def drop_early_iterator(loader: Any) -> None:
