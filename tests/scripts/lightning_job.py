@@ -69,7 +69,7 @@ def train(name, faults):
     )
     if name == "attached":
         reknit.lightning.attach(trainer, save_every=2)
-    loader = DataLoader(range(24), 6 // ranks, shuffle=True)
+    loader = DataLoader(range(24), 3 if kind == "kept" else 6 // ranks, shuffle=True)
     if kind == "batches":
         loader = reknit.torch.Batches(range(24), global_batch_size=6, shuffle=True, epochs=1)
     trainer.fit(model := Model(faults), loader, DataLoader(range(6), 6))

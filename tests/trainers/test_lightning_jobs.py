@@ -16,7 +16,7 @@ JOB = SCRIPTS / "lightning_job.py"
 
 
 def result(output, name):
-    return json.loads(re.findall(rf"{name} (\{{.*\}})", output)[-1])
+    return json.loads(re.findall(rf"{name} (\{{.*\}})", output)[0])
 
 
 @pytest.mark.parametrize(
@@ -36,10 +36,13 @@ def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sampler", "batches", "fsdp"])
+@pytest.mark.parametrize("kind", ["sampler", "batches", "fsdp", "kept"])
 def test_a_preempted_job_goes_on_with_another_number_of_ranks(launch, directory, kind):
-    output = launch.run("--dir", directory, "--cold", "-n", 2, JOB, kind, "preempt step 5").finish(75)
-    output += launch.run("--dir", directory, "--cold", "-n", 1, JOB, kind, "none").finish()
+    # With --min-hosts the first global batch of 3 is kept, which two ranks share unevenly.
+    sizes, flags = ((1, 2), ["--min-hosts", 1]) if kind == "kept" else ((2, 1), [])
+    flags += ["--dir", directory, "--cold", "--max-restarts", 0]
+    output = launch.run(*flags, "-n", sizes[0], JOB, kind, "preempt step 5").finish(75)
+    output += launch.run(*flags, "-n", sizes[1], JOB, kind, "none").finish()
     trained = [
         (int(epoch), json.loads(rows)) for epoch, rows in re.findall(r"trained (\d) (\[.*?\])", output)
     ]
