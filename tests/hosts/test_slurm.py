@@ -109,3 +109,52 @@ def test_a_preempted_job_commits_and_is_requeued(slurm, project):
     job.expect("Preempted. The last durable")
     project.finish()
     assert_no_step_lost(job.finish())
+
+
+@pytest.fixture
+def three_nodes(network):
+    """A Slurm that soon notices a lost node, and whose controller is on none of them."""
+    nodes = [network.boot(index) for index in range(3)]
+    return Slurm(network, nodes, network.boot(3), "SlurmdTimeout=20\nReturnToService=2"), nodes
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_job_outlives_its_first_node_is_requeued_without_it_and_outlives_another(
+    network, three_nodes, project
+):
+    slurm, nodes = three_nodes
+    file = project.write(dir="runs/first", host_count=3, min_hosts=2)
+    job = slurm.reknit("submit", file, "--on", "slurm")
+    number = job.expect(r"as Slurm job (\d+)")[1]
+    job.expect("one of 3")
+    nodes[0].power_off()
+    job.expect("one of 2")
+    wait_until(lambda: slurm.call("squeue", "--noheader", "--format=%T %N") == "RUNNING node[1-2]\n")
+
+    slurm.serve(network.boot(0))
+    slurm.call("scancel", "--signal=USR1", number)  # As before the time limit.
+    job.expect("this task requeues the job")
+    wait_until(lambda: "Restarts=1" in slurm.call("scontrol", "show", "job", number))
+    slurm.call("scontrol", "update", f"JobId={number}", "StartTime=now")
+    job.expect("one of 3")
+    nodes[2].power_off()
+    job.expect("one of 2")
+    project.finish()
+    output = job.finish()
+    assert (output.count("] finished"), output.count("] from 0")) == (2, 3)
+    assert "JobState=COMPLETED" in slurm.call("scontrol", "show", "job", number)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_spare_takes_the_first_nodes_place_and_the_nodes_are_given_back(three_nodes, project):
+    slurm, nodes = three_nodes
+    job = slurm.reknit("submit", project.write(dir="runs/first", host_count=3, spares=1), "--on", "slurm")
+    job.expect(r"task 0 . \[rank \d\] training")
+    nodes[0].power_off()
+    job.expect(r"task 2 . \[rank \d\] training")
+    project.finish()
+    output = job.finish()
+    assert (output.count("] finished"), output.count("] from 0")) == (2, 2)
+    assert not slurm.call("squeue", "--noheader")

@@ -30,9 +30,10 @@ def project(tmp_path):
 def submit(network, sshd, project):
     laptop = network.boot(3)
 
-    def run(*flags, count=3, **ssh):
+    def run(*flags, count=3, settings=(), **ssh):
         ssh = {"python": sys.executable, "options": ["-F", sshd.user_config]} | ssh
-        file = project.write(dir="runs/first", hosts=[f"node{n}:7700" for n in range(count)], ssh=ssh)
+        listed = [f"node{n}:7700" for n in range(count)]
+        file = project.write(dir="runs/first", hosts=listed, ssh=ssh, **dict(settings))
         return laptop.reknit("submit", file, "--on", "ssh", *flags)
 
     run.laptop = laptop
@@ -139,4 +140,29 @@ def test_a_host_that_cannot_start_ends_the_others(network, sshd, hosts, project,
     file = project.write(hosts="node0:7700 node1:7700", inputs={"text": network.disk / "data.txt"}, ssh=ssh)
     output = submit.laptop.reknit("submit", file, "--on", "ssh").finish(2)
     assert "node1 | reknit: The input 'text'" in output
+    wait_until(lambda: not pythons_on(*hosts))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_job_goes_on_and_is_submitted_again_without_its_first_host_and_takes_it_back(
+    network, sshd, hosts, project, submit
+):
+    elastic = {"min_hosts": 2}
+    first = submit(settings=elastic)
+    first.expect("one of 3")
+    hosts[0].power_off()
+    first.expect("one of 2")
+    assert "demo has stopped" in submit("--stop", settings=elastic).finish()
+    first.finish(75)
+
+    again = submit(settings=elastic)
+    again.expect("node0: it cannot be reached.* The job starts without it")
+    again.expect("one of 2")
+    hosts[0] = sshd.serve(network.boot(0, hosts[0].storage))  # It has the first submission's secret.
+    again.expect("node0 is back")
+    again.expect("one of 3")
+    project.finish()
+    output = again.finish()
+    assert (output.count("] finished"), output.count("] from 0")) == (3, 0)
     wait_until(lambda: not pythons_on(*hosts))

@@ -15,6 +15,7 @@ from reknit.errors import ConfigError
 from reknit.platforms.base import Submission
 from reknit.platforms.logs import LogMerger
 from reknit.platforms.packaging import bootstrap, package
+from reknit.platforms.slurm import task
 from reknit.platforms.ssh.remote import HostStatus
 from reknit.platforms.ssh.supervisor import JobPhase, job_outcome
 
@@ -181,6 +182,32 @@ def test_a_job_over_ssh_is_restarted_only_until_it_ends_or_is_stopped(hosts):
     if isinstance(outcome, int):
         assert "running" not in {each.state for each in hosts}
         assert outcome in (statuses - {75} or {75})
+
+
+@given(st.lists(HOST_STATUSES, max_size=4), st.integers(1, 3))
+def test_a_job_over_ssh_goes_on_without_as_many_failed_hosts_as_it_can_spare(hosts, to_spare):
+    ended = [each.status for each in hosts if each.state == "ended"]
+    is_over = 0 in ended or any(each.is_stopped for each in hosts) or ended.count(1) + ended.count(2) > to_spare
+    if any(each.state == "running" for each in hosts):
+        assert job_outcome(hosts, to_spare) is (JobPhase.ENDING if is_over else JobPhase.RUNNING)
+    else:
+        assert job_outcome(hosts, to_spare) == job_outcome(hosts)
+
+
+@pytest.mark.parametrize(
+    ("in_order", "status"),
+    [
+        ([None, 75, 0], 0),
+        ([0, 0, 3], 0),  # That node was cut off, and gave up after the others had finished.
+        ([75, 1, 1], 1),
+        ([1, 75, 75], 75),
+        ([None, None, 3], 75),  # Too few nodes are left.
+        ([3, 3, 3], 1),  # No node is missing, so another allocation would not help.
+    ],
+)
+def test_the_tasks_under_slurm_agree_on_how_the_job_has_ended(in_order, status):
+    endings = [None if each is None else task.Ending(time, each) for time, each in enumerate(in_order)]
+    assert task.job_status(endings) == task.job_status(endings[::-1]) == status
 
 
 def test_what_reknit_says_on_every_host_is_shown_once(capfd):

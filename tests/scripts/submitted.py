@@ -33,6 +33,7 @@ with reknit.Run(state, save_every="1h") as run:
                 run.save()
             if step == first + 30:
                 print(f"training in {os.getpid()} under {os.getppid()}")
+                print(f"one of {os.environ['WORLD_SIZE']}")
             if step > first + 30 and os.path.exists(os.environ["GATE"]):
                 run.stop()
             time.sleep(0.02)

@@ -58,17 +58,17 @@ class Sshd:
 
 
 class Slurm:
-    """The first machine is also the controller and the login node."""
+    """The `login` node is also the controller. By default it is the first of the `machines`."""
 
-    def __init__(self, network, machines):
+    def __init__(self, network, machines, login=None, more=""):
         _require_root()
-        self.login, folder = machines[0], network.folder / "slurm"
+        self.login, folder = login or machines[0], network.folder / "slurm"
         folder.mkdir()
         (folder / "key").write_bytes(secrets.token_bytes(64))
         nodes = f"node[0-{len(machines) - 1}]"
         settings = f"""
             ClusterName=test
-            SlurmctldHost=node0
+            SlurmctldHost={self.login.name}
             SlurmUser=root
             AuthInfo=socket={folder}/munge,cred_expire=5
             StateSaveLocation={folder}/state
@@ -88,6 +88,7 @@ class Slurm:
             PreemptMode=REQUEUE
             PartitionName=main Nodes={nodes} Default=YES State=UP GraceTime=20 PriorityTier=1
             PartitionName=urgent Nodes={nodes} State=UP PriorityTier=2 PreemptMode=OFF
+            {more}
         """
         (folder / "slurm.conf").write_text("\n".join(map(str.strip, settings.splitlines())))
         (folder / "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero\n")  # Any device will do.
@@ -99,9 +100,13 @@ class Slurm:
         wait_until((folder / "munge.pid").exists)
         self.login.command(program("slurmctld"), "-D", **self.environment).expect("Running as primary")
         for machine in machines:
-            machine.call("mount", "-t", "tmpfs", "tmpfs", "/run")  # A socket's path must be short.
-            machine.command(program("slurmd"), "-D", **self.environment)
+            self.serve(machine)
         wait_until(lambda: self.call("sinfo", "--noheader", "--states=idle", "--format=%N").strip() == nodes)
+
+    def serve(self, machine):
+        machine.call("mount", "-t", "tmpfs", "tmpfs", "/run")  # A socket's path must be short.
+        machine.command(program("slurmd"), "-D", **self.environment)
+        return machine
 
     def call(self, *command):
         return self.login.call("env", f"SLURM_CONF={self.environment['SLURM_CONF']}", *command)

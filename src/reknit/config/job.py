@@ -236,7 +236,11 @@ class Job:
 
     def is_elastic(self, hosts: int) -> bool:
         """Return whether fewer than all of that many hosts may train."""
-        return (self.min_hosts or hosts - self.spares) < hosts
+        return self.hosts_to_spare(hosts) > 0
+
+    def hosts_to_spare(self, hosts: int) -> int:
+        """Return how many of its `hosts` the job can train without."""
+        return hosts - self.min_hosts if self.min_hosts else self.spares
 
     def full_world_size(self, hosts: int) -> int | None:
         """Return how many ranks train when all `hosts` are there, or None if the size is fixed."""

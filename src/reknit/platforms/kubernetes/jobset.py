@@ -92,7 +92,7 @@ def _object(version: str, kind: str, job: str, suffix: str, **content: Any) -> O
 
 
 def _job(submission: Submission, maps: list[Object]) -> Object:
-    """Return the Job's spec. A lost pod is replaced alone, under its old name, while the others wait."""
+    """Return the Job's spec. A lost pod is replaced alone, under its old name."""
     job = submission.job
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
@@ -105,8 +105,10 @@ def _job(submission: Submission, maps: list[Object]) -> Object:
         "parallelism": submission.host_count,
         "backoffLimit": job.max_restarts,
         "podFailurePolicy": {"rules": rules},
-        # Or a pod that was replaced just as training ended would go on waiting for the first.
-        "successPolicy": {"rules": [{"succeededIndexes": "0"}]},
+        # Or a pod that is replaced as training ends would wait for the others, and the Job for that pod.
+        "successPolicy": {
+            "rules": [{"succeededCount": 1} if job.survives_a_host else {"succeededIndexes": "0"}]
+        },
         **({"activeDeadlineSeconds": math.ceil(job.time_limit)} if job.time_limit else {}),
         "template": {"metadata": {"labels": {LABEL: submission.name}}, "spec": _pod(submission, maps)},
     }

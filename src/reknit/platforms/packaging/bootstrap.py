@@ -24,8 +24,12 @@ TOOLKIT_SWITCH, TOOLKIT_ENTRY = "SAGEMAKER_TRAINING_MODULE", f"{MODULE}:under_to
 
 PREEMPTION = {signal.SIGTERM, signal.SIGUSR1}
 
+RETRIED = 3
+"""The status after an outage. Kubernetes counts it against `backoffLimit`, where 1 and 2 fail the job."""
+RETRIES_OUTAGES = "REKNIT_RETRIES_OUTAGES"
+"""Set by a parent that wants that status too."""
+
 _FAILED, _USAGE, _UNAVAILABLE, _PREEMPTED = 1, 2, 69, 75
-_RETRIED_BY_KUBERNETES = 3  # It counts against `backoffLimit`, where 1 and 2 fail the whole job.
 _RETRIED_BY_VERTEX = 134  # Vertex AI ends the job for any status but those of SIGABRT and SIGSEGV.
 _OLDEST_PYTHON = 3, 11
 _LONGEST_VARIABLE = 128 * 1024 - 1
@@ -76,7 +80,7 @@ def platform_status(status: int, otherwise: int = _FAILED) -> int:
     if status in (_UNAVAILABLE, _PREEMPTED) and is_on_vertex():
         return _RETRIED_BY_VERTEX
     if status == _UNAVAILABLE:
-        return _RETRIED_BY_KUBERNETES if "JOB_COMPLETION_INDEX" in os.environ else otherwise
+        return RETRIED if {"JOB_COMPLETION_INDEX", RETRIES_OUTAGES} & os.environ.keys() else otherwise
     return status
 
 

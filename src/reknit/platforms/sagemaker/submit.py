@@ -44,6 +44,13 @@ class OnSageMaker(ManagedService):
         self._clients: dict[str, Any] = {}
         refuse(list(self._problems()))
 
+    def review(self) -> list[str]:
+        whole = (
+            "SageMaker ends or restarts the whole job when it loses an instance, so `spares` and "
+            "`min_hosts` only help against a host that is slow or whose workers keep failing."
+        )
+        return super().review() + [whole] * self.submission.job.survives_a_host
+
     def request(self) -> dict[str, Any]:
         spec, job = self._spec, self.submission.job
         package = f"{BASE}/input/data/{PACKAGE_CHANNEL}/{bootstrap.PACKAGE}"

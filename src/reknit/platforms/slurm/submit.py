@@ -4,7 +4,9 @@ import math
 import os
 import shlex
 import sys
+from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from reknit import units
@@ -40,11 +42,7 @@ cat > "$record.yaml" <<'END OF JOB'
 # Slurm itself has cancelled or requeued the job if this shell gets SIGTERM.
 ended_by_slurm=
 trap 'ended_by_slurm=yes' TERM
-# Each task starts its agent again if that is killed, and the other tasks wait for it.
-srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=0 --cpu-bind=none \\
-    --export=ALL --label --unbuffered {python} -P -m reknit.platforms.respawn "$record.yaml"
-status=$?
-
+{run}
 if [ $status = {preempted} ] && [ -z "$ended_by_slurm" ] && [ ! -e "$record.stop" ]; then
     # A busy controller may not answer, and the job would then end here.
     for pause in 1 2 4 0; do
@@ -54,6 +52,29 @@ if [ $status = {preempted} ] && [ -z "$ended_by_slurm" ] && [ ! -e "$record.stop
 fi
 echo $status > "$record.status"
 exit $status
+"""
+
+_SRUN = """\
+srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=0 --cpu-bind=none \\
+    --export=ALL --label --unbuffered"""
+
+_WITH_ALL_NODES = f"""\
+# Each task starts its agent again if that is killed, and the other tasks wait for it.
+{_SRUN} {{python}} -P -m reknit.platforms.respawn "$record.yaml"
+status=$?
+"""
+
+_WITH_ANY_NODES = f"""\
+mkdir -p "$record.tasks"
+rm -rf "$record.tasks"/{{{{*.status,*.alive,outcome,concluding}}}}
+{_SRUN} --no-kill {{python}} -P -m reknit.platforms.slurm.task "$record" &
+# The tasks say when the job is over, since srun would wait for a lost node.
+until ls "$record.tasks" | grep -qx outcome || ! kill -0 $! 2> /dev/null; do
+    echo $SECONDS > "$record.tasks/script.alive"
+    sleep 1
+done
+status=$(cat "$record.tasks/outcome") || {{{{ wait $!; status=$?; }}}}
+echo $status > "$record.tasks/script.status"
 """
 
 
@@ -99,27 +120,25 @@ class OnSlurm:
             raise ConfigError(f"Cannot make {self._folder} for the job's output: {error.strerror}.") from None
         number = _call(*self._command, script=self._script(self._submission)).split()[-1].partition(";")[0]
         (self._folder / "latest").write_text(number)
-        say(f"Submitted {self._name} as Slurm job {number}. Its output is in {self._folder / number}.out.")
+        output = f"{self._folder / number}.{'tasks' if self._job.survives_a_host else 'out'}"
+        say(f"Submitted {self._name} as Slurm job {number}. Its output is in {output}.")
 
     def follow(self) -> int:
         if not (number := self._latest()):
             raise never_submitted(self._name, "Slurm")
-        logs, offset = LogMerger(), 0
+        logs, offsets = LogMerger(), Counter[Path]()
 
         def check() -> int | None:
-            nonlocal offset
             state = self._state(number)
             os.listdir(self._folder)  # Or an NFS client would remember for a minute that there is no output.
-            with suppress(FileNotFoundError), (self._folder / f"{number}.out").open("rb") as output:
-                output.seek(offset)
-                for line in output:
-                    if line.endswith(b"\n") or not state:
-                        offset += len(line)
-                        task, _, rest = line.lstrip().partition(b": ")
-                        if task.isdigit():
-                            logs.show(f"task {int(task)}", rest)
-                        else:
-                            logs.show("slurm", line)
+            of_tasks = sorted((self._folder / f"{number}.tasks").glob("*.out"))
+            for path in self._folder / f"{number}.out", *of_tasks:
+                with suppress(FileNotFoundError), path.open("rb") as output:
+                    output.seek(offsets[path])
+                    for line in output:
+                        if line.endswith(b"\n") or not state:
+                            offsets[path] += len(line)
+                            logs.show(*((f"task {path.stem}", line) if path in of_tasks else _by_label(line)))
             if state:
                 logs.note("state", f"Slurm job {number} is {state}.")
             return None if state else self._status(number)
@@ -153,16 +172,18 @@ class OnSlurm:
             *([f"--time={math.ceil(job.time_limit / 60)}"] if job.time_limit else []),
             f"--signal=USR1@{min(math.ceil(job.grace) + _EXIT_MARGIN, _LONGEST_WARNING)}",
             "--requeue",
+            *(["--no-kill"] if job.survives_a_host else []),
             "--output=/dev/null",
         ]
         python = self._spec.python or ("python3" if self._spec.setup else sys.executable)
+        run = _WITH_ANY_NODES if job.survives_a_host else _WITH_ALL_NODES
         return _SCRIPT.format(
             directives="\n".join(f"#SBATCH {each}" for each in directives),
             setup=self._spec.setup.strip(),
             folder=shlex.quote(str(self._folder)),
             code=shlex.quote(str(self._submission.code)),
             job=os.fsdecode(submission.job_file(is_moved=False)),
-            python=shlex.quote(os.path.expanduser(python)),
+            run=run.format(python=shlex.quote(os.path.expanduser(python))),
             preempted=EXIT_PREEMPTED,
         )
 
@@ -199,6 +220,12 @@ class OnSlurm:
             return EXIT_FAILED
         say(f"Slurm ended job {number} by force. `sacct --jobs={number}` says why.")
         return EXIT_FAILED
+
+
+def _by_label(line: bytes) -> tuple[str, bytes]:
+    """Return whose line of the batch script's output this is, and its text."""
+    task, _, rest = line.lstrip().partition(b": ")
+    return (f"task {int(task)}", rest) if task.isdigit() else ("slurm", line)
 
 
 def _call(*command: str, script: str = "") -> str:

@@ -21,16 +21,21 @@ from reknit.platforms.ssh.remote import HostStatus, RemoteRequest, Verb
 REQUEST_TIMEOUT = 120.0
 _LEAST_BYTES_PER_SECOND = 100e3
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=3", "ServerAliveCountMax=3")
+_UNREACHABLE = "it cannot be reached"
 _REMEDIES = (
     (255, "Permission denied", "it refuses your key. Load the key with ssh-add, or name it in ~/.ssh/config"),
     (255, "Host key verification failed", "its host key is unknown or has changed. Log in once by hand"),
-    (255, "", "it cannot be reached"),
+    (255, "", _UNREACHABLE),
     (127, "", "it has no {python}. Set `python` under `ssh:`"),
     (2, "Unknown option: -P", "its {python} is older than 3.11. Set `python` under `ssh:`"),
     (1, "No module named '?reknit\\.platforms", "it has an older reknit. Install this version there"),
     (1, "No module named '?reknit", "its {python} has no reknit. Install it, or set `python` under `ssh:`"),
 )
 """An exit status, a pattern in the output of ssh or of the remote Python, and what the two mean."""
+
+
+class Unreachable(PlatformError):
+    """The host is away, which is no mistake of the user's."""
 
 
 class SshClient:
@@ -96,7 +101,8 @@ class SshClient:
         last = (text.splitlines() or [f"exit status {status}"])[-1].rstrip(".")
         for its_status, sign, remedy in _REMEDIES:
             if status == its_status and re.search(sign, text):
-                return PlatformError(f"{self.name}: {remedy.format(python=self._python)} ({last}).")
+                kind = Unreachable if remedy is _UNREACHABLE else PlatformError
+                return kind(f"{self.name}: {remedy.format(python=self._python)} ({last}).")
         return PlatformError(f"{self.name}: {last}.")
 
 

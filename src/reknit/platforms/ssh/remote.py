@@ -42,6 +42,7 @@ class RemoteRequest(msgspec.Struct):
     offset: int = 0
     package: bytes = b""
     secret: str = ""
+    submitted: int = 0
 
 
 class HostStatus(msgspec.Struct):
@@ -55,6 +56,8 @@ class HostStatus(msgspec.Struct):
     problem: str = ""
     package: bytes = b""
     secret: str = ""
+    submitted: int = 0
+    """The number of the submission that it has. A host that was away for a later one has a lower number."""
 
 
 class RemoteHost:
@@ -65,8 +68,15 @@ class RemoteHost:
         self._package, self._secret = folder / bootstrap.PACKAGE, folder / bootstrap.SECRET
         self._lock, self._output = folder / "lock", folder / "output"
         self._status, self._stopped = folder / "status", folder / "stopped"
+        self._submitted = folder / "submitted"
 
     def status(self) -> HostStatus:
+        status = self._state()
+        with suppress(FileNotFoundError, ValueError):
+            status.submitted = int(self._submitted.read_text())
+        return status
+
+    def _state(self) -> HostStatus:
         if self._running_group() is not None:
             return HostStatus("running", is_stopped=self._stopped.exists())
         with suppress(FileNotFoundError, ValueError):
@@ -88,7 +98,7 @@ class RemoteHost:
                 status.problem = f"port {port} cannot be opened: {os.strerror(error.errno or 0)}"
         return status
 
-    def install(self, package: bytes, secret: str) -> None:
+    def install(self, package: bytes, secret: str, submitted: int) -> None:
         """Replace an earlier package. Files that its job wrote stay, since `dir` may be among them."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for path in self._secret, self._status, self._stopped, self._output:
@@ -102,6 +112,7 @@ class RemoteHost:
             file.write(secret)
             file.flush()
             os.fsync(file.fileno())
+        self._submitted.write_text(str(submitted))
         draft.replace(self._secret)
 
     def download(self) -> HostStatus:
@@ -197,7 +208,7 @@ def _serve(request: RemoteRequest) -> HostStatus:
         case "watch":
             host.watch(request.offset)
         case "install":
-            host.install(request.package, request.secret)
+            host.install(request.package, request.secret, request.submitted)
         case "start":
             host.start(request.index)
         case "stop":

@@ -2,8 +2,9 @@
 
 import secrets
 import shlex
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from importlib.metadata import version
 
 from reknit import units
@@ -16,7 +17,7 @@ from reknit.platforms.base import HIDDEN, PlatformError, Submission, already_run
 from reknit.platforms.packaging import bootstrap
 from reknit.platforms.packaging.package import Package
 from reknit.platforms.polling import WIND_DOWN, poll
-from reknit.platforms.ssh.client import SshClient
+from reknit.platforms.ssh.client import SshClient, Unreachable
 from reknit.platforms.ssh.remote import HostStatus
 from reknit.platforms.ssh.supervisor import JobSupervisor, Reply, errors_in, is_running
 from reknit.screen import say
@@ -63,21 +64,25 @@ class OverSsh:
         replies = self._on_all(lambda index, client: client.request("inspect", port=ports[index]))
         if running := [name for name, each in self._statuses(replies) if each.state == "running"]:
             raise already_running(self._submission.name, ", ".join(running))
-        refuse([*errors_in(replies), *self._problems(replies)])
-        for warning in package.warnings():
+        away = [index for index, each in enumerate(replies) if isinstance(each, Unreachable)]
+        if len(away) > self._job.hosts_to_spare(len(replies)):
+            away = []
+        refuse(
+            [*errors_in([each for n, each in enumerate(replies) if n not in away]), *self._problems(replies)]
+        )
+        for warning in (*package.warnings(), *(f"{replies[n]} The job starts without it." for n in away)):
             say(f"warning: {warning}")
-        code, secret = package.code(), secrets.token_hex(32)
+        # A host that is away may have the highest number so far, so the clock gives the next.
+        submitted = max(time.time_ns(), *(each.submitted + 1 for _, each in self._statuses(replies)))
+        job = {"package": package.code(), "secret": secrets.token_hex(32), "submitted": submitted}
         try:
-            refuse(
-                errors_in(
-                    self._on_all(lambda _, client: client.request("install", package=code, secret=secret))
-                )
-            )
-            refuse(errors_in(self._on_all(lambda index, client: client.request("start", index=index))))
+            refuse(errors_in(self._on_all(lambda _, client: client.request("install", **job), but=away)))
+            refuse(errors_in(self._on_all(lambda n, client: client.request("start", index=n), but=away)))
         except BaseException:
-            self._on_all(lambda _, client: client.request("stop"))
+            self._on_all(lambda _, client: client.request("stop"), but=away)
             raise
-        say(f"Started {self._submission.name} on {units.count(len(replies), 'host')}: {package.describe()}.")
+        hosts_started = units.count(len(replies) - len(away), "host")
+        say(f"Started {self._submission.name} on {hosts_started}: {package.describe()}.")
 
     def follow(self) -> int:
         return JobSupervisor(self._submission, self._clients).run()
@@ -97,7 +102,7 @@ class OverSsh:
         poll(have_ended, every=2, within=self._job.grace + WIND_DOWN, what="the agents to end")
         return bool(busy)
 
-    def _on_all(self, send: Callable[[int, SshClient], HostStatus]) -> list[Reply]:
+    def _on_all(self, send: Callable[[int, SshClient], HostStatus], but: Container[int] = ()) -> list[Reply]:
         """Send a request to every host at once, and return each one's status or error."""
 
         def attempt(index: int) -> Reply:
@@ -106,7 +111,7 @@ class OverSsh:
             except PlatformError as error:
                 return error
 
-        return map_all(attempt, range(len(self._clients)), threads=_THREADS)
+        return map_all(attempt, [n for n in range(len(self._clients)) if n not in but], threads=_THREADS)
 
     def _statuses(self, replies: list[Reply]) -> Iterator[tuple[str, HostStatus]]:
         for client, each in zip(self._clients, replies, strict=True):

@@ -27,12 +27,14 @@ class JobPhase(Enum):
     """The job is stopped or an agent has ended it, but other agents still run."""
 
 
-def job_outcome(statuses: Sequence[HostStatus]) -> int | JobPhase:
+def job_outcome(statuses: Sequence[HostStatus], hosts_to_spare: int = 0) -> int | JobPhase:
     """Return the job's exit status once no agent is left, or else its phase, from the reachable hosts."""
     final = [each.status for each in statuses if each.state == "ended" and each.status != EXIT_PREEMPTED]
-    if not final and not any(each.is_stopped for each in statuses):
+    is_alive = any(each.state == "running" for each in statuses)
+    goes_on = not final or (is_alive and EXIT_DONE not in final and len(final) <= hosts_to_spare)
+    if goes_on and not any(each.is_stopped for each in statuses):
         return JobPhase.RUNNING
-    if any(each.state == "running" for each in statuses):
+    if is_alive:
         return JobPhase.ENDING
     return EXIT_DONE if EXIT_DONE in final else max(final, default=EXIT_PREEMPTED)
 
@@ -43,9 +45,13 @@ class JobSupervisor:
     def __init__(self, submission: Submission, clients: list[SshClient]) -> None:
         self._name, self._join_timeout = submission.name, submission.job.join_timeout
         self._clients = clients
+        self._hosts_to_spare = submission.job.hosts_to_spare(len(clients))
+        self._was_away = set(range(len(clients)))
+        """The hosts whose agent this process has not seen running since it could last not reach them."""
         self._logs = LogMerger()
         self._replies: SimpleQueue[tuple[int, Reply | ConfigError]] = SimpleQueue()
         self._latest: dict[int, Reply] = {}
+        self._newest = 0
         self._acted_at: dict[int, float] = {}
 
     def run(self) -> int:
@@ -60,7 +66,9 @@ class JobSupervisor:
         if all(each.state == "empty" for each in self._statuses().values()):
             raise never_submitted(self._name, "these hosts")
         running_at = alive_at = time.monotonic()
-        while isinstance(outcome := job_outcome(list(self._statuses().values())), JobPhase):
+        while isinstance(
+            outcome := job_outcome([*self._statuses().values()], self._hosts_to_spare), JobPhase
+        ):
             now = time.monotonic()
             if any(map(is_running, self._latest.values())):
                 alive_at = now
@@ -70,7 +78,7 @@ class JobSupervisor:
             if outcome is JobPhase.RUNNING:
                 running_at = now
             for index, status in self._statuses().items():
-                if outcome is JobPhase.RUNNING and status.state != "running":
+                if outcome is JobPhase.RUNNING and self._needs_agent(index, status):
                     self._try(self._restart_agent, index)
                 elif now - running_at > _EXIT_TIMEOUT and status.state == "running":
                     self._try(self._stop_agent, index)
@@ -108,12 +116,25 @@ class JobSupervisor:
         name, before = self._clients[index].name, self._latest.get(index)
         self._latest[index] = reply
         if isinstance(reply, HostStatus):
-            self._logs.show(name, reply.output)
+            if reply.submitted == self._statuses()[index].submitted:
+                self._logs.show(name, reply.output)
+            if reply.state == "running":
+                self._was_away.discard(index)
         elif not isinstance(before, PlatformError):
+            self._was_away.add(index)
             say(f"{reply} Trying again.")
 
     def _statuses(self) -> dict[int, HostStatus]:
-        return {index: each for index, each in self._latest.items() if isinstance(each, HostStatus)}
+        """Return those of the hosts in reach. One that has missed the last submission counts as empty."""
+        found = {index: each for index, each in self._latest.items() if isinstance(each, HostStatus)}
+        self._newest = max([self._newest, *(each.submitted for each in found.values())])
+        empty = HostStatus("empty", submitted=self._newest)
+        return {index: each if each.submitted == self._newest else empty for index, each in found.items()}
+
+    def _needs_agent(self, index: int, status: HostStatus) -> bool:
+        """Return whether to start one. One that has failed may only have given up while it was cut off."""
+        has_failed = status.state == "ended" and status.status != EXIT_PREEMPTED
+        return index in self._was_away if has_failed else status.state != "running"
 
     def _try(self, action: Callable[[int], None], index: int) -> None:
         """Run an action on a host unless one ran a moment ago, and warn if it fails."""
@@ -127,20 +148,23 @@ class JobSupervisor:
     def _restart_agent(self, index: int) -> None:
         """Start a host's agent. If it has lost its disk, first copy the job from another host."""
         client, statuses = self._clients[index], self._statuses()
+        if is_running(self._latest[index]):  # That agent belongs to an earlier submission.
+            client.request("stop")
+            return
         if statuses[index].state == "empty":
             if (source := next((n for n, each in statuses.items() if each.state != "empty"), None)) is None:
                 return
             copy = self._clients[source].request("download")
-            client.request("install", package=copy.package, secret=copy.secret)
-        if is_running(client.request("start", index=index)):
+            client.request("install", package=copy.package, secret=copy.secret, submitted=self._newest)
+        status = client.request("start", index=index)
+        self._was_away.discard(index)
+        if is_running(status):
             say(f"{client.name} is back. Started its agent again.")
 
     def _stop_agent(self, index: int) -> None:
-        """Stop an agent that would wait for a host that has failed, such as for lack of an input."""
-        if any(
-            each.state == "ended" and each.status not in (EXIT_DONE, EXIT_PREEMPTED)
-            for each in self._statuses().values()
-        ):
+        """Stop an agent that would wait for a host that has failed, or was started as the job ended."""
+        harmless = (EXIT_PREEMPTED,) if self._hosts_to_spare else (EXIT_DONE, EXIT_PREEMPTED)
+        if any(each.state == "ended" and each.status not in harmless for each in self._statuses().values()):
             self._clients[index].request("stop")
 
 
