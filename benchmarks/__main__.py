@@ -17,6 +17,7 @@ NAMES = [
     "replication",
     "fit",
     "goodput",
+    "elastic",
     "sizes",
     "records",
     "formats",

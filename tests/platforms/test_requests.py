@@ -125,7 +125,7 @@ def test_vertexs_request_fits_its_types(submit):
 def test_the_jobset_fits_its_models(submit):
     from kubeflow_trainer_api.models import JobsetV1alpha2JobSetSpec
 
-    secret, _, jobset = yaml.safe_load_all(
+    secret, *_, jobset = yaml.safe_load_all(
         submit("kubernetes", "--dry-run", host_count=4096, dir="/data/run")
     )
     assert secret["stringData"] == {"token": "<hidden>"}
@@ -139,6 +139,13 @@ def test_the_jobset_fits_its_models(submit):
         130,
     )
     assert len(f"{jobset['metadata']['name']}-{group.name}-0-4095-abcde") <= 63
+
+
+def test_a_job_that_can_spare_a_host_needs_no_particular_pod_and_hears_of_sagemakers_restarts(submit):
+    jobset = list(yaml.safe_load_all(submit("kubernetes", "--dry-run", min_hosts=2, dir="/data/run")))[-1]
+    job = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]
+    assert job["successPolicy"] == {"rules": [{"succeededCount": 1}]}
+    assert "restarts the whole job" in submit("sagemaker", "--dry-run", spares=1)
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,9 @@ def test_a_job_over_ssh_is_restarted_only_until_it_ends_or_is_stopped(hosts):
 @given(st.lists(HOST_STATUSES, max_size=4), st.integers(1, 3))
 def test_a_job_over_ssh_goes_on_without_as_many_failed_hosts_as_it_can_spare(hosts, to_spare):
     ended = [each.status for each in hosts if each.state == "ended"]
-    is_over = 0 in ended or any(each.is_stopped for each in hosts) or ended.count(1) + ended.count(2) > to_spare
+    is_over = (
+        0 in ended or any(each.is_stopped for each in hosts) or ended.count(1) + ended.count(2) > to_spare
+    )
     if any(each.state == "running" for each in hosts):
         assert job_outcome(hosts, to_spare) is (JobPhase.ENDING if is_over else JobPhase.RUNNING)
     else:
