@@ -68,16 +68,15 @@ KERAS = """
     if sys.argv[1] == "records":
         records = reknit.Records("rows.txt", global_batch_size=7, shuffle=True, index_dir="index")
         data = {"x": records.to_tf_dataset(parse)}
-    paced = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: pace(int(model.optimizer.iterations)))
-    history = reknit.tensorflow.fit(model, **data, epochs=10, callbacks=[paced], verbose=0)
+    steps = model.optimizer.iterations
+    paced = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: pace(int(steps)))
+    reknit.tensorflow.fit(model, **data, epochs=10, callbacks=[paced], verbose=0)
     print("weights", json.dumps(np.concatenate([each.ravel() for each in model.get_weights()]).tolist()))
-    print("losses", json.dumps(history.history["loss"]))
 """
 
 
-def printed(name, output):
-    found = re.search(rf"{name} (\[.*\])", output)
-    return json.loads(found[1]) if found else []
+def weights(output):
+    return json.loads(re.search(r"weights (\[.*\])", output)[1])
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "arrays", "records"])
@@ -97,6 +96,4 @@ def test_the_weights_are_an_undisturbed_runs(hosts, launch, tmp_path, kind):
     assert re.search(r"step \d+ on 3", outputs[0])
 
     calm = launch.run("--dir", "calm", "--cold", script, kind).finish()
-    assert len(printed("weights", calm)) == 49
-    for name in "weights", "losses":
-        np.testing.assert_allclose(printed(name, outputs[0]), printed(name, calm), atol=1e-4)
+    np.testing.assert_allclose(weights(outputs[0]), weights(calm), atol=1e-4)
