@@ -7,10 +7,14 @@ import pytest
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import CommitMetadata
 from reknit.checkpoint.memory.candidates import Address, Offer, choose
-from reknit.checkpoint.memory.confirming import Rotation, Siblings
+from reknit.checkpoint.memory.confirming import Rotation, Rounds, Siblings, Verdict
 from reknit.checkpoint.memory.layout import PASSED, Header, HostShare, Label, SnapshotId, encode_mark
+from reknit.cluster.group import ControlGroup
+from reknit.cluster.kvstore import MemoryKVStore
 from reknit.net.snapshot_homes import RECORD_SLOTS, RESCUE_SLOT, BufferKey
 from reknit.worker.snapshot_pace import EVERY_STEP, PacePolicy
+
+from support.processes import wait_until
 
 NONE = SnapshotId(0, 0)
 
@@ -77,6 +81,25 @@ def test_a_snapshot_that_all_ranks_have_is_never_given_up_for_an_older_or_none(l
                 assert (found or NONE) >= (best or NONE), seed
                 assert lead > 1 or not min(reached) or found >= (attempt, min(reached)), seed
                 best = found
+
+
+def test_hosts_confirm_snapshots_again_after_one_that_is_always_first_has_left_one_out():
+    kvstore = MemoryKVStore()
+    early, late = hosts = [Rounds(ControlGroup(kvstore, rank, 2, "snapshots")) for rank in range(2)]
+
+    def submit(host, serial):
+        assert host.verdict(NONE) is not Verdict.PENDING
+        host.submit(SnapshotId(1, serial), lambda: None)
+
+    submit(late, 1)
+    submit(early, 2)
+    wait_until(lambda: all(each.verdict(NONE) is Verdict.VOID for each in hosts))
+    submit(late, 2)
+    submit(early, 3)
+    submit(late, 3)
+    wait_until(lambda: all(each.verdict(NONE) is Verdict.CONFIRMED for each in hosts))
+    for each in hosts:
+        each.close()
 
 
 def offers(*ranks, **options):

@@ -16,7 +16,9 @@ from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, ControlGroup, RoundType
 from reknit.errors import PeerError
 from reknit.threads import spawn
 
-_ALL_HAVE: RoundType[SnapshotId | None, bool | None] = RoundType(SnapshotId | None, bool | None)
+_Newest = tuple[SnapshotId, bool]
+"""The newest snapshot that any rank has brought to a round, and whether all have."""
+_ALL_HAVE: RoundType[SnapshotId | None, _Newest | None] = RoundType(SnapshotId | None, _Newest | None)
 _NOT_COPIED = SnapshotId(0, 0)
 
 _Work = tuple[SnapshotId, Callable[[], object]]
@@ -77,6 +79,7 @@ class Rounds:
         """The processor time that the last copy and its round took."""
         self._group = group
         self._verdict = Verdict.VOID
+        self._judged = _NOT_COPIED
         self._work: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         spawn("copying snapshots", self._serve)
 
@@ -84,8 +87,9 @@ class Rounds:
         return self._verdict
 
     def submit(self, name: SnapshotId, copy_to_peer: Callable[[], object]) -> None:
-        self._verdict = Verdict.PENDING
-        self._work.put((name, copy_to_peer))
+        if name > self._judged:  # Or a rank that lags would stay one round behind the others for good.
+            self._verdict = Verdict.PENDING
+            self._work.put((name, copy_to_peer))
 
     def close(self) -> None:
         self._work.put(None)
@@ -98,13 +102,14 @@ class Rounds:
     def _confirm(self, work: _Work | None) -> bool:
         """Copy a snapshot and compare with the other ranks. Return whether all go on taking them."""
         began = time.thread_time()
-        all_have = self._group.gather_broadcast(
+        newest = self._group.gather_broadcast(
             _ALL_HAVE, "take a snapshot", lambda: _copied(work), _decide, LEFT_TO_THE_WATCHDOG
         )
-        if all_have is not None:
+        if newest:
+            self._judged, all_have = newest
             self.seconds = time.thread_time() - began
             self._verdict = Verdict.CONFIRMED if all_have else Verdict.VOID
-        return all_have is not None
+        return newest is not None
 
 
 def _copied(work: _Work | None) -> SnapshotId | None:
@@ -117,6 +122,9 @@ def _copied(work: _Work | None) -> SnapshotId | None:
     return work[0]
 
 
-def _decide(names: list[SnapshotId | None]) -> bool | None:
-    """Return whether all ranks have the same snapshot, or None once one takes no more."""
-    return None if None in names else len(set(names)) == 1 and names[0] != _NOT_COPIED
+def _decide(reports: list[SnapshotId | None]) -> _Newest | None:
+    """Return None once a rank takes no more snapshots."""
+    if None in reports:
+        return None
+    names = set(filter(None, reports))
+    return max(names), len(names) == 1 and _NOT_COPIED not in names
