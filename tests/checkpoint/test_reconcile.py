@@ -24,3 +24,14 @@ def test_a_commit_that_another_job_makes_meanwhile_is_left_alone(directory, list
 
     reconcile(SpreadStore([Disk(directory)], ["a"], 0, replicas=1))
     assert Checkpoints(directory).committed() == [1, 2]
+
+
+def test_what_only_a_leaving_disk_has_is_handed_over_at_once(directory, tmp_path):
+    save_steps(directory, [1, 2])
+    folders = [tmp_path / "stays", tmp_path / "stays too", directory]
+    plans, newcomers, _ = reconcile(SpreadStore(list(map(LocalStore, folders)), list("abc"), 0, 2), donors=1)
+    assert [each.name for each in files(folders[0], "packs")] == [
+        each.name for each in files(directory, "packs")
+    ]
+    assert Checkpoints(folders[0]).committed() == [1, 2]
+    assert ([len(each.fetch) for each in plans], newcomers) == ([0, len(files(directory, "packs"))], [0, 1])

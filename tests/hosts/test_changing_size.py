@@ -6,22 +6,11 @@ import signal
 
 import pytest
 
-from support.hosts import EVERY_SAVE, SECRET
-from support.processes import SCRIPTS, free_port
+from reknit.agent.process.standby import relocated
+from reknit.ipc.messages import Imported
 
-SIZE = (
-    "print('size', os.environ['WORLD_SIZE'], 'as', rank) if step == run._session.resumed_step + 1 else None"
-)
-
-
-def until(gate):
-    """For counter.py: it takes steps until the gate exists, and says its size in each launch."""
-    stop = f"run.stop() if os.path.exists('{gate}') else None"
-    return ["--steps", 10**6, "--pause", 0.05, "--at", "each", SIZE, "--at", "each", stop, *EVERY_SAVE]
-
-
-def await_size(agents, size):
-    return [int(agent.expect(rf"size {size} as (\d)")[1]) for agent in agents]
+from support.hosts import EVERY_SAVE, EVERY_SNAPSHOT, SECRET, await_size, has_deciding_vote, until
+from support.processes import SCRIPTS, free_port, wait_until
 
 
 def kill(agent):
@@ -31,8 +20,9 @@ def kill(agent):
 
 def test_private_disks_survive_the_leader_and_then_a_second_host_and_grow_again(hosts, tmp_path, launch):
     def start(index):
-        return hosts.start(index, *until(tmp_path / "gate"), among=(0, 1, 2, 3), flags=["--min-hosts", 2])
+        return hosts.start(index, *until(tmp_path / "gate"), among=(0, 1, 2, 3), flags=flags)
 
+    flags = ["--min-hosts", 2, "--snapshots", "every-step"]
     agents = [start(index) for index in range(4)]
     await_size(agents, 4)
     hosts.await_commit(range(4))
@@ -64,22 +54,34 @@ def test_a_spare_takes_each_place_in_turn_and_the_result_is_the_same(hosts, tmp_
     holds = ["--at", 12, f"if restarts == 0: {held}", "--at", 22, f"if restarts == 1: {held}"]
 
     def start(index):
-        return hosts.start(index, *EVERY_SAVE, *holds, flags=["--spares", 1])
+        framework = ["--at", -1, "import ml_dtypes"]  # It is small, and worth a standby.
+        return hosts.start(
+            index,
+            *EVERY_SAVE,
+            *EVERY_SNAPSHOT,
+            *holds,
+            *framework,
+            flags=["--spares", 1, "--snapshots", "every-step"],
+        )
 
     agents = [start(index) for index in range(3)]
     agents[2].expect(r"Host 2 \(\S+\) waits: it is a spare")
     for agent in agents[:2]:
         agent.expect(r"\] held")
     kill(agents[1])
-    agents[2].expect(r"\[rank 1\] held")
+    agents[2].expect(r"Started warm: rank 1(?s:.*)\[rank 1\] held")
     agents[1] = start(1)
     agents[1].expect(r"Host 1 \(\S+\) waits: it is a spare")
     if not shared:
-        hosts.await_tiebreaker(1)
+        wait_until(lambda: has_deciding_vote(hosts.disks[1]))
     kill(agents[0])
     results = [
         re.search(r"\[rank (\d)\] ended at 30 with (\S+)", agent.finish()).groups() for agent in agents[1:]
     ]
+    assert re.findall(r"Resumed from step (\d+)", agents[2].output) == ["12", "22"]
+    assert not re.search(
+        "warning|steps? (was|were) lost|start afresh", agents[2].output.replace("No step was", "")
+    )
     calm = launch.run("--dir", tmp_path / "calm", "-n", 2, SCRIPTS / "counter.py").finish()
     assert results == sorted(re.findall(r"\[rank (\d)\] ended at 30 with (\S+)", calm))
 
@@ -137,3 +139,13 @@ def test_a_torchrun_range_starts_small_and_takes_newcomers_and_its_first_host_ba
     for agent in agents:
         assert ".invalid" not in agent.finish()
     assert len(json.loads(launch.reknit("status", "run", "--json").finish())["training"]) == 4
+
+
+def test_another_hosts_imports_are_moved_to_where_the_code_is_here():
+    theirs = [Imported("torch", {"A": "1"}, ["/job/a/code", "/job/a/lib", "/job/ab", "/env/lib"], "/job/a")]
+    [ours] = relocated(theirs, ["/job/a/code", "/job/a", "/env"], ["/code", "/job/b", "/venv"])
+    assert (ours.path, ours.cwd, ours.changes) == (
+        ["/code", "/job/b/lib", "/job/ab", "/venv/lib"],
+        "/job/b",
+        {"A": "1"},
+    )

@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 from support.checkpoints import files, flip_bit
+from support.hosts import await_size, has_deciding_vote, until
 from support.network import hosts_flag
-from support.processes import SCRIPTS
+from support.processes import SCRIPTS, wait_until
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -56,6 +57,50 @@ def test_a_job_outlives_each_host_and_a_partition_with_the_same_weights(network,
     agents[1].expect(r"Waiting up to .* for:\n.*node0:7700")
     machines[1].plug_in()
     assert results(agents) == expected
+
+
+@pytest.mark.slow
+def test_a_warm_spare_replaces_the_leader_and_then_a_host_that_is_cut_off(network, machines, start):
+    expected = results([start(machine, machines[:2], "calm") for machine in machines[:2]])
+    options = {"flags": ["--spares", 1, "--snapshots", "every-step"], "HOLD_AT": "9 19"}
+    agents = [start(machine, **options) for machine in machines]
+    await_hold(agents[:2])
+    machines[0] = network.replace(machines[0])
+    agents[2].expect(r"In the place of host 0 \(node0:7700\): host 2(?s:.*)Started warm: rank 0")
+    await_hold(agents[1:])
+    agents[0] = start(machines[0], **options)
+    agents[0].expect("Host 0 .* waits: it is a spare")
+    wait_until(lambda: has_deciding_vote(machines[0].storage / "run"))
+    machines[2].unplug()
+    agents[0].expect("Started warm: rank 0")
+    assert results(agents[:2]) == expected
+
+
+@pytest.mark.parametrize("storage", ["disks", pytest.param("shared", marks=pytest.mark.slow)])
+def test_only_one_side_of_a_partition_trains_and_the_other_rejoins(network, machines, storage):
+    flags = (
+        ["--dir", network.disk / "run", "--min-hosts", 2]
+        if storage == "disks"
+        else ["--dir", "run", "--min-hosts", 1]
+    )
+    command = [
+        "run",
+        hosts_flag(machines),
+        *flags,
+        SCRIPTS / "counter.py",
+        *until(gate := network.folder / "gate"),
+    ]
+    agents = [machine.reknit(*command) for machine in machines]
+    await_size(agents, 3)
+    machines[0].unplug()
+    assert await_size(agents[1:], 2) == [0, 1]
+    agents[0].expect("Waiting up to")
+    machines[0].plug_in()
+    assert await_size(agents, 3) == [2, 0, 1]
+    gate.touch()
+    outputs = [agent.finish() for agent in agents]
+    assert outputs[0].count("reknit: Started") == 2
+    assert "Restarting" not in outputs[1]
 
 
 def test_two_of_three_resume_and_a_rotten_pack_is_repaired(network, machines, start):

@@ -8,6 +8,30 @@ from support.processes import SCRIPTS, free_port, wait_until
 SECRET = "a-secret-that-nothing-may-show"
 # For counter.py. A periodic save is skipped while another is in flight, so each step waits for that one.
 EVERY_SAVE = ["--at", "each", "run._session._parts.saves.settle(fail_fast=False)"]
+# Likewise, until the next host has a copy of the last step's snapshot.
+EVERY_SNAPSHOT = [
+    "--at",
+    "each",
+    "while run._session._parts.memory.store._rounds._verdict.name == 'PENDING': time.sleep(0.01)",
+]
+_SAY_SIZE = (
+    "print('size', os.environ['WORLD_SIZE'], 'as', rank) if step == run._session.resumed_step + 1 else None"
+)
+
+
+def until(gate):
+    """For counter.py: it takes steps until the gate exists, and says its size in each launch."""
+    stop = f"run.stop() if os.path.exists('{gate}') else None"
+    return ["--steps", 10**6, "--pause", 0.05, "--at", "each", _SAY_SIZE, "--at", "each", stop, *EVERY_SAVE]
+
+
+def await_size(agents, size):
+    return [int(agent.expect(rf"size {size} as (\d)")[1]) for agent in agents]
+
+
+def has_deciding_vote(directory):
+    ballots = [json.loads(each.read_text()) for each in directory.glob("jobs/ballot-" + "?" * 12)]
+    return any(each["formed"] and each["formed"]["tiebreaker"] == each["voter"] for each in ballots)
 
 
 class Hosts:
@@ -43,17 +67,6 @@ class Hosts:
 
         old = set().union(*manifests())
         wait_until(lambda: set.intersection(*manifests()) - old)
-
-    def await_tiebreaker(self, index):
-        """Until that host has stored that it has the deciding vote."""
-        ballots = (self.disks[index] / "jobs").glob
-
-        def is_tiebreaker(ballot):
-            return ballot["formed"] and ballot["formed"]["tiebreaker"] == ballot["voter"]
-
-        wait_until(
-            lambda: any(is_tiebreaker(json.loads(e.read_text())) for e in ballots("ballot-????????????"))
-        )
 
     def copies(self, among=(0, 1, 2)):
         names = [pack.name for index in among for pack in files(self.disks[index], "packs")]

@@ -20,6 +20,9 @@ from reknit.net.heartbeat import Disconnected
 from reknit.net.tasks import Task
 from reknit.text import printable
 
+JOB_DIRECTORY = ""
+"""Stands for `--dir` between agents, since each host may have it at a path of its own."""
+
 
 class Command(msgspec.Struct, tag=True):
     pass

@@ -48,7 +48,7 @@ class StatusKeeper:
             self._loss, self._lost_at = info.loss, self._out.now - info.loss.seconds_ago
         return is_newer
 
-    def take_over(self) -> Failure | None:
+    def take_over(self, scaling: ScalingPolicy) -> Failure | None:
         """Book the change of leader, if there was one. Return the failure, if the last was lost."""
         was_inherited, self._is_inherited, self._has_history = self._is_inherited, False, True
         status, loss, self._loss = self.status, self._loss, None
@@ -59,7 +59,8 @@ class StatusKeeper:
             self.policy.note_progress()
         if loss.step is not None:
             status.progress.note_failure(loss.step)
-        self.policy.used += 1
+        scaling.count_departure(loss.node)
+        self.policy.used += not scaling.is_first_departure(loss.node)
         self._down_since = self._lost_at
         failure = Failure(NodeLost(loss.reason), loss.node, step=loss.step)
         self._out.emit(reports.FailureInherited(failure, self._out.now - self._lost_at))
@@ -82,7 +83,7 @@ class StatusKeeper:
         self._out.send(copy.deepcopy(self.status))
 
     def note_step(self, group: WorkerGroup) -> None:
-        step = group.finished_step
+        step = group.workers.finished_step
         if step is not None and self.status.progress.note_step(step) and self.policy.used:
             self.policy.note_progress()
             self.share()
@@ -128,9 +129,12 @@ class StatusKeeper:
         """Book a restart, or say why there is none."""
         status, reason = self.status, failure.reason
         is_fenced = isinstance(reason, messages.Raised) and reason.kind == SupersededError.__name__
+        begins_anew = self._awaits_import and not status.imports_reknit
         if is_fenced and status.is_shared and not self._was_fenced:
             # It may have been this job's own other side. If it was another job, the next claim fails too.
             self._was_fenced, decision = True, RestartDecision.RESTART
+        elif isinstance(reason, NodeLost) and scaling.is_first_departure(failure.node) and not begins_anew:
+            decision = RestartDecision.RESTART
         else:
             # An exception that repeats on one host alone may not come on another.
             counts_steps = status.uses_run and not scaling.is_prime_suspect(failure.node, self.policy.used)
@@ -138,7 +142,7 @@ class StatusKeeper:
                 failure,
                 counts_steps=counts_steps,
                 directory=status.progress.directory,
-                begins_anew=self._awaits_import and not status.imports_reknit,
+                begins_anew=begins_anew,
             )
         status.restarts += decision is RestartDecision.RESTART
         return decision
@@ -154,7 +158,7 @@ class StatusKeeper:
         progress.has_run_out_of_memory |= (
             isinstance(failure.reason, protocol.Exited) and failure.reason.out_of_memory
         )
-        if (step := group.step_at_end) is not None:
+        if (step := group.workers.step_at_end) is not None:
             progress.note_failure(step, has_raised=isinstance(failure.reason, messages.Raised))
         if failure.step is not None and self._resumed_at is not None and group.failed_at:
             trained = group.failed_at - self._resumed_at - failure.unnoticed_for

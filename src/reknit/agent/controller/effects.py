@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from reknit.agent.controller.failures import Failure
 from reknit.agent.controller.reports import Report
-from reknit.agent.protocol import Command, LocalEvent
+from reknit.agent.protocol import Command, LeaderLoss, LocalEvent
 from reknit.cluster.nodes import NodeId
 from reknit.cluster.ranks import RankAssignment
 from reknit.events.types import Event
@@ -49,7 +48,7 @@ class Exit(NamedTuple):
 class Lead(NamedTuple):
     """A follower's last effect, which `HostController` carries out."""
 
-    loss: Failure | None
+    loss: LeaderLoss | None
     was_preempted: bool
     """The last leader was."""
 

@@ -47,6 +47,7 @@ class Follower:
         self._step: int | None = None
         self._signal: int | None = None
         self._loss: Failure | None = None
+        self._loss_notice: protocol.LeaderLoss | None = None
         self._was_preempted = False
 
     @property
@@ -94,7 +95,7 @@ class Follower:
         """Keep what this host must know to act alone."""
         match event:
             case protocol.JobStatus():
-                self._loss, self._was_preempted = None, False
+                self._loss, self._loss_notice, self._was_preempted = None, None, False
             case protocol.Start():
                 self._has_servers = event.membership.ranks.is_async
             case protocol.EndGeneration():
@@ -127,7 +128,7 @@ class Follower:
     def _call(self) -> None:
         out = self._out
         if self._leader == out.own:
-            out.emit(Lead(self._loss, self._was_preempted))
+            out.emit(Lead(self._loss_notice, self._was_preempted))
         elif self._leader:
             out.send(protocol.Join(self._leader))
         else:
@@ -173,8 +174,8 @@ class Follower:
         out.send(protocol.Mute())
         out.emit(reports.FailureSeen(loss))
         if status and not self._loss:
-            self._loss = loss
-            out.send(protocol.LeaderLoss(leader, reason, self._step))
+            self._loss, self._loss_notice = loss, protocol.LeaderLoss(leader, reason, self._step)
+            out.send(self._loss_notice)
         if survivors := sorted(self._alive & self._rescuable.keys()):
             self.state = FollowerState.DRAINING
             out.send(protocol.TellWorkers(survivors, Rescue()))
@@ -194,7 +195,8 @@ class Follower:
         self._out.cancel_timers()
         if (status := self._info.status) and self._job.missing_line and not status.imports_reknit:
             self._give_up(RestartDecision.WOULD_BEGIN_ANEW, EXIT_FAILED)
-        elif status and status.budget_used >= self._job.max_restarts:
+        # Where another host may lead, that one decides.
+        elif status and status.budget_used >= self._job.max_restarts and not self._is_elastic:
             self._give_up(RestartDecision.NO_RESTART_LEFT, EXIT_FAILED)
         else:
             self._find_leader(self._successor())

@@ -3,6 +3,8 @@
 import enum
 import signal
 
+import msgspec
+
 from reknit.agent import protocol
 from reknit.agent.controller import rendezvous, reports
 from reknit.agent.controller.arbiter import Arbiter
@@ -53,7 +55,10 @@ class JobController:
         self.rendezvous = rendezvous.Rendezvous(out, nodes, scaling, self._arbiter, job.join_timeout, name)
         self._waiting: WaitingHosts | None = None
         self._signals: dict[NodeId, int] = {}
-        self._last_failure, self._was_preempted = start
+        self._loss, self._was_preempted = start
+        self._last_failure = self._loss and Failure(
+            NodeLost(self._loss.reason), self._loss.node, step=self._loss.step
+        )
         self._thawed_at, self._frozen_for = -LOST_AFTER, 0.0
 
     @property
@@ -78,6 +83,7 @@ class JobController:
         match event:
             case Timer.BEGIN:
                 self._note_arrival(node, self._info)
+                self._learn_from(msgspec.structs.replace(self._info, loss=self._info.loss or self._loss))
                 self._meet_again()
             case protocol.Connected(is_leader=True):  # It answers a call from before this host led.
                 self._lose(node, NodeLost("it leads too"))
@@ -143,8 +149,6 @@ class JobController:
     def _note_arrival(self, node: NodeId, info: protocol.NodeInfo) -> None:
         self._scaling.note_arrival(info)
         self._arbiter.voting.add(node, info.ballot)
-        if node == self._out.own:
-            self._learn_from(info)
 
     def _learn_from(self, info: protocol.NodeInfo) -> None:
         if self._keeper.learn(info):
@@ -234,9 +238,10 @@ class JobController:
         if scaling.is_elastic and not decided.is_shared:  # This disk may have been away for some jobs.
             status.ticket = 0
         out.emit(reports.Notice.DECIDED)
-        if failure := self._keeper.take_over():
-            self._last_failure = failure
-            scaling.note_leader_lost(failure.node)
+        self._last_failure = self._keeper.take_over(scaling) or self._last_failure
+        if scaling.is_elastic and self._keeper.policy.used > self._job.max_restarts:
+            self._end("failed", why=RestartDecision.NO_RESTART_LEFT)
+            return
         self._release_leavers()
         if is_leaving := out.own in scaling.leaving:
             scaling.note_departure(out.own, counts=True)

@@ -249,7 +249,7 @@ class Rendezvous:
             return self._wait_for_storage(found.problem)
         if found.needs:
             return self._wait_for_hosts(Blocked(f"the newest checkpoint needs {found.needs}"))
-        self.topology.begin_repairs(found)
+        self.topology.begin_repairs(found, expects_empty_disks=self._scaling.is_under_way)
         return self._on_disks_in_step()
 
     def _on_disks_in_step(self) -> Result:

@@ -56,6 +56,11 @@ class ScalingPolicy:
         return self._status.roster
 
     @property
+    def is_under_way(self) -> bool:
+        """Whether hosts have been chosen before, so that any others are newcomers."""
+        return bool(self._roster.trainers)
+
+    @property
     def staying(self) -> list[NodeId]:
         usable = self._out.present.keys() - self.leaving - self.unfit.keys()
         return [node for node in self._nodes.ids if node in usable]
@@ -80,19 +85,27 @@ class ScalingPolicy:
 
     def note_departure(self, node: NodeId, *, counts: bool) -> None:
         """A departure that `counts` makes the host wait longer before it trains again."""
-        arrival, departures = self._arrivals.pop(node, None), self._roster.departures
+        self._arrivals.pop(node, None)
         self.warming.discard(node)
         self._training.discard(node)
         self.unfit.pop(node, None)
         if node != self._out.own:
             self.leaving.discard(node)
-        if counts and self.is_elastic:
-            has_stayed = arrival and self._out.now - arrival.at >= _LONG_STAY + self._hold(node)
-            departures[node] = 1 if has_stayed else departures.get(node, 0) + 1
+        if counts:
+            self.count_departure(node)
 
-    def note_leader_lost(self, node: NodeId) -> None:
-        if node not in self._out.present:
-            self.note_departure(node, counts=True)
+    def count_departure(self, node: NodeId) -> None:
+        if self.is_elastic:
+            self._roster.departures[node] = self._roster.departures.get(node, 0) + 1
+
+    def forget_old_departures(self) -> None:
+        for node in self._roster.departures.keys() & self._arrivals.keys():
+            if self._out.now >= self._arrivals[node].at + self._hold(node) + _LONG_STAY:
+                del self._roster.departures[node]
+
+    def is_first_departure(self, node: NodeId) -> bool:
+        """Such a loss is not held against the budget, since a cloud may take back many hosts in a row."""
+        return self.is_elastic and self._roster.departures.get(node, 0) <= 1
 
     def is_trainer(self, node: NodeId) -> bool:
         return not self.is_elastic or node in self._roster.trainers
@@ -120,7 +133,7 @@ class ScalingPolicy:
                 self.unfit.clear()
             is_enough = len(self.staying) >= self.least
             self._enough_since = min(self._enough_since, now) if is_enough else math.inf
-            is_early = not self._roster.trainers and self.absent and now < self._enough_since + LAST_CALL
+            is_early = not self.is_under_way and self.absent and now < self._enough_since + LAST_CALL
             if not is_enough or is_early or self._expected:
                 return None
         elif self.awaited():

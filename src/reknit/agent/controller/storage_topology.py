@@ -39,8 +39,9 @@ class StorageTopology:
             protocol.SetStorageTopology(self.disks, own, is_read_remotely or bool(self.donors)), [node]
         )
 
-    def begin_repairs(self, found: protocol.Reconciled) -> None:
-        self._out.emit(reports.DisksReconciled([self.disks[number].host for number in found.empty_disks]))
+    def begin_repairs(self, found: protocol.Reconciled, *, expects_empty_disks: bool) -> None:
+        empty = [] if expects_empty_disks else [self.disks[number].host for number in found.empty_disks]
+        self._out.emit(reports.DisksReconciled(empty))
         if len(self.disks) == 1:
             return
         self.repairing = {disk.host for disk in self.disks}

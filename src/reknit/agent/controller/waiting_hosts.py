@@ -46,12 +46,12 @@ class WaitingHosts:
 
     def step(self, node: NodeId, event: Input) -> None:
         match event:
-            case protocol.Imports():
+            case protocol.Imports() if not self._imports:
                 self._imports = event
                 self._warm_up(list(self._scaling.waiting()))
             case protocol.LeaseLost():
                 lost = NodeLost("the other hosts have gone on without it")
-                self._group.fail(Failure(lost, self._out.own, step=self._group.finished_step))
+                self._group.fail(Failure(lost, self._out.own, step=self._group.workers.finished_step))
             case protocol.Voted():
                 self._voting.on_voted(node, event)
             case types.Pace() if self._group.is_steady:
@@ -62,6 +62,7 @@ class WaitingHosts:
 
     def _tick(self) -> None:
         out, first = self._out, self._nodes.ids[0]
+        self._scaling.forget_old_departures()
         self._update()
         if self._imports and self._group.is_steady and self._scaling.wants_change():
             out.emit(reports.Notice.RESIZING)

@@ -12,6 +12,7 @@ from reknit.agent.controller.auxiliary import AuxiliaryRoles
 from reknit.agent.controller.effects import Input, Outbox, SetTimer, Timer
 from reknit.agent.controller.failures import Failure, LeaderFroze, NodeLost, first_cause
 from reknit.agent.controller.health_monitor import HealthMonitor
+from reknit.agent.controller.scoring import LastEvaluation
 from reknit.agent.controller.workers import Workers, WorkerState
 from reknit.agent.health.aborts import is_collective_timeout
 from reknit.cluster.nodes import NodeId
@@ -26,7 +27,6 @@ _EXIT_HANDLER_GRACE = 5.0
 _KILL_WITHIN = 60.0
 _WARM_UP_AFTER = 20.0  # This is for scripts whose first step cannot be seen.
 _LONGEST_TICK = 2.0  # A longer gap is a pause of the whole host, which is no stall.
-_BUSY_EVALUATION = 10  # The last evaluation may take so many stall timeouts, if it keeps computing.
 
 
 class WorkerGroupState(enum.Enum):
@@ -62,31 +62,17 @@ class WorkerGroup:
         self.workers = workers = Workers(out, start.membership.ranks)
         self.auxiliary = AuxiliaryRoles(out, workers, start, job.max_restarts)
         self._health = HealthMonitor(out, workers, job.stall_timeout, expects_run=expects_run)
+        self._evaluation = LastEvaluation(out, job.stall_timeout)
         self._out = out
         self._job = job
         self._start = start
-        self._starting = set(filter(workers.ranks.on_node, out.present))
-        self._is_warm = True
         self._statuses: dict[NodeId, dict[int, protocol.WorkerStatus]] = {}
         self._failures: list[Failure] = []
         self._finished_early: list[int] | None = None
         self._request: types.Ending | None = None
         self._deadline = math.inf
-        self._ticked_at = self._scored_at = self._busy_at = out.now
+        self._ticked_at = out.now
         out.send(start, [node for node in reversed(out.present) if node in start.membership.members])
-
-    @property
-    def finished_step(self) -> int | None:
-        """The last step that every rank has finished, once all have resumed."""
-        steps = [worker.step for worker in self.workers.trainers if worker.step is not None]
-        return min(steps) if len(steps) == len(self.workers.trainers) else None
-
-    @property
-    def step_at_end(self) -> int | None:
-        """Like `finished_step`, but without the ranks of a lost host, whose last heartbeat is out of date."""
-        known = (each.step for each in self.workers.trainers if each.state is not WorkerState.ABSENT)
-        finished = self.finished_step
-        return None if finished is None else min((each or 0 for each in known), default=finished)
 
     @property
     def is_steady(self) -> bool:
@@ -121,7 +107,7 @@ class WorkerGroup:
             case protocol.Stacks() if self.state is State.RUNNING:
                 self._fail(self._health.on_stacks(node, event))
             case protocol.Started():
-                self._on_started(node, event)
+                self.workers.on_started(node, event, self._start.restarts)
             case protocol.Heartbeat():
                 self._on_heartbeat(node, event)
             case protocol.GenerationReady(self._start.membership.generation) if self._may_restart:
@@ -193,15 +179,6 @@ class WorkerGroup:
         self._fail(Failure(reason, culprit, step=workers[ranks[0]].step), is_decisive=True)
         return True
 
-    def _on_started(self, node: NodeId, started: protocol.Started) -> None:
-        if started.pids:
-            self._out.emit(reports.WorkersStarted(node, started.pids, started.is_warm))
-        if node in self._starting:
-            self._starting.remove(node)
-            self._is_warm &= started.is_warm
-            if not self._starting:
-                self._out.emit(types.Launched(self._start.restarts, self._is_warm))
-
     def _on_trainer_event(self, rank: int, event: types.Event) -> None:
         worker = self.workers[rank]
         self._health.note(event)
@@ -239,7 +216,7 @@ class WorkerGroup:
             case messages.Raised():
                 self.auxiliary.on_raised(rank, event)
             case types.Scored():
-                self._scored_at = self._out.now
+                self._evaluation.note_score()
                 self.auxiliary.note_result("evaluator")
                 self._out.emit(event)
 
@@ -275,27 +252,19 @@ class WorkerGroup:
         seconds, self._ticked_at = min(out.now - self._ticked_at, _LONGEST_TICK), out.now
         statuses = {rank: each for of_node in self._statuses.values() for rank, each in of_node.items()}
         self.auxiliary.tick(seconds, statuses)
-        if (step := self.finished_step) is not None:
+        if (step := workers.finished_step) is not None:
             self.auxiliary.note_step(step)
         if self.state is State.SCORING:
-            self._watch_evaluator(statuses)
+            self.state = State.ENDED if self._evaluation.is_overdue(statuses) else self.state
         elif self.state is not State.RUNNING:  # A stopped worker would use up the whole grace period.
             stopped = (rank for rank, status in statuses.items() if status.is_stopped)
             workers.signal(set(stopped).intersection(workers.alive()), signal.SIGCONT)
         else:
             if any(worker.is_in_run for worker in workers.trainers):
-                out.emit(reports.StepReached(self.finished_step or 0))
+                out.emit(reports.StepReached(workers.finished_step or 0))
             elif out.now - self.started_at > _WARM_UP_AFTER and not self._health.watchdog.is_armed:
                 workers.warm_up(r for r in workers.alive() if workers[r].state is WorkerState.STARTING)
             self._fail(self._health.tick(seconds, statuses))
-
-    def _watch_evaluator(self, statuses: dict[int, protocol.WorkerStatus]) -> None:
-        now, limit = self._out.now, self._job.stall_timeout
-        if any(status.is_computing for status in statuses.values()):
-            self._busy_at = now
-        if now > min(self._busy_at + limit, self._scored_at + _BUSY_EVALUATION * limit):
-            self._out.emit(reports.EvaluatorSilent(now - self._scored_at))
-            self.state = State.ENDED
 
     def _drain(self, request: types.Ending) -> None:
         self._request = request
@@ -338,12 +307,11 @@ class WorkerGroup:
 
     def _begin_scoring(self) -> None:
         out, evaluator = self._out, self.workers.ranks.evaluator
-        self.state, self._scored_at, self._busy_at = State.SCORING, out.now, out.now
+        self.state = State.SCORING
         out.cancel_timers()
         self.auxiliary.end_training()
         if evaluator and self.workers[evaluator].is_alive:
-            out.emit(reports.Notice.AWAITING_EVALUATOR)
-            out.send(protocol.WatchComputing(True))
+            self._evaluation.begin()
 
     def _settle_on_cause(self) -> None:
         """Stop the workers once the cause is known. A rank that lost its peer may be the first to speak."""

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from reknit.agent import protocol
+from reknit.agent.controller import reports
 from reknit.agent.controller.effects import Outbox
 from reknit.agent.controller.failures import Failure, Reason
+from reknit.cluster.nodes import NodeId
 from reknit.cluster.ranks import RankAssignment
-from reknit.events.types import Ending
+from reknit.events.types import Ending, Launched
 from reknit.ipc.messages import Rescue
 
 
@@ -59,9 +61,33 @@ class Workers:
             for each in ranks.instances
         ]
         self.trainers = self._all[: ranks.world_size]
+        self._starting = set(filter(ranks.on_node, out.present))
+        self._is_warm = True
 
     def __getitem__(self, rank: int) -> Worker:
         return self._all[rank]
+
+    @property
+    def finished_step(self) -> int | None:
+        """The last step that every rank has finished, once all have resumed."""
+        steps = [worker.step for worker in self.trainers if worker.step is not None]
+        return min(steps) if len(steps) == len(self.trainers) else None
+
+    @property
+    def step_at_end(self) -> int | None:
+        """Like `finished_step`, but without the ranks of a lost host, whose last heartbeat is out of date."""
+        known = (each.step for each in self.trainers if each.state is not WorkerState.ABSENT)
+        finished = self.finished_step
+        return None if finished is None else min((each or 0 for each in known), default=finished)
+
+    def on_started(self, node: NodeId, started: protocol.Started, restarts: int) -> None:
+        if started.pids:
+            self._out.emit(reports.WorkersStarted(node, started.pids, started.is_warm))
+        if node in self._starting:
+            self._starting.remove(node)
+            self._is_warm &= started.is_warm
+            if not self._starting:
+                self._out.emit(Launched(restarts, self._is_warm))
 
     def alive(self, among: Iterable[int] | None = None) -> list[int]:
         """Return the living among these ranks, or among those that run the training loop."""

@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import msgspec
+
 from reknit.agent import protocol
 from reknit.agent.controller import reports
 from reknit.agent.output.messages import Messages
@@ -32,7 +34,7 @@ class EventRecorder:
         self._messages = messages
         self._send = send
         self._peer_disks = peer_disks
-        self._nodes = nodes
+        self._nodes, self._own_directory = nodes, job.dir
         self._directory = None if nodes.is_lone_evaluator else job.dir
         # Where any host may lead, the log begins once its side is the one that goes on.
         always_leads = not (nodes.index or job.is_elastic(nodes.size))
@@ -47,6 +49,8 @@ class EventRecorder:
         if isinstance(report, reports.Notice):
             self._note_role(report)
         elif isinstance(report, types.Entered):
+            if report.directory == protocol.JOB_DIRECTORY:
+                report = msgspec.structs.replace(report, directory=self._own_directory)
             self._journal = self._journal or Journal(report.directory)
         elif isinstance(report, types.Pace):
             self._inputs[report.rank or 0] = report.input

@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from reknit.agent.output.console import Console
 from reknit.agent.process.child import Child, python_command, scratch_dir
 from reknit.agent.process.environment import context_of, environment_of
@@ -20,11 +22,11 @@ from reknit.agent.process.oom import oom_kills
 from reknit.agent.process.reaper import Reaper, adopt_orphans
 from reknit.agent.process.standby import Standby, relocated, roots_of
 from reknit.agent.process.worker import WorkerProcess
-from reknit.agent.protocol import Exited, Heartbeat, Imports, Signalled, Start, Started
+from reknit.agent.protocol import JOB_DIRECTORY, Exited, Heartbeat, Imports, Signalled, Start, Started
 from reknit.agent.spec import WorkerSpec
 from reknit.cluster.membership import Member, Membership
 from reknit.errors import EXIT_FAILED
-from reknit.events.types import Event
+from reknit.events.types import Entered, Event
 from reknit.ipc import runtime_dir
 from reknit.ipc.messages import Imported, Raised, WorkerCommand
 from reknit.net.disks import Disks
@@ -74,6 +76,7 @@ class ProcessManager:
     def start(self, start: Start, disks: Disks | None, snapshots: SnapshotHomes | None) -> list[Event]:
         """Start workers. Return `Started`, and then the failure of each that could not be started."""
         self._spec = replace(self._spec, ranks=start.membership.ranks)
+        start = _with_own_directory(start, self._spec.job.dir)
         started, failures = Started({}, is_warm=True), list[Event]()
         self._oom_kills = oom_kills()
         self._can_fork &= not start.is_cold
@@ -237,6 +240,8 @@ class ProcessManager:
             if isinstance(report, Imported):
                 child.imports.append(report)
                 continue
+            if isinstance(report, Entered) and report.directory == self._spec.job.dir:
+                report.directory = JOB_DIRECTORY
             if isinstance(report, Raised):
                 report.step = child.counter.read().step
             yield report
@@ -294,3 +299,11 @@ class ProcessManager:
         if standby := self._standbys.pop(slot, None):
             standby.kill()
             self._forget(standby)
+
+
+def _with_own_directory(start: Start, directory: str | None) -> Start:
+    failure = start.history.last_failure
+    if not (failure and directory and failure.directory == JOB_DIRECTORY):
+        return start
+    history = structs.replace(start.history, last_failure=structs.replace(failure, directory=directory))
+    return structs.replace(start, history=history)

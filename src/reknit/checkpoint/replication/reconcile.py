@@ -67,7 +67,7 @@ def reconcile(spread: SpreadStore, donors: int = 0, *, may_wait: bool = False) -
     ):
         return Reconciliation([], [], needs)
     if donors:
-        _hand_over(spread, summaries, holdings[:keepers], largest(holdings[keepers:]))
+        _hand_over(spread, repository, summaries, holdings[:keepers], largest(holdings[keepers:]))
     fetches = ring.plan_rereplication(wanted, holdings[:keepers], min(spread.replicas, keepers))
     newcomers = [index for index, had in enumerate(had_commits) if commits and not had]
     return Reconciliation([_repair_plan(set(keys), summaries) for keys in fetches], newcomers)
@@ -127,10 +127,14 @@ def check_one_run(disks: Sequence[Store], hosts: Sequence[str]) -> None:
 
 
 def _hand_over(
-    spread: SpreadStore, summaries: list[Summary], kept: Holdings, donated: dict[str, int]
+    spread: SpreadStore,
+    repository: Repository,
+    summaries: list[Summary],
+    kept: Holdings,
+    donated: dict[str, int],
 ) -> None:
     """Give one copy of each pack that only donors have to a disk that stays, and note it in `kept`."""
-    held, repository = largest(kept), Repository(spread)
+    held = largest(kept)
     shares: list[dict[str, Pack]] = [{} for _ in kept]
     for summary in summaries:
         if lacking := [
