@@ -55,10 +55,9 @@ class JobController:
         self.rendezvous = rendezvous.Rendezvous(out, nodes, scaling, self._arbiter, job.join_timeout, name)
         self._waiting: WaitingHosts | None = None
         self._signals: dict[NodeId, int] = {}
-        self._loss, self._was_preempted = start
-        self._last_failure = self._loss and Failure(
-            NodeLost(self._loss.reason), self._loss.node, step=self._loss.step
-        )
+        loss, self._was_preempted = start
+        self._loss = loss
+        self._last_failure = Failure(NodeLost(loss.reason), loss.node, step=loss.step) if loss else None
         self._thawed_at, self._frozen_for = -LOST_AFTER, 0.0
 
     @property
