@@ -145,3 +145,23 @@ def test_a_sharded_state_resumes_on_fewer_hosts_and_on_more(network, machines):
     shutil.rmtree(machines[1].storage / "run")
     assert train([machines[2], machines[0]]) == ("restored", digest)
     assert train([*machines, network.boot(3)]) == ("restored", digest)
+
+
+@pytest.mark.slow
+def test_hosts_find_a_job_whose_meeting_point_is_gone(network, machines):
+    def start(machine, endpoint="node0"):
+        line = ["--nnodes=1:4", "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--dir", "run"]
+        return machine.reknit("run", *line, SCRIPTS / "counter.py", *until(network.folder / "gate"))
+
+    agents = list(map(start, machines))
+    await_size(agents, 3)
+    machines[0].power_off()
+    machines[2].power_off()
+    await_size(agents[1:2], 1)
+    agents[2] = start(network.boot(2))
+    await_size(agents[1:], 2)
+    agents[0] = start(network.boot(5), endpoint="node2")
+    await_size(agents, 3)
+    (network.folder / "gate").touch()
+    for agent in agents:
+        agent.finish()

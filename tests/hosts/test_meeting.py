@@ -6,9 +6,10 @@ from contextlib import closing
 
 from reknit.agent.transport.meeting import meet
 from reknit.agent.transport.seats import SeatingPlan, SeatRequest, WaitingRoom
-from reknit.cluster.nodes import MeetingPoint, NodeList, parse_hosts
+from reknit.cluster.nodes import MeetingPoint, NodeList, is_open_seat, parse_hosts
 from reknit.net import addresses
 from reknit.net.channel import Endpoint, dial
+from reknit.net.deadline import LAST_CALL
 from reknit.threads import in_background
 
 from support.hosts import EVERY_SAVE, SECRET
@@ -124,3 +125,12 @@ def test_a_spare_at_another_address_and_a_new_first_host_rejoin(network, machine
     gate.touch()
     for rank, agent in enumerate(agents):
         assert re.search(rf"{rank}\] ended at 30(?s:.*)Done after 2 restarts", agent.finish())
+
+
+def test_a_range_of_hosts_starts_with_open_seats_after_a_short_while():
+    room = WaitingRoom(POINT, least=2)
+    for now in 0, 4, 8, 12:
+        room.admit(request("b"), now)
+        assert bool(hosts := room.hosts(now)) == (now >= LAST_CALL)
+    assert list(map(is_open_seat, hosts)) == [False, False, True]
+    assert list(SeatingPlan(NodeList(hosts, meeting=POINT), 0).vacancies(request("d"), 0)) == [2]

@@ -1,5 +1,7 @@
 """Looks after the hosts that do not train while a generation runs, and has it make way for them."""
 
+import math
+
 from reknit.agent import protocol
 from reknit.agent.controller import reports
 from reknit.agent.controller.bookkeeping import StatusKeeper
@@ -36,7 +38,7 @@ class WaitingHosts:
         self._slow_hosts = SlowHosts(group.workers.ranks)
         self._imports: protocol.Imports | None = None
         self._told: dict[NodeId, reports.Idle] | None = None
-        self._called_at = out.now
+        self._calls_at = out.now
         self._update()
 
     def admit(self, node: NodeId) -> None:
@@ -52,6 +54,8 @@ class WaitingHosts:
             case protocol.LeaseLost():
                 lost = NodeLost("the other hosts have gone on without it")
                 self._group.fail(Failure(lost, self._out.own, step=self._group.workers.finished_step))
+            case protocol.Unreachable():
+                self._calls_at = self._out.now + _CALL_EVERY
             case protocol.Voted():
                 self._voting.on_voted(node, event)
             case types.Pace() if self._group.is_steady:
@@ -61,16 +65,16 @@ class WaitingHosts:
                 self._tick()
 
     def _tick(self) -> None:
-        out, first = self._out, self._nodes.ids[0]
+        out = self._out
         self._scaling.forget_old_departures()
         self._update()
         if self._imports and self._group.is_steady and self._scaling.wants_change():
             out.emit(reports.Notice.RESIZING)
             self._group.resize()
-        # A host that starts at the meeting point knows no other address, so the job must call on it.
-        if self._nodes.meeting and first not in out.present and out.now >= self._called_at + _CALL_EVERY:
-            self._called_at = out.now
-            out.send(protocol.Probe([first]), [out.own])
+        # A host that returns knows only the meeting point, which may be gone, so the job calls on it.
+        if self._nodes.meeting and out.now >= self._calls_at and (absent := self._scaling.absent):
+            self._calls_at = math.inf
+            out.send(protocol.Probe(absent), [out.own])
 
     def _warm_up(self, nodes: list[NodeId]) -> None:
         if self._imports:

@@ -3,12 +3,13 @@
 import asyncio
 import errno
 import secrets
-import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 
+from reknit.agent.protocol import NodeInfo
 from reknit.agent.transport.join import JoinRequest
 from reknit.agent.transport.seats import NoSeat, Seat, SeatRequest, WaitingRoom, disagreement
 from reknit.cluster.nodes import MeetingPoint, NodeId, NodeList, is_this_machine, parse_hosts
@@ -105,8 +106,17 @@ def _ask_for_seat(
     first, process = point.first, secrets.token_hex(8)
     asked = first
     running_job: tuple[Task, ...] = ()
-    with _hold_port(first, shares_machine=shares_machine) as held:
-        port = held.getsockname()[1]
+    callers: list[Task] = []
+
+    async def note_caller(channel: AsyncChannel) -> None:
+        """Learn where the job is, if it calls on the lost host that had this address."""
+        async with asyncio.timeout(_ANSWER_WITHIN):
+            caller: NodeInfo = (await channel.recv_message(JoinRequest)).info
+        if caller.address and not disagreement(point, caller.settings):
+            callers[:] = [caller.address]
+
+    with closing(_hold_port(first, secret, note_caller, shares_machine=shares_machine)) as held:
+        port = held.port
         while True:
             try:
                 with closing(dial(Endpoint(asked.host, asked.port, secret), _ANSWER_WITHIN)) as channel:
@@ -118,20 +128,22 @@ def _ask_for_seat(
             except (OSError, UnicodeError) as error:
                 answer = NoSeat(addresses.reason(error))
             if isinstance(answer, Seat):
-                own = request.at(answer.index)
+                own, point = request.at(answer.index), replace(point, first=answer.first or asked)
                 seated = {answer.hosts[each.position].address: each for each in answer.seated}
                 return NodeList(
                     answer.hosts, answer.index, secret, meeting=point, own_address=own, seated=seated
                 )
             running_job = answer.running_job or running_job
             keep_waiting({str(asked): answer.reason})
-            asked = answer.leader or first
+            asked = answer.leader or (callers.pop() if callers else first)
 
 
-def _hold_port(first: Task, *, shares_machine: bool) -> socket.socket:
+def _hold_port(
+    first: Task, secret: str, serve: Callable[[AsyncChannel], Awaitable[object]], *, shares_machine: bool
+) -> Server:
     """Open the port for this host's agent: the same as the first host's if it can, or else a free one."""
     ip = addresses.loopback_ip(first.host)
     if not shares_machine:
         with suppress(OSError):
-            return addresses.listen(ip, first.port)
-    return addresses.listen(ip, 0)
+            return Server(ip, first.port, secret, serve)
+    return Server(ip, 0, secret, serve)

@@ -35,6 +35,8 @@ class Seat(msgspec.Struct, tag=True):
     index: int
     seated: list[Task] = []
     """The hosts that are elsewhere than `hosts` says."""
+    first: Task | None = None
+    """Where the first host is, unless it is the one that answers."""
 
 
 class NoSeat(msgspec.Struct, tag=True):
@@ -170,7 +172,8 @@ class SeatingPlan:
     def give(self, index: int, request: SeatRequest, now: float) -> Seat:
         self.move(request.at(index))
         self._reserved_until[index] = now + _RESERVED_FOR
-        return Seat(self._hosts, index, [each for each in self._known.values() if each.position])
+        seated = [each for each in self._known.values() if each.position]
+        return Seat(self._hosts, index, seated, self.address(0) if self._own else None)
 
     def _wanted(self, request: SeatRequest) -> list[int]:
         return [n for n in range(1, len(self._hosts)) if request.rank in (None, n)]
