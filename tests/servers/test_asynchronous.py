@@ -121,6 +121,9 @@ def test_fit_fetches_the_logs_of_some_steps_and_always_of_the_first_and_the_last
     script = launch.script("""
         import contextlib, signal, types, keras, numpy as np, tensorflow as tf, reknit
         from reknit.tensorflow import scheduler
+        from reknit.worker.provisional_policy import ProvisionalPolicy
+
+        ProvisionalPolicy.is_due = lambda *_: False  # A copy of the state would wait for all steps too.
 
         class Echo(keras.Model):
             def train_step(self, batch):
@@ -154,7 +157,7 @@ def test_fit_fetches_the_logs_of_some_steps_and_always_of_the_first_and_the_last
             reknit.tensorflow.fit(model, data, directory="other", callbacks=[preempter], verbose=0)
         print("resumed", reknit.tensorflow.fit(model, data, directory="other", verbose=0).history["row"])
     """)
-    output = launch.run("--dir", "run", "--ps-per-host", 1, script).finish()
+    output = launch.run("--dir", "run", "--ps-per-host", 1, "--snapshots", "off", script).finish()
     assert "epochs [12.0, 12.0] [-12.0, -12.0]" in output
     assert "batches [[0, 4, 8, 12], [0, 4, 8, 12]]" in output
     assert "Preempted. Step 13 is committed" in output

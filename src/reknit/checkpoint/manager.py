@@ -33,6 +33,10 @@ _LOOK_EVERY = 0.5
 log = logging.getLogger("reknit")
 
 
+class _NotExported(Exception):
+    """A parameter server could not write its scratch file."""
+
+
 class JobContext(NamedTuple):
     """All that checkpoints need to know of the job. The defaults describe a process that works alone."""
 
@@ -76,7 +80,7 @@ class CheckpointManager:
 
     @functools.cached_property
     def saver(self) -> Saver:
-        writers = self._servers.writers if self._servers else self.group
+        writers = self.servers.writers if self.servers else self.group
         return Saver(
             self._placement,
             self.repository,
@@ -88,19 +92,19 @@ class CheckpointManager:
         )
 
     @functools.cached_property
-    def _servers(self) -> ParameterServerClient | None:
+    def servers(self) -> ParameterServerClient | None:
         return self.context.open_servers()
 
     def claim(self, *, wait_for_ranks: float = 0) -> None:
         if not self.saver.has_claimed:
-            if self._servers:
-                self._servers.claim()
+            if self.servers:
+                self.servers.claim()
             self.saver.claim(self.context.job, wait_for_ranks=wait_for_ranks)
 
     @contextmanager
     def fail_fast(self) -> Iterator[None]:
         """Have all writers give up early on storage that is down."""
-        servers = vars(self).get("_servers")
+        servers = vars(self).get("servers")
         with self.store.fail_fast(), servers.fail_fast() if servers else nullcontext():
             yield
 
@@ -126,25 +130,38 @@ class CheckpointManager:
         metadata = CommitMetadata(metrics, self._best, stopped, origin, stage=self.stage or 0)
         step = whole_step(step)
         self.claim()
-        start = functools.partial(self.saver.start, is_last=is_last, only_if_changed=only_if_changed)
-        if not self._servers:
-            return start(step, lambda: self.collect(state), metadata)
         try:
-            rest = self._servers.hand_over(step, self.collect(state))
-        except StorageError as error:  # Like any fault of storage, it fails the save and not the step.
-            self._servers.tidy()
+            return self._copy(step, state, metadata, is_last=is_last, only_if_changed=only_if_changed)()
+        except _NotExported as error:  # Like any fault of storage, it fails the save and not the step.
             failed: Future[Saved] = Future()
-            failed.set_exception(error)
+            failed.set_exception(StorageError(str(error)))
             return failed
-        return start(step, lambda: rest, metadata)
 
-    @property
-    def has_servers(self) -> bool:
-        return self._servers is not None
+    def save_provisionally(
+        self, step: int, state: State, origin: Origin
+    ) -> Callable[[], Future[Saved]] | None:
+        """Copy the state. Return a function that saves the copy, until the next is made."""
+        with suppress(_NotExported):  # A save that is needed will say so.
+            return self._copy(step, state, self.notes(origin))
+        return None
 
-    def save_provisionally(self, step: int, state: State, origin: Origin) -> Callable[[], Future[Saved]]:
-        """Copy a state without servers. Return a function that saves the copy, until the next is made."""
-        return self.saver.snapshot(step, lambda: self.collect(state), self.notes(origin))
+    def _copy(
+        self, step: int, state: State, notes: CommitMetadata, **options: bool
+    ) -> Callable[[], Future[Saved]]:
+        if not (servers := self.servers):
+            return self.saver.snapshot(step, lambda: self.collect(state), notes, **options)
+        try:
+            rest = servers.hand_over(step, self.collect(state))
+        except StorageError as error:
+            servers.tidy()
+            raise _NotExported(str(error)) from None
+        save_own = self.saver.snapshot(step, lambda: rest, notes, **options)
+
+        def save() -> Future[Saved]:
+            servers.save_copy()
+            return save_own()
+
+        return save
 
     def notes(self, origin: Origin) -> CommitMetadata:
         return CommitMetadata({}, self._best, False, origin, stage=self.stage or 0)
@@ -172,7 +189,7 @@ class CheckpointManager:
             step if isinstance(step, str) else whole_step(step),
             None if other else self._best,
             is_spread=bool(self._placement.spread and not other),
-            servers=self._servers,
+            servers=self.servers,
             run=run,
             stage=None if other else self.stage,
         )
@@ -206,13 +223,13 @@ class CheckpointManager:
         """Read back the packs that the last save did not write, and repair them."""
         if "saver" in vars(self):
             self.saver.check_reused()
-        if servers := vars(self).get("_servers"):
+        if servers := vars(self).get("servers"):
             servers.check_reused()
 
     def release(self) -> None:
         if "saver" in vars(self):
             self.saver.release()
-        if servers := vars(self).get("_servers"):
+        if servers := vars(self).get("servers"):
             with suppress(PeerError):
                 servers.release()
 

@@ -25,7 +25,7 @@ class BufferKey(NamedTuple):
 class SnapshotHomes(msgspec.Struct, frozen=True):
     node: str
     ranks: list[int]
-    """Those on this host."""
+    """Those on this host. Parameter servers count as the ranks after the chief's."""
     files: list[tuple[BufferKey, str]]
     """This host's buffers. The agent owns them, so they outlive the workers."""
     agents: dict[str, Endpoint] = {}

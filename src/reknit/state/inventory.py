@@ -41,7 +41,8 @@ def is_runs_own(name: str) -> bool:
 class PendingSteps(Protocol):
     """Steps that were scheduled elsewhere, and will still change the state."""
 
-    def drain(self) -> None: ...
+    def drain(self) -> float:
+        """Wait for them all. Return the seconds of training that this has cost, as workers fell idle."""
 
     def throttle(self) -> None: ...
 

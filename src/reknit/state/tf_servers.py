@@ -1,5 +1,6 @@
 """Variables on TensorFlow's parameter servers, and the steps that are scheduled against them."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,14 +75,21 @@ class ClosureQueue:
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
 
-    def drain(self) -> None:
-        if coordinator := self._strategy._cluster_coordinator:
-            coordinator.join()
+    def drain(self) -> float:
+        if not (coordinator := self._strategy._cluster_coordinator):
+            return 0.0
+        self._wait_until_queued(0)  # Until then every worker has work. From then on, at least one has.
+        began = time.monotonic()
+        coordinator.join()
+        return float((time.monotonic() - began) * (1 - 1 / self._strategy._num_workers))
 
     def throttle(self) -> None:
         """Wait until few steps are queued. Otherwise a preemption would have to wait for thousands."""
+        self._wait_until_queued(self._strategy._num_workers)
+
+    def _wait_until_queued(self, most: int) -> None:
         if coordinator := self._strategy._cluster_coordinator:
-            closures, most = coordinator._cluster.closure_queue, self._strategy._num_workers
+            closures = coordinator._cluster.closure_queue
             with closures._queue_lock:
                 while closures._queue.qsize() > most and not closures._error:
                     closures._queue_free_slot_condition.wait(_POLL_INTERVAL)

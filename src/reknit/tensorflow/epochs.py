@@ -143,6 +143,8 @@ class FitLoop:
             self._results = self._stepper.finish()
             self._stepper.average_statistics()
             self._training.mark_epoch()
+            if not session.is_over:  # Validation or a callback may outlast a preemption's grace period.
+                goes_on(session.before_long_work(can_save=lambda: True))
         logs = dict(self._results)
         if self._validation and self._schedule.validates_after(self._epoch):
             with session.working("validation") as beat, self._interruptible(session, beat) as between:

@@ -69,6 +69,7 @@ def main() -> None:
             job_directory=context.directory or "",
             disks=context.disks,
             heartbeat=lambda: counter.set(0, next(heartbeats), 0),
+            snapshots=context.snapshots,
         )
         serve_requests(own, Path(runtime_dir))
     server.join()

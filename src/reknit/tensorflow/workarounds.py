@@ -15,6 +15,7 @@ import tensorflow as tf
 from reknit.errors import ConfigError
 from reknit.state.keras_kinds import unwrapped
 from reknit.state.keras_models import optimizers_of
+from reknit.state.keras_optimizers import backing
 from reknit.tensorflow.patching import replaced
 
 _ACCUMULATING = "_backend_increment_gradient_accumulators", "_backend_reset_gradient_accumulators"
@@ -81,14 +82,14 @@ def accumulating_atomically(optimizer: Any) -> AbstractContextManager[None]:
 
     def accumulate(gradients: list[Any], variables: list[Any]) -> None:
         indexes = list(map(inner._get_variable_index, variables))
-        totals = [inner._accumulated_gradients[index]._value for index in indexes]
+        totals = [backing(inner._accumulated_gradients[index]) for index in indexes]
 
         def add() -> list[Any]:
             for total, gradient in zip(totals, gradients, strict=True):
                 total.assign_add(gradient, read_value=False)
             return gradients
 
-        steps = inner._iterations._value
+        steps = backing(inner._iterations)
         with tf.control_dependencies(gradients):
             number = tf.raw_ops.ResourceCountUpTo(resource=steps.handle, limit=2**62, T=steps.dtype)
         taken = tf.cond((number + 1) % every == 0, lambda: list(map(take, totals)), add)

@@ -31,7 +31,7 @@ class Boundaries:
         every_steps: int | None,
     ) -> None:
         self._timeout = manager.store.timeout
-        self._plans_copies = manager.group.is_chief and not manager.has_servers
+        self._plans_copies = manager.group.is_chief
         self._resumed = resumed
         self._saves = saves
         self._snapshots = snapshots
@@ -95,10 +95,9 @@ class Boundaries:
     def is_any(self, activity: str, own: Callable[[], bool]) -> bool:
         return self._saves.turns.gather_broadcast(_ANY, activity, own, any, self._timeout)
 
-    def drain(self) -> None:
-        """Wait for the steps that are scheduled, while the watchdog can see it."""
-        for pending in self._resumed.pending_steps:
-            pending.drain()
+    def drain(self) -> float:
+        """Wait for the steps that are scheduled, while the watchdog can see it. Return the seconds lost."""
+        return sum(pending.drain() for pending in self._resumed.pending_steps)
 
     def _pause(self, step: int, own: StepRequests) -> StepRequests:
         """Return all that any rank has asked for and that has not been served."""
@@ -122,8 +121,7 @@ class Boundaries:
         self, step: int, requests: StepRequests, *, is_last: bool = False, may_be_last: bool = False
     ) -> StepRequests:
         saves, snapshots, origin = self._saves, self._snapshots, self._resumed.origin
-        if requests:
-            self.drain()
+        idle = self.drain() if requests or snapshots.is_due else 0.0
         if requests.preempt:
             saves.save_last(step, requests, origin)
             return requests
@@ -132,13 +130,15 @@ class Boundaries:
         elif requests.provisional and not snapshots.is_on:  # Or a snapshot is that copy.
             saves.save_provisionally(step, origin)
         if requests and not snapshots.is_on:
-            self._provisional.note_copy(saves.met_at, time.monotonic())
+            self._provisional.note_copy(saves.met_at - idle, time.monotonic())
         elif snapshots.is_on and (snapshots.is_due or requests.provisional) and not requests.stop:
             began = time.monotonic()
             # A restart from a later step would not ask again for a save that the failure has cut short.
             owed = saves.in_flight, self._held, self._consensus.unserved()
             is_exact = not any(each.must_save or (each.periodic and self._every_steps) for each in owed)
-            snapshots.take(step, is_exact=is_exact, may_be_last=may_be_last, compares=requests.provisional)
+            snapshots.take(
+                step, is_exact=is_exact, may_be_last=may_be_last, compares=requests.provisional, idle=idle
+            )
             if requests.provisional:
-                self._provisional.note_copy(began, time.monotonic())
+                self._provisional.note_copy(began - idle, time.monotonic())
         return requests

@@ -13,7 +13,9 @@ _LEAST_INTERVAL = 1.0
 class ProvisionalPolicy:
     """All times are seconds on one monotonic clock."""
 
-    def __init__(self, grace: float, step: int) -> None:
+    def __init__(self, grace: float, step: int, *, is_async: bool = False) -> None:
+        """Asynchronous steps run long after their boundaries, which so do not tell which one is long."""
+        self._is_async = is_async
         self._long = grace * LONG_SHARE_OF_GRACE
         self._due = 0.0
         self._share = _FIRST_SHARE
@@ -25,7 +27,7 @@ class ProvisionalPolicy:
     def is_due(self, step: int, now: float) -> bool:
         """Return whether to copy at this step's end: it is time, or the next step is likely to be long."""
         before, self._last_boundary = self._last_boundary, now
-        if before is not None and now - before > self._long:
+        if before is not None and now - before > self._long and not self._is_async:
             last, self._last_long_step = self._last_long_step, step
             self._next_long_step = 2 * step - last
         if is_time := now >= self._due:

@@ -129,9 +129,8 @@ class SaveScheduler:
             if not self._is_any_busy(step):
                 self._provisional = None
                 with suppress(StateError):  # A save that is needed will say so.
-                    self._provisional = _Provisional(
-                        step, self._manager.save_provisionally(step, self._state, origin)
-                    )
+                    if save := self._manager.save_provisionally(step, self._state, origin):
+                        self._provisional = _Provisional(step, save)
 
     def commit_last_copy(
         self, group: ControlGroup, find_snapshot: Callable[[ControlGroup], FoundSnapshot | None]

@@ -251,7 +251,7 @@ class Session:
                 return memory.find_newest(ranks)
 
             consensus.on_overdue = lambda ranks: saves.commit_last_copy(ranks, find_copy)
-            provisional = ProvisionalPolicy(self.grace, self.step)
+            provisional = ProvisionalPolicy(self.grace, self.step, is_async=bool(manager.servers))
             boundaries = Boundaries(
                 manager, resumed, saves, snapshots, consensus, provisional, self._every_steps
             )

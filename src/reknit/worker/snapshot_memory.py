@@ -9,6 +9,7 @@ from reknit.checkpoint.manager import CheckpointManager
 from reknit.checkpoint.memory.layout import Label
 from reknit.checkpoint.memory.restoring import FoundSnapshot, SnapshotRestore
 from reknit.checkpoint.memory.store import SnapshotStore
+from reknit.checkpoint.ps.snapshots import ChiefSnapshotStore
 from reknit.cluster.group import ControlGroup
 from reknit.errors import ReknitError
 from reknit.ipc.context import WorkerContext
@@ -38,7 +39,9 @@ class SnapshotMemory:
         inventory = functools.partial(manager.inventory_of, state)
         self._restore = SnapshotRestore(manager.repository, manager.group, manager.store.timeout, inventory)
         try:
-            if self.homes:
+            if self.homes and manager.servers:
+                self.store = ChiefSnapshotStore(self.homes, manager.servers)
+            elif self.homes:
                 self.store = SnapshotStore(self.homes, manager.group.subchannel("snapshots"))
         except OSError as error:
             self.do_without(f"the agent's memory cannot be opened: {error.strerror}")

@@ -97,10 +97,11 @@ class Snapshots:
         unsaved_for = time.monotonic() - self._taken_at
         return self._manager.group.is_chief and unsaved_for * SHARE_OF_TIME > self._policy.snapshot.seconds
 
-    def take(self, step: int, *, is_exact: bool, may_be_last: bool, compares: bool) -> None:
+    def take(self, step: int, *, is_exact: bool, may_be_last: bool, compares: bool, idle: float) -> None:
         """Take what is due, unless this rank's would not be exact. All ranks must call it.
 
         With `compares`, they first compare their replicas, and then take a snapshot in any case.
+        `idle` is what it has cost to wait for asynchronous steps.
         """
         if self._likeness is None and not compares:  # The ranks will soon agree to.
             return
@@ -112,7 +113,7 @@ class Snapshots:
             except StateError:  # A save will say so.
                 sources, is_exact = {}, False
             self._memo.drop_unused()
-            collecting = time.monotonic() - began
+            collecting = idle + time.monotonic() - began
             if (
                 is_exact
                 and compares

@@ -23,13 +23,12 @@ class SnapshotService:
         return self._server.port
 
     def homes(self, membership: Membership) -> SnapshotHomes | None:
-        """Return what the ranks that run the training loop on this host need to know."""
+        """Return what the processes that hold the state on this host need to know."""
         job, ranks, own = self._spec.job, membership.ranks, self._spec.nodes.own_id
         by_node: dict[str, list[int]] = {}
-        for rank in range(ranks.world_size):
-            by_node.setdefault(ranks.node_of(rank), []).append(rank)
-        # With parameter servers, a snapshot would bring the whole model to the chief.
-        if job.snapshots == "off" or not job.max_restarts or ranks.is_async or own not in by_node:
+        for writer, rank in enumerate([*range(ranks.world_size), *ranks.with_role("ps")]):
+            by_node.setdefault(ranks.node_of(rank), []).append(writer)
+        if job.snapshots == "off" or not job.max_restarts or own not in by_node:
             return None
         nodes = list(by_node)
         secret = self._secret(membership.generation)

@@ -42,7 +42,7 @@ def context_of(
         has_evaluator=ranks.evaluator is not None,
         history=start.history,
         grace=spec.job.real_grace,
-        snapshots=snapshots if rank < ranks.world_size else None,
+        snapshots=None if ranks.is_auxiliary(rank) else snapshots,
         full_world_size=spec.job.full_world_size(
             spec.nodes.meeting.size if spec.nodes.meeting else spec.nodes.size
         ),

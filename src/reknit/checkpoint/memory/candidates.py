@@ -43,6 +43,9 @@ class Route(msgspec.Struct, array_like=True):
     rescue: Address | None
     """A survivor's tensors, if any of those is a step record."""
 
+    def of_writer(self, rank: int) -> "Route":
+        return Route(self.name, [self.parts[rank]], [], None)
+
 
 class Candidate(NamedTuple):
     """Each list has the copies of one part."""
@@ -82,8 +85,8 @@ def choose(
         label = found[0].label
         if newest and (name.attempt, label.saves_begun) < newest.order:
             gap = "the checkpoint is newer than any snapshot"
-        elif absent := set(range(label.world_size)) - {each.label.rank for each in _parts(found)}:
-            gap = f"the snapshot of rank {min(absent)} is gone"
+        elif absent := set(range(label.writers)) - {each.label.rank for each in _parts(found)}:
+            gap = f"the snapshot of {_writer(min(absent), label)} is gone"
         elif label.may_be_last and went_on is not None and went_on < name:
             flaw = "the script may have left its loop after the last step"
         elif isinstance(joined := _join(name, found), str):
@@ -92,6 +95,10 @@ def choose(
             chosen.append(joined)
             flaw = gap = ""
     return chosen[::-1], flaw or gap or (_NOT_EVERY_STEP if chosen else _NONE_TAKEN)
+
+
+def _writer(rank: int, label: Label) -> str:
+    return f"rank {rank}" if not label.servers else f"ps {rank - 1}" if rank else "the chief"
 
 
 def _parts(found: list[Offer]) -> list[Offer]:
@@ -105,7 +112,7 @@ def _join(name: SnapshotId, found: list[Offer]) -> Candidate | str:
         return "the ranks were at different steps"
     if len({each.replicas for each in offers}) > 1:
         return "the ranks' replicas had drifted apart"
-    size, copied = offers[0].label.world_size, [each for each in offers if not each.is_record]
+    size, copied = offers[0].label.writers, [each for each in offers if not each.is_record]
     if len({each.label.rank for each in copied}) == size:
         offers, rescues = copied, []
     elif not rescues:

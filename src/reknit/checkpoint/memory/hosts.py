@@ -38,10 +38,8 @@ class HostBuffers:
 
     def source(self, route: Route) -> SnapshotSource:
         """May raise `Damage`."""
-        parts, shares = ([self._part(route.name, at) for at in own] for own in (route.parts, route.shares))
-        return SnapshotSource(
-            route.name, parts, shares, route.rescue and self._part(route.name, route.rescue)
-        )
+        parts, shares = ([self.part(route.name, at) for at in own] for own in (route.parts, route.shares))
+        return SnapshotSource(route.name, parts, shares, route.rescue and self.part(route.name, route.rescue))
 
     def copy_to_next(self, key: BufferKey, taken: Taken) -> None:
         """Copy all but the replicated tensors, which the next host has anyway. May raise `OSError`."""
@@ -55,6 +53,14 @@ class HostBuffers:
         if Header.read(buffer.read) == header:  # Or a later step record has replaced it meanwhile.
             write(0, header.encode())
 
+    def discard(self, address: Address) -> None:
+        """Mark a buffer as empty."""
+        if address.node == self.node:
+            self.local[address.key].write(0, Header().encode())
+        else:
+            with suppress(OSError):  # Then its host is lost, and the buffer with it.
+                self._agents(address.node).write(address.key, 0, Header().encode())
+
     def free(self, key: BufferKey) -> None:
         """Give a buffer's memory back, and that of its copy."""
         self.local[key].free()
@@ -62,7 +68,7 @@ class HostBuffers:
             if self._next_node:
                 self._agents(self._next_node).free(key._replace(is_guest=True))
 
-    def _part(self, name: SnapshotId, address: Address) -> Part:
+    def part(self, name: SnapshotId, address: Address) -> Part:
         node, key = address
         read = self.local[key].view if node == self.node else functools.partial(self._agents(node).read, key)
         try:

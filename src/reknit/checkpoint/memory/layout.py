@@ -83,6 +83,12 @@ class Label(msgspec.Struct, array_like=True):
     """The seconds of training that no checkpoint has."""
     may_be_last: bool
     """The script may leave its loop after this step, which a resumed one would not do."""
+    servers: int = 0
+    """Parameter servers, whose parts have the ranks after the chief's."""
+
+    @property
+    def writers(self) -> int:
+        return self.world_size + self.servers
 
 
 class HostShare(NamedTuple):

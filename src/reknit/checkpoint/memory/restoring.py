@@ -10,7 +10,7 @@ from reknit.checkpoint.deadlines import peer_timeout
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Damage
 from reknit.checkpoint.memory.candidates import Offer, Route, choose
-from reknit.checkpoint.memory.layout import Header, Label, SnapshotId
+from reknit.checkpoint.memory.layout import Label, SnapshotId
 from reknit.checkpoint.memory.source import SnapshotSource
 from reknit.checkpoint.memory.store import SnapshotStore
 from reknit.checkpoint.repository.repository import Repository
@@ -95,7 +95,7 @@ class SnapshotRestore:
         if store:
             for each in offers:
                 if not restored or each.name > restored.name:
-                    store.buffers.local[each.address.key].write(0, Header().encode())
+                    store.buffers.discard(each.address)
             if store.went_on.attempt >= attempt:
                 store.note_went_on(SnapshotId(0, 0))
             if older := [name for name in choice.slots if restored and name <= restored.name]:
@@ -120,7 +120,7 @@ class SnapshotRestore:
             return problem
         self.has_written = True
         if problem := self._together(
-            group, "read a snapshot", lambda: reader.fill(plans[0].targets.values())
+            group, "read a snapshot", lambda: source.fill(plans[0].targets.values())
         ):
             return problem
         plans[0].apply(set())
@@ -149,7 +149,7 @@ class SnapshotRestore:
                 for rank, report in enumerate(reports)
             ]
 
-        own = _Report(store.buffers.node, offers, store.went_on) if store else None
+        own = _Report(store.reader_node, offers, store.went_on) if store else None
         return group.gather_scatter(_CHOOSE, "find a snapshot", lambda: own, decide, self._timeout)
 
     def _open(
@@ -160,7 +160,7 @@ class SnapshotRestore:
 
         def open_one(route: Route) -> None:
             assert store
-            sources.append(store.buffers.source(route))
+            sources.append(store.source(route))
 
         for route in choice.routes:
             if problem := self._together(group, "open a snapshot", functools.partial(open_one, route)):
@@ -183,6 +183,4 @@ class SnapshotRestore:
 
 
 def _offers(store: SnapshotStore | None, is_of_this_run: Callable[[Label], bool]) -> list[Offer]:
-    if not store or store.share.position:
-        return []
-    return [each for each in store.buffers.offers() if is_of_this_run(each.label)]
+    return [each for each in store.offers() if is_of_this_run(each.label)] if store else []

@@ -1,7 +1,7 @@
 """Presents a snapshot as a checkpoint, so that the usual code restores it or commits it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +62,9 @@ class SnapshotSource:
 
     def reader(self) -> Reader:
         return Reader(self, self.manifest)
+
+    def fill(self, targets: Iterable[tuple[Item, Tensor]]) -> None:
+        self.reader().fill(targets)
 
     def check_for_nan(self) -> None:
         """Raise `Damage` if a piece holds NaN or fails its hash."""

@@ -6,6 +6,7 @@ import threading
 import time
 
 from reknit import units
+from reknit.checkpoint.memory.candidates import Offer, Route
 from reknit.checkpoint.memory.confirming import Rotation, Rounds, Siblings
 from reknit.checkpoint.memory.copier import CopyPlan
 from reknit.checkpoint.memory.hosts import HostBuffers, RecordSender
@@ -22,6 +23,7 @@ from reknit.checkpoint.memory.layout import (
     read_trailer,
 )
 from reknit.checkpoint.memory.rescue import rescue
+from reknit.checkpoint.memory.source import SnapshotSource
 from reknit.checkpoint.save.items import WriteItem
 from reknit.cluster.group import ControlGroup
 from reknit.errors import ReknitError
@@ -49,6 +51,9 @@ class SnapshotStore:
         """Raises `OSError` if the agent's buffers cannot be opened."""
         self.buffers = HostBuffers(homes)
         self.share = HostShare(homes.ranks.index(group.rank), len(homes.ranks))
+        self.reader_node = homes.node
+        """The host whose copies of a part a restore prefers."""
+        self._has_chief = 0 in homes.ranks
         self._keys = [BufferKey(self.share.position, slot) for slot in SLOTS]
         self._own = [self.buffers.local[key] for key in self._keys]
         self._rounds = Rounds(group) if homes.next_node else None
@@ -72,6 +77,18 @@ class SnapshotStore:
     def went_on(self) -> SnapshotId:
         return read_mark(self._own[0].read, WENT_ON)
 
+    @property
+    def seconds_in_background(self) -> float:
+        """The processor time of the last snapshot's copy to the next host."""
+        return self._rounds.seconds if self._rounds else 0.0
+
+    def offers(self) -> list[Offer]:
+        """Return what this host has, if this is its first rank."""
+        return [] if self.share.position else list(self.buffers.offers())
+
+    def source(self, route: Route) -> SnapshotSource:
+        return self.buffers.source(route)
+
     def keep(self, slot: int) -> None:
         """Leave the snapshot in that slot alone until all ranks have a newer one."""
         self._rotation = Rotation(self._witness, slot)
@@ -83,14 +100,20 @@ class SnapshotStore:
 
         Return the seconds that it cost, apart from waiting for a device. May raise `NoRoom`.
         """
-        began = time.monotonic()
-        if (slot := self._rotation.take_slot(name)) is None:
-            return None
-        share = self.share if can_split else None
+        slot = self._rotation.take_slot(name)
+        return None if slot is None else self.write(slot, name, label, sources, can_split=can_split)
+
+    def write(
+        self, slot: int, name: SnapshotId, label: Label, sources: dict[str, WriteItem], *, can_split: bool
+    ) -> float:
+        """Take a snapshot into that slot, as `take` does."""
+        began, share = time.monotonic(), self.share if can_split else None
         if not (self._snapshot_plan and self._snapshot_plan.fits(sources, share)):
             self._unmap_others()
             self._snapshot_plan = CopyPlan(sources, share)
-            self._check_room(self._snapshot_plan)
+            # Beside parameter servers, the chief holds next to nothing.
+            alike = max(1, self.share.sharers - bool(label.servers and self._has_chief))
+            self._check_room(self._snapshot_plan, alike)
         with self._lock:
             self._recorded = None
             taken = self._snapshot_plan.copy(sources, self._own[slot], name, label)
@@ -168,10 +191,10 @@ class SnapshotStore:
             if key not in self._keys:
                 buffer.unmap()
 
-    def _check_room(self, plan: CopyPlan) -> None:
-        """Take the other ranks of this host, and those of the host before it, to need as much as this one."""
+    def _check_room(self, plan: CopyPlan, alike: int) -> None:
+        """Take so many ranks of this host, and as many of the host before it, to need as much as this one."""
         each = plan.nbytes + (plan.own_end if self._rounds else 0)
-        needed = len(SNAPSHOT_SLOTS) * each * self.share.sharers
+        needed = len(SNAPSHOT_SLOTS) * each * alike
         if all(plan.nbytes <= self._own[slot].size for slot in SNAPSHOT_SLOTS):
             return
         held = sum(buffer.size for buffer in self.buffers.local.values())

@@ -5,11 +5,14 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import msgspec
 
 from reknit.checkpoint.deadlines import peer_timeout
 from reknit.checkpoint.format.manifest import Damage, Item, Manifest
+from reknit.checkpoint.memory.candidates import Offer, Route
+from reknit.checkpoint.memory.layout import Label, SnapshotId
 from reknit.checkpoint.save.items import WriteItem
 from reknit.cluster.group import ControlGroup, RoundType
 from reknit.cluster.kvstore import KVStore
@@ -17,7 +20,7 @@ from reknit.state.box import Box, Shape
 from reknit.state.tensor import ServedTensor, Tensor
 
 
-class Share(msgspec.Struct):
+class HeldParts(msgspec.Struct):
     """The parts of one tensor that a server holds. In a file, their bytes follow each other."""
 
     dtype: str
@@ -39,20 +42,61 @@ class Claim(Request):
     pass
 
 
-class Save(Request):
-    step: int
+class Export(msgspec.Struct):
+    """A file on a server's host, into which TensorFlow has written that server's variables."""
+
     file: str
-    shares: list[tuple[Share, dict[str, str | None]]]
+    shares: list[tuple[HeldParts, dict[str, str | None]]]
     """Each with its names, and their owners."""
 
 
-class Fill(Request):
-    """Write each box to a file in `scratch`, numbered through all the shares."""
+class Copy(Request):
+    """Begin a save, which goes on only at `SaveCopy`."""
 
+    step: int
+    export: Export
+
+
+class SaveCopy(Request):
+    pass
+
+
+class Stored(NamedTuple):
     directory: str | None
     manifest: Manifest
-    shares: list[tuple[Share, Item]]
-    scratch: str
+
+
+class Fill(Request):
+    """Write each box to a file in the scratch folder, numbered through all the shares."""
+
+    activity: str
+    shares: list[tuple[HeldParts, Item]]
+    checkpoint: Stored | None = None
+    snapshot: Route | None = None
+
+
+class TakeSnapshot(Request):
+    slot: int
+    name: SnapshotId
+    label: Label
+    export: Export
+
+
+class ListSnapshots(Request):
+    pass
+
+
+class CheckForNan(Request):
+    route: Route
+
+
+class SaveSnapshot(Request):
+    step: int
+    route: Route
+
+
+class CloseSnapshots(Request):
+    free: bool
 
 
 class FailFast(Request):
@@ -68,15 +112,31 @@ class CheckReused(Request):
 
 
 class Release(Request):
-    """Give the snapshot's memory back."""
+    """Give the memory of the last save's copy back."""
 
 
-AnyRequest = Open | Claim | Save | Fill | FailFast | Tidy | CheckReused | Release
+SnapshotRequest = TakeSnapshot | ListSnapshots | CheckForNan | CloseSnapshots
+AnyRequest = (
+    Open
+    | Claim
+    | Copy
+    | SaveCopy
+    | SaveSnapshot
+    | Fill
+    | FailFast
+    | Tidy
+    | CheckReused
+    | Release
+    | SnapshotRequest
+)
 
 OPENED: RoundType[str, None] = RoundType(str, None)
 FILLED: RoundType[str | None, None] = RoundType(str | None, None)
 """The report is the damage found."""
 TIDIED: RoundType[None, None] = RoundType(None, None)
+TAKEN: RoundType[float, None] = RoundType(float, None)
+"""The report is the processor time of the last copy to the next host."""
+LISTED: RoundType[list[Offer], None] = RoundType(list[Offer], None)
 
 _numbers = itertools.count()
 
@@ -86,7 +146,7 @@ def request_key(server: int, number: int) -> str:
 
 
 class ParameterServerClient:
-    """Makes each server a further writer of the chief's saves, from a file on that server's host."""
+    """Makes each server a further writer of the chief's saves and snapshots, from a file on its own host."""
 
     def __init__(
         self,
@@ -100,44 +160,105 @@ class ParameterServerClient:
         self._channel = channel = secrets.token_hex(8)
         self.writers = ControlGroup(kvstore, 0, 1 + count, channel)
         self._turns = self.writers.subchannel("turns")
+        self._snapshot_turns = self.writers.subchannel("snapshot turns")  # A preemption's thread has some.
         self._is_job_directory = is_job_directory
-        self._count = count
+        self.count = count
         self._timeout = timeout
         self._send([Open(channel, self._as_known(directory), timeout)] * count)
         self._scratches = self._turns.gather(OPENED, "open the directory", "", timeout)
 
     def claim(self) -> None:
-        self._send([Claim(self._channel)] * self._count)
+        self._send([Claim(self._channel)] * self.count)
 
     def hand_over(self, step: int, sources: dict[str, WriteItem]) -> dict[str, WriteItem]:
-        """Capture what the servers hold, on their own hosts. Returns the rest."""
-        owners: defaultdict[int, dict[str, str | None]] = defaultdict(dict)
-        for name, source in sources.items():
-            owners[id(source.tensor)][name] = source.owner
-        tensors = {id(each.tensor): each.tensor for each in sources.values() if _is_served(each.tensor)}
-        requests = []
-        for server, scratch in enumerate(self._scratches):
-            held = list(_held_by(server, tensors.values()))
-            parts = [part for _, _, own in held for part in own]
-            file = parts[0].export(parts, f"{scratch}/{secrets.token_hex(8)}") if parts else ""
-            requests.append(Save(self._channel, step, file, [(share, owners[id(t)]) for t, share, _ in held]))
-        self._send(requests)
-        return {name: each for name, each in sources.items() if id(each.tensor) not in tensors}
+        """Have the servers copy what they hold, for `save_copy`. Returns the rest."""
+        exports, rest = self._export(sources)
+        self._send([Copy(self._channel, step, each) for each in exports])
+        return rest
+
+    def save_copy(self) -> None:
+        self._send([SaveCopy(self._channel)] * self.count)
 
     def fill(
         self, directory: str, manifest: Manifest, targets: list[tuple[Item, Tensor]]
     ) -> list[tuple[Item, Tensor]]:
         """Restore what the servers hold. Returns the rest. Raises `Damage`."""
-        served = {id(tensor): (item, tensor) for item, tensor in targets if _is_served(tensor)}
-        held = [list(_held_by(server, (t for _, t in served.values()))) for server in range(self._count)]
-        source = self._as_known(directory), msgspec.structs.replace(manifest, items={})
+        stored = Stored(self._as_known(directory), msgspec.structs.replace(manifest, items={}))
+        return self._fill(Fill(self._channel, f"read step {manifest.step}", [], checkpoint=stored), targets)
+
+    def fill_from_snapshot(
+        self, route: Route, targets: list[tuple[Item, Tensor]]
+    ) -> list[tuple[Item, Tensor]]:
+        return self._fill(Fill(self._channel, "read a snapshot", [], snapshot=route), targets)
+
+    def take_snapshot(
+        self, slot: int, name: SnapshotId, label: Label, sources: dict[str, WriteItem]
+    ) -> tuple[dict[str, WriteItem], float]:
+        """Return the rest of the sources, and the seconds that the servers spend in the background."""
+        exports, rest = self._export(sources)
+        self._send([TakeSnapshot(self._channel, slot, name, label, each) for each in exports])
+        return rest, max(self._snapshot_turns.gather(TAKEN, "take a snapshot", 0.0, self._timeout))
+
+    def list_snapshots(self) -> list[Offer]:
+        self._send([ListSnapshots(self._channel)] * self.count)
+        found = self._snapshot_turns.gather(LISTED, "find a snapshot", [], self._timeout)
+        return list(itertools.chain(*found))
+
+    def check_for_nan(self, route: Route) -> None:
+        """Raise `Damage` if a server's part of the snapshot has any."""
+        self._send([CheckForNan(self._channel, route.of_writer(1 + each)) for each in range(self.count)])
+        damages = self._snapshot_turns.gather(FILLED, "check a snapshot", None, self._timeout)
+        if damage := next(filter(None, damages), None):
+            raise Damage(damage)
+
+    def save_snapshot(self, step: int, route: Route) -> None:
         self._send(
-            [
-                Fill(self._channel, *source, [(s, served[id(t)][0]) for t, s, _ in own], scratch)
-                for own, scratch in zip(held, self._scratches, strict=True)
-            ]
+            [SaveSnapshot(self._channel, step, route.of_writer(1 + each)) for each in range(self.count)]
         )
-        damages = self._turns.gather(FILLED, f"read step {manifest.step}", None, peer_timeout(self._timeout))
+
+    def close_snapshots(self, *, free: bool) -> None:
+        self._send([CloseSnapshots(self._channel, free)] * self.count)
+
+    @contextmanager
+    def fail_fast(self) -> Iterator[None]:
+        self._send([FailFast(self._channel, True)] * self.count)
+        try:
+            yield
+        finally:
+            self._send([FailFast(self._channel, False)] * self.count)
+
+    def tidy(self) -> None:
+        """Empty the servers' scratch folders, and wait, or they might delete the next save's file."""
+        self._send([Tidy(self._channel)] * self.count)
+        self._turns.gather(TIDIED, "tidy up", None, self._timeout)
+
+    def check_reused(self) -> None:
+        self._send([CheckReused(self._channel)] * self.count)
+        self.tidy()  # Requests are served in order, so this waits for the check.
+
+    def release(self) -> None:
+        self._send([Release(self._channel)] * self.count)
+
+    def _export(self, sources: dict[str, WriteItem]) -> tuple[list[Export], dict[str, WriteItem]]:
+        """Capture what the servers hold, on their own hosts. Returns those files, and the other sources."""
+        owners: defaultdict[int, dict[str, str | None]] = defaultdict(dict)
+        for name, source in sources.items():
+            owners[id(source.tensor)][name] = source.owner
+        tensors = {id(each.tensor): each.tensor for each in sources.values() if _is_served(each.tensor)}
+        exports = []
+        for server, scratch in enumerate(self._scratches):
+            held = list(_held_by(server, tensors.values()))
+            parts = [part for _, _, own in held for part in own]
+            file = parts[0].export(parts, f"{scratch}/{secrets.token_hex(8)}") if parts else ""
+            exports.append(Export(file, [(share, owners[id(tensor)]) for tensor, share, _ in held]))
+        return exports, {name: each for name, each in sources.items() if id(each.tensor) not in tensors}
+
+    def _fill(self, request: Fill, targets: list[tuple[Item, Tensor]]) -> list[tuple[Item, Tensor]]:
+        served = {id(tensor): (item, tensor) for item, tensor in targets if _is_served(tensor)}
+        held = [list(_held_by(server, (t for _, t in served.values()))) for server in range(self.count)]
+        shares = ([(share, served[id(tensor)][0]) for tensor, share, _ in own] for own in held)
+        self._send([msgspec.structs.replace(request, shares=each) for each in shares])
+        damages = self._turns.gather(FILLED, request.activity, None, peer_timeout(self._timeout))
         if not any(damages):
             for own, scratch in zip(held, self._scratches, strict=True):
                 for number, part in enumerate(part for _, _, parts in own for part in parts):
@@ -146,26 +267,6 @@ class ParameterServerClient:
         if damage := next(filter(None, damages), None):
             raise Damage(damage)
         return [each for each in targets if id(each[1]) not in served]
-
-    @contextmanager
-    def fail_fast(self) -> Iterator[None]:
-        self._send([FailFast(self._channel, True)] * self._count)
-        try:
-            yield
-        finally:
-            self._send([FailFast(self._channel, False)] * self._count)
-
-    def tidy(self) -> None:
-        """Empty the servers' scratch folders, and wait, or they might delete the next save's file."""
-        self._send([Tidy(self._channel)] * self._count)
-        self._turns.gather(TIDIED, "tidy up", None, self._timeout)
-
-    def check_reused(self) -> None:
-        self._send([CheckReused(self._channel)] * self._count)
-        self.tidy()  # Requests are served in order, so this waits for the check.
-
-    def release(self) -> None:
-        self._send([Release(self._channel)] * self._count)
 
     def _as_known(self, directory: str) -> str | None:
         return None if self._is_job_directory(directory) else directory
@@ -184,8 +285,10 @@ def _is_served(tensor: Tensor) -> bool:
     return all(isinstance(part, ServedTensor) and part.box.volume for _, part in tensor.parts)
 
 
-def _held_by(server: int, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Share, list[ServedTensor]]]:
+def _held_by(
+    server: int, tensors: Iterable[Tensor]
+) -> Iterator[tuple[Tensor, HeldParts, list[ServedTensor]]]:
     for tensor in tensors:
         own = [(box, p) for box, p in tensor.parts if isinstance(p, ServedTensor) and p.server == server]
         if own:
-            yield tensor, Share(tensor.dtype, tensor.shape, [box for box, _ in own]), [p for _, p in own]
+            yield tensor, HeldParts(tensor.dtype, tensor.shape, [box for box, _ in own]), [p for _, p in own]

@@ -1,33 +1,37 @@
 """A parameter server's side of a checkpoint: it packs and unpacks its own variables, as the chief asks."""
 
+import functools
 import itertools
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn, TypeVar
 
 import msgspec
 import numpy as np
 
-from reknit.checkpoint.format.manifest import CommitMetadata, Damage
+from reknit.checkpoint.format.manifest import CommitMetadata, Damage, Item
+from reknit.checkpoint.memory.candidates import Offer, Route
+from reknit.checkpoint.memory.store import NoRoom, SnapshotStore
 from reknit.checkpoint.placement import Placement, open_placement
 from reknit.checkpoint.ps import client
-from reknit.checkpoint.ps.client import Share
+from reknit.checkpoint.ps.client import HeldParts
 from reknit.checkpoint.repository.fencing import JobId
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.restore.reader import Reader
 from reknit.checkpoint.save.committer import Saved
 from reknit.checkpoint.save.items import WriteItem
-from reknit.checkpoint.save.saver import Saver
+from reknit.checkpoint.save.saver import Gather, Saver
 from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, ControlGroup, RoundType
 from reknit.cluster.kvstore import IDLE_WAIT, KVStore
 from reknit.errors import ReknitError, StorageError
 from reknit.net.disks import Disks
+from reknit.net.snapshot_homes import SnapshotHomes
 from reknit.state.dtypes import ITEMSIZES, Array, dtype_named
-from reknit.state.tensor import ArrayTensor, Partitioned
+from reknit.state.tensor import ArrayTensor, Partitioned, Tensor
 
 T = TypeVar("T")
 
@@ -41,6 +45,7 @@ class ServerContext(NamedTuple):
     """Those that the job's directory is spread over."""
     heartbeat: Callable[[], object]
     """Shows that the chief, which waits for this server, does not wait in vain."""
+    snapshots: SnapshotHomes | None
 
     def open(self, directory: str | None, timeout: float) -> Placement:
         return open_placement(directory or self.job_directory, timeout, None if directory else self.disks)
@@ -67,6 +72,8 @@ class _Directory:
         self._store = placement.store
         self._saver = Saver(placement, Repository(self._store), writers, None, world_size=1)
         self._scratch = scratch
+        self._snapshots = _Snapshots(context.snapshots, writers)
+        self._save_copy: Callable[[], Future[Saved]] | None = None
         self._pending: list[Future[Saved]] = []
         self._failing_fast = ExitStack()
         self._observing = ExitStack()  # It stays open for as long as the server lives.
@@ -76,64 +83,142 @@ class _Directory:
         match request:
             case client.Open():
                 self._empty_scratch()
-                self._answer(client.OPENED, "open the directory", lambda: str(self._scratch))
+                _answer(self._turns, client.OPENED, "open the directory", lambda: str(self._scratch))
             case client.Claim():
                 self._saver.claim(JobId())  # Only rank 0's id counts.
-            case client.Save():
-                wait(self._pending)
-                try:
-                    self._pending = [
-                        self._saver.start(request.step, lambda: _sources(request), CommitMetadata())
-                    ]
-                finally:
-                    self._empty_scratch()
+            case client.Copy():
+                with _removing(request.export):
+                    self._copy(request.step, lambda: _sources(request.export))
+            case client.SaveCopy():
+                self._save()
+            case client.SaveSnapshot():
+                self._copy(request.step, lambda: self._snapshots.store.source(request.route).to_save())
+                self._save()
             case client.Fill():
-                self._answer(client.FILLED, f"read step {request.manifest.step}", lambda: self._fill(request))
+                _answer(self._turns, client.FILLED, request.activity, lambda: self._fill(request))
             case client.FailFast(is_on=True):
                 self._failing_fast.enter_context(self._store.fail_fast())
             case client.FailFast():
                 self._failing_fast.close()
             case client.Tidy():
                 self._empty_scratch()
-                self._answer(client.TIDIED, "tidy up", lambda: None)
+                _answer(self._turns, client.TIDIED, "tidy up", lambda: None)
             case client.CheckReused():
                 wait(self._pending)
                 self._saver.check_reused()
             case client.Release():
+                self._save_copy = None
                 self._saver.release()
+            case _:
+                self._snapshots.do(request)
 
-    def _answer(self, kind: RoundType[T, None], activity: str, report: Callable[[], T]) -> None:
-        """Report in a round. The chief decides it, and has the deadline."""
-        self._turns.gather_broadcast(kind, activity, report, lambda reports: None, LEFT_TO_THE_WATCHDOG)
+    def _copy(self, step: int, gather: Gather) -> None:
+        wait(self._pending)
+        self._save_copy = None  # Its memory is about to be reused.
+        self._save_copy = self._saver.snapshot(step, gather, CommitMetadata())
+
+    def _save(self) -> None:
+        if save := self._save_copy:
+            self._pending, self._save_copy = [save()], None
 
     def _empty_scratch(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir(mode=0o700, parents=True, exist_ok=True)  # A cleaner may have emptied TMPDIR.
 
     def _fill(self, request: client.Fill) -> str | None:
-        store = self._context.open(request.directory, self._store.timeout).store
-        files = (Path(request.scratch, str(number)) for number in itertools.count())
+        files = (self._scratch / str(number) for number in itertools.count())
         try:
-            targets = [
+            targets: list[tuple[Item, Tensor]] = [
                 (item, _view(share, lambda n: _new_file(next(files), n))) for share, item in request.shares
             ]
         except OSError as error:
             raise StorageError(
-                f"Cannot restore through {request.scratch}: {error.strerror}. Set TMPDIR."
+                f"Cannot restore through {self._scratch}: {error.strerror}. Set TMPDIR."
             ) from None
         try:
-            with (
-                store.observed(self._context.heartbeat),
-                store.observed(lambda: self._turns.note_progress(store.timeout)),
-            ):
-                Reader(store, request.manifest).fill(targets)
+            if request.snapshot:
+                self._snapshots.store.source(request.snapshot).fill(targets)
+            elif request.checkpoint:
+                self._read(request.checkpoint, targets)
+        except Damage as damage:
+            return str(damage)
+        return None
+
+    def _read(self, checkpoint: client.Stored, targets: list[tuple[Item, Tensor]]) -> None:
+        store = self._context.open(checkpoint.directory, self._store.timeout).store
+        with (
+            store.observed(self._context.heartbeat),
+            store.observed(lambda: self._turns.note_progress(store.timeout)),
+        ):
+            Reader(store, checkpoint.manifest).fill(targets)
+
+
+class _Snapshots:
+    """This server's parts of the chief's snapshots."""
+
+    def __init__(self, homes: SnapshotHomes | None, writers: ControlGroup) -> None:
+        self._homes = homes
+        self._writers = writers
+        self._turns = writers.subchannel("snapshot turns")
+
+    @functools.cached_property
+    def store(self) -> SnapshotStore:
+        assert self._homes  # Or the chief would have none either, and not ask.
+        return SnapshotStore(self._homes, self._writers.subchannel("snapshots"))
+
+    def do(self, request: client.SnapshotRequest) -> None:
+        match request:
+            case client.TakeSnapshot():
+                _answer(self._turns, client.TAKEN, "take a snapshot", lambda: self._take(request))
+            case client.ListSnapshots():
+                _answer(self._turns, client.LISTED, "find a snapshot", self._offers)
+            case client.CheckForNan():
+                _answer(self._turns, client.FILLED, "check a snapshot", lambda: self._nan_in(request.route))
+            case client.CloseSnapshots():
+                with suppress(OSError):
+                    self.store.close(free=request.free)
+                    del self.store
+
+    def _take(self, request: client.TakeSnapshot) -> float:
+        label = msgspec.structs.replace(request.label, rank=self._writers.rank)
+        try:
+            with _removing(request.export):
+                self.store.write(request.slot, request.name, label, _sources(request.export), can_split=False)
+        except (NoRoom, OSError) as error:
+            raise StorageError(str(error)) from None
+        return self.store.seconds_in_background
+
+    def _offers(self) -> list[Offer]:
+        with suppress(OSError):  # The first snapshot will say so.
+            return self.store.offers()
+        return []
+
+    def _nan_in(self, route: Route) -> str | None:
+        try:
+            self.store.source(route).check_for_nan()
         except Damage as damage:
             return str(damage)
         return None
 
 
-def _sources(request: client.Save) -> dict[str, WriteItem]:
-    rest = np.memmap(request.file, mode="r") if request.shares else np.empty(0, np.uint8)
+def _answer(turns: ControlGroup, kind: RoundType[T, None], activity: str, report: Callable[[], T]) -> None:
+    """Report in a round. The chief decides it, and has the deadline."""
+    turns.gather_broadcast(kind, activity, report, lambda reports: None, LEFT_TO_THE_WATCHDOG)
+
+
+@contextmanager
+def _removing(export: client.Export) -> Iterator[None]:
+    """Remove the export's files and no others, since TensorFlow may be writing the next already."""
+    try:
+        yield
+    finally:
+        file = Path(export.file)
+        for each in file.parent.glob(f"{file.stem}.*") if export.file else ():
+            each.unlink(missing_ok=True)
+
+
+def _sources(export: client.Export) -> dict[str, WriteItem]:
+    rest = np.memmap(export.file, mode="r") if export.shares else np.empty(0, np.uint8)
 
     def take(nbytes: int) -> Array:
         nonlocal rest
@@ -141,15 +226,15 @@ def _sources(request: client.Save) -> dict[str, WriteItem]:
         return taken
 
     sources: dict[str, WriteItem] = {}
-    for share, owners in request.shares:
+    for share, owners in export.shares:
         tensor = _view(share, take)
         sources |= {name: WriteItem(tensor, owner=owner) for name, owner in owners.items()}
     if len(rest):
-        raise StorageError(f"TensorFlow laid {request.file} out in a way that reknit does not know.")
+        raise StorageError(f"TensorFlow laid {export.file} out in a way that reknit does not know.")
     return sources
 
 
-def _view(share: Share, memory_for: Callable[[int], Array]) -> Partitioned:
+def _view(share: HeldParts, memory_for: Callable[[int], Array]) -> Partitioned:
     dtype = dtype_named(share.dtype)
     memories = [memory_for(box.volume * ITEMSIZES[share.dtype]) for box in share.boxes]
     parts = [
