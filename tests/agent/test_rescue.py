@@ -100,6 +100,29 @@ def test_a_changed_element_or_a_second_kill_gives_way_to_the_snapshot(job):
     assert output.count("It is a snapshot in memory.") == 2
 
 
+STUCK_ON_THE_DEVICE = """
+from reknit.state.tensor import ArrayTensor
+
+class Device:
+    from contextlib import nullcontext as own_stream
+
+    def synchronize(self):
+        open("stuck", "w").close()
+        time.sleep(600)
+
+if not rank:
+    ArrayTensor.device = Device()
+    run.advance()
+while not os.path.exists("stuck"):
+    time.sleep(0.01)
+die()
+"""
+
+
+def test_a_survivor_that_has_run_ahead_of_its_device_and_waits_for_it_is_rescued(job):
+    assert "from step 4. It was rescued from a survivor." in job("advance", STUCK_ON_THE_DEVICE)
+
+
 def test_a_preemption_in_a_long_step_commits_the_last_finished_one(launch, directory):
     stuck = "print('stuck'), time.sleep(600)"
     process = launch.run("--dir", directory, "-n", 2, "--grace", "6s", launch.script(SCRIPT), "steps", stuck)

@@ -10,9 +10,12 @@ import pytest
 from reknit.checkpoint.format.manifest import CommitMetadata
 from reknit.checkpoint.memory.buffer import SharedBuffer
 from reknit.checkpoint.memory.copier import CopyPlan
-from reknit.checkpoint.memory.layout import HostShare, Label, SnapshotId, read_trailer
+from reknit.checkpoint.memory.layout import BODY, HostShare, Label, SnapshotId, read_trailer
 from reknit.checkpoint.memory.service import AgentBuffers
+from reknit.checkpoint.memory.store import SnapshotStore
 from reknit.checkpoint.save.items import WriteItem
+from reknit.cluster.group import ControlGroup
+from reknit.net.snapshot_homes import BufferKey, SnapshotHomes
 from reknit.state.tensor import ArrayTensor
 
 from support.processes import SCRIPTS
@@ -117,7 +120,7 @@ def test_a_save_that_a_failure_cuts_short_is_made_again(launch, directory):
 
 
 def test_the_timer_of_save_every_runs_on_through_restarts(launch, directory):
-    fault = "step == run._session.resumed_step + 3 and die()"
+    fault = "step == run._session.resumed_step + 3 and (die() if restarts == 2 else 1 / 0)"
     script = [COUNTER, "--steps", 12, "--pause", 0.2, "--save-every", "1.5s", "--at", "each", fault]
     launch.run("--dir", directory, *EVERY_STEP, *script).finish()
     assert checkpoints(launch, directory)[0] < 12
@@ -177,6 +180,52 @@ def test_a_host_without_room_says_so_and_does_without(launch, directory):
     output = launch.run("--dir", directory, *EVERY_STEP, COUNTER, "--size", 10**5, *NO_SAVES, *at).finish()
     assert "No snapshots are taken, since they need 1.6" in output
     assert "Starting again. 7 steps were lost, since no snapshot had been taken." in output
+
+
+AS_AFTER_AN_OOM_KILL = """
+from reknit.ipc.context import History
+History.has_run_out_of_memory = bool(restarts)
+"""
+
+
+def test_a_step_that_has_run_out_of_memory_gets_that_of_the_snapshots(launch, directory):
+    held = "sum(os.stat(path).st_size for _, path in run._worker.snapshots.files)"
+    at = ["--at", -1, AS_AFTER_AN_OOM_KILL, "--at", 7, f"{held} > 10**5 and die()"]
+    flags = ["--dir", directory, *EVERY_STEP]
+    assert starts(launch.run(*flags, COUNTER, "--size", 10**5, *NO_SAVES, *at).finish()) == [0, 7]
+    assert checkpoints(launch, directory) == [30]
+
+
+NAN_ON_ONE_RANK = """
+    import os, pathlib, time, numpy as np, reknit
+    rank, is_first = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+
+    class Gathered:
+        calls = 0
+
+        def state_dict(self):
+            self.calls += 1
+            pathlib.Path(f"{is_first} {self.calls} {rank}").touch()
+            while not pathlib.Path(f"{is_first} {self.calls} {1 - rank}").exists():
+                time.sleep(0.005)
+            return {}
+
+        def load_state_dict(self, saved):
+            pass
+
+    state = {"shard": np.full(2, np.nan if rank and is_first else 0.0), "gathered": Gathered()}
+    with reknit.Run(state) as run:
+        print("from", run.step)
+        for step in run.steps(6):
+            run._session._parts.boundaries.is_any("sum gradients", lambda: True)
+            assert not (is_first and step == 4)
+"""
+
+
+def test_nan_on_one_rank_leaves_no_other_waiting_in_a_state_dict(launch, directory):
+    output = launch.run("--dir", directory, "-n", 2, *EVERY_STEP, launch.script(NAN_ON_ONE_RANK)).finish()
+    assert starts(output) == [0, 0]
+    assert "it holds NaN" in output
 
 
 LEFT_AFTER_ADVANCE = """
@@ -259,6 +308,17 @@ def test_large_replicas_that_differ_in_one_element_are_told_apart(shape):
         assert replicas_hash(drifted, 1) != replicas_hash(weights, 0) != replicas_hash(drifted, 0)
 
 
+def test_a_host_that_is_left_alone_frees_what_it_kept_for_its_neighbour():
+    store = SnapshotStore(SnapshotHomes("a", [0], AgentBuffers().files(1, guests=2)), ControlGroup.solo())
+    kept, sizes = store.buffers.local[BufferKey(1, 0, is_guest=True)], []
+    kept.write(BODY, b"shard")
+    for step in 1, 2, 3:
+        label = Label("", 0, 1, step, 0, CommitMetadata(), 0, False)
+        store.take(SnapshotId(2, step), label, {"w": WriteItem(ArrayTensor(np.ones(2)))}, can_split=False)
+        sizes.append(kept.size - BODY)
+    assert sizes == [5, 5, 0]
+
+
 # It stands for a rank that has put its model in evaluation mode, to draw samples.
 ONE_RANK_HOLDS = """
     import os, time, reknit
@@ -280,3 +340,25 @@ def test_ranks_stay_in_step_when_one_puts_off_a_save_or_a_snapshot(launch, direc
     output = launch.run("--dir", directory, "-n", 2, *EVERY_STEP, launch.script(ONE_RANK_HOLDS)).finish()
     assert starts(output, 0) == starts(output, 1) == [0, 8]
     assert checkpoints(launch, directory) == [4, 6, 9, 12]
+
+
+HOLDS_TO_THE_END_OF_AN_EPOCH = """
+    import os, reknit
+    from reknit.worker import provisional_policy, snapshots
+    from reknit.worker.loops.epochs import Epochs
+    snapshots.EVERY_STEP = pace = snapshots.Pace(4)
+    snapshots.PacePolicy.review = lambda *arguments, **options: pace
+    snapshots.SHARE_OF_TIME, provisional_policy._LEAST_INTERVAL = 0, 10**6
+    Epochs._is_validating = lambda self: os.environ["RANK"] == "0" and run.step >= 8
+    with reknit.Run({}, timeout=20) as run:
+        for epoch in run.epochs(2):
+            for batch in run.batches(range(5)):
+                pass
+    print("ended at", run.step)
+"""
+
+
+def test_a_snapshot_that_one_rank_has_put_off_brings_all_to_the_same_rounds(launch, directory):
+    output = launch.run("--dir", directory, "-n", 2, launch.script(HOLDS_TO_THE_END_OF_AN_EPOCH)).finish()
+    assert output.count("ended at 10") == 2
+    assert "Restarting" not in output

@@ -121,7 +121,7 @@ class SaveScheduler:
         if commits and label.world_size == self.turns.size:
             with self._timer.doing("saving"):
                 future = self._save_snapshot(snapshot, is_rescue=True)
-            self._follow(label.step, NOTHING, future, started)
+            self._follow(label.step, NOTHING, future, started, is_rescue=True)
 
     def save_provisionally(self, step: int, origin: Origin) -> None:
         """Copy the state for `commit_last_copy`, unless a save is in flight. All ranks must call it."""
@@ -173,6 +173,11 @@ class SaveScheduler:
                 wait([self._pending])
         if self.fatal:
             raise self.fatal
+
+    def has_committed(self) -> bool:
+        """Wait for the save in flight, and return whether this attempt has a commit."""
+        self.settle(fail_fast=True)
+        return bool(self.durable and self.durable.commit.attempt == self._manager.saver.attempt)
 
     def commit_of(self, step: int) -> Commit | None:
         """Wait for the save in flight, and return the commit of that step if there is one."""
@@ -234,11 +239,23 @@ class SaveScheduler:
         is_busy, timeout = self._is_busy, self._manager.store.timeout
         return self.turns.gather_broadcast(_ANY, f"reach step {step}", lambda: is_busy, any, timeout)
 
-    def _follow(self, step: int, requests: StepRequests, future: Future[Saved], started: float) -> None:
+    def _follow(
+        self,
+        step: int,
+        requests: StepRequests,
+        future: Future[Saved],
+        started: float,
+        *,
+        is_rescue: bool = False,
+    ) -> None:
         blocked, self._last_asked = time.monotonic() - started, (step, requests)
-        self._pending = spawn("following a save", lambda: self._see_through(step, future, started, blocked))
+        self._pending = spawn(
+            "following a save", lambda: self._see_through(step, future, started, blocked, is_rescue)
+        )
 
-    def _see_through(self, step: int, future: Future[Saved], started: float, blocked: float) -> None:
+    def _see_through(
+        self, step: int, future: Future[Saved], started: float, blocked: float, is_rescue: bool
+    ) -> None:
         try:
             saved = future.result()
         except StorageError as error:
@@ -253,7 +270,9 @@ class SaveScheduler:
                 return
             if self._next_warning:
                 self._sink.note(f"Saving works again: step {step} is committed.")
-            self.durable, self._unsaved_since = DurableCommit(saved.commit, time.time()), started
+            self.durable = DurableCommit(saved.commit, time.time())
+            if not is_rescue:  # That one is not kept, and so must not put off the next periodic save.
+                self._unsaved_since = started
             self._next_warning = 0.0
             if self.turns.is_chief:
                 self._sink.send(types.Committed(step, saved.nbytes, time.monotonic() - started, blocked))

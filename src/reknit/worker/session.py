@@ -230,7 +230,8 @@ class Session:
                 if edits:
                     self._apply_edits(edits, resumed, sink)
             if memory.restored:
-                saves.take_over(memory.restored, commits=bool(failure and failure.may_come_again))
+                commits = memory.must_free or bool(failure and failure.may_come_again)
+                saves.take_over(memory.restored, commits=commits)
             self.objects = resumed.objects
             timer.resume(self.step)
             report_resumed(resumed, memory, failure, time.monotonic() - started, sink)
@@ -241,6 +242,8 @@ class Session:
                 manager.store.timeout,
             )
             cleanup.callback(consensus.close)
+            if memory.must_free and (not memory.restored or saves.has_committed()):
+                memory.close(free=True)
             snapshots = Snapshots(manager, self._state, memory, timer, saves, resumed.origin)
             cleanup.callback(snapshots.stop)
             if self.is_over:

@@ -45,7 +45,9 @@ class SnapshotMemory:
                 self.store = SnapshotStore(self.homes, manager.group.subchannel("snapshots"))
         except OSError as error:
             self.do_without(f"the agent's memory cannot be opened: {error.strerror}")
-        if self.store and worker and worker.history.has_run_out_of_memory:
+        self.must_free = bool(self.homes and worker and worker.history.has_run_out_of_memory)
+        """Whether the first step may need the memory that the snapshots are in."""
+        if self.store and self.must_free:
             self.do_without("the job has run out of memory")
 
     @property
@@ -92,7 +94,7 @@ class SnapshotMemory:
         (_have_raised.discard if free else _have_raised.add)(self.directory)
         if store := self.store or self._unused:
             store.close(free=free and (self.is_written or self._restore.has_written or store is self._unused))
-        self.store = self._unused = None
+        self.store = self._unused = self.restored = None
         if self._holds_buffers:
             self._holds_buffers = False
             _buffers_in_use.release()

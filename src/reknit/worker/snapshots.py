@@ -93,7 +93,9 @@ class Snapshots:
             store.note_passed(self._name)
 
     def is_overdue(self) -> bool:
-        """Return whether so much time has passed between steps, as in a validation, that one is worth it."""
+        """Return whether this rank has put one off, or a pause such as a validation has made one worth it."""
+        if self._is_snapshot_due:  # The other ranks may have taken it, and must come to the same rounds.
+            return True
         unsaved_for = time.monotonic() - self._taken_at
         return self._manager.group.is_chief and unsaved_for * SHARE_OF_TIME > self._policy.snapshot.seconds
 
@@ -114,6 +116,9 @@ class Snapshots:
                 sources, is_exact = {}, False
             self._memo.drop_unused()
             collecting = idle + time.monotonic() - began
+            # The step may still run, fail or hang there. No lock is held, so that the last can be rescued.
+            for device in {each.tensor.device for each in sources.values() if each.tensor.device}:
+                device.synchronize()
             if (
                 is_exact
                 and compares

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -43,8 +42,6 @@ class Taken(NamedTuple):
     header: Header
     own_end: int
     """Where the tensors end that no other host has."""
-    waited: float
-    """The seconds that went by until a device had finished the step."""
 
 
 class _Place(NamedTuple):
@@ -92,17 +89,13 @@ class CopyPlan:
         """Replace what the buffer holds. A kill at any instant leaves it whole, or marked as empty."""
         tensors = [each.tensor for each in sources.values()]
         devices = {each.device for each in tensors if each.device}
-        began = time.monotonic()
-        for device in devices:
-            device.synchronize()  # The host runs ahead, and the step may yet fail on the device.
-        waited = time.monotonic() - began
         places = self._begin(tensors, buffer, devices)
         hashes = self._copy_from_devices(tensors, places, devices) if devices else self._copy(tensors, places)
         replicas = (
             xxh3_128_digest(b"".join([hashes[each] for each in self._compared])) if self._share else b""
         )
         trailer = Trailer(label, self._table, b"".join(hashes), _values(sources), self._share, replicas)
-        return Taken(self._finish(buffer, name, trailer), self.own_end, waited)
+        return Taken(self._finish(buffer, name, trailer), self.own_end)
 
     def copy_aside(
         self, sources: dict[str, WriteItem], buffer: SharedBuffer, name: SnapshotId, label: Label

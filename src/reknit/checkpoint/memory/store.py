@@ -11,7 +11,6 @@ from reknit.checkpoint.memory.confirming import Rotation, Rounds, Siblings
 from reknit.checkpoint.memory.copier import CopyPlan
 from reknit.checkpoint.memory.hosts import HostBuffers, RecordSender
 from reknit.checkpoint.memory.layout import (
-    BODY,
     PASSED,
     WENT_ON,
     Header,
@@ -98,7 +97,7 @@ class SnapshotStore:
     ) -> float | None:
         """Take a snapshot, unless it would overwrite one that is still needed.
 
-        Return the seconds that it cost, apart from waiting for a device. May raise `NoRoom`.
+        Return the seconds that it cost. May raise `NoRoom`.
         """
         slot = self._rotation.take_slot(name)
         return None if slot is None else self.write(slot, name, label, sources, can_split=can_split)
@@ -117,11 +116,11 @@ class SnapshotStore:
         with self._lock:
             self._recorded = None
             taken = self._snapshot_plan.copy(sources, self._own[slot], name, label)
-        cost = time.monotonic() - began - taken.waited
+            self._free_outdated()
+        cost = time.monotonic() - began
         if self._rounds:
             cost += self._rounds.seconds
             self._rounds.submit(name, functools.partial(self.buffers.copy_to_next, self._keys[slot], taken))
-        self._note_written()
         return cost
 
     def record(
@@ -134,11 +133,11 @@ class SnapshotStore:
         with self._lock:
             taken = self._record_plan.copy(sources, self._own[slot], name, label)
             self._recorded = name, {each: sources[each] for each in self._record_plan.left_out}
-        cost = time.monotonic() - began - taken.waited
+            self._free_outdated()
+        cost = time.monotonic() - began
         if self._sender:
             cost += self._sender.seconds
             self._sender.submit(self._keys[slot], taken)
-        self._note_written()
         return cost
 
     def catch_up(self, seconds: float) -> None:
@@ -181,10 +180,14 @@ class SnapshotStore:
             for key in self._keys if free else ():
                 self.buffers.free(key)
 
-    def _note_written(self) -> None:
+    def _free_outdated(self) -> None:
+        """Free what only served the restart. Hold the lock, since a rescue would die of a shrinking file."""
         self._written += 1
-        if self._written == 3 and self._own[RESCUE_SLOT].size > BODY:  # Its step records are gone by now.
+        if self._written == 3:  # All ranks have newer ones by now.
             self._own[RESCUE_SLOT].free()
+            for key, buffer in self.buffers.local.items():
+                if key.is_guest and not self._rounds:  # The job has shrunk to this host.
+                    buffer.free()
 
     def _unmap_others(self) -> None:
         for key, buffer in self.buffers.local.items():
