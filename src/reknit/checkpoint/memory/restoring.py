@@ -108,10 +108,9 @@ class SnapshotRestore:
         reader, group, plans = source.reader(), self._group, list[LoadPlan]()
 
         def prepare() -> None:
-            inventory = self._inventory()  # It comes first, since a `state_dict` may need all ranks.
-            if refuses_nan:
+            plan = LoadPlan(source.manifest, reader, self._inventory(), Selection(), group.rank, group.size)
+            if refuses_nan:  # Not before the plan, which calls a `state_dict` that may need all ranks.
                 source.check_for_nan()
-            plan = LoadPlan(source.manifest, reader, inventory, Selection(), group.rank, group.size)
             plan.check(source.location)
             if plan.left_to_others or plan.generator_states():  # A checkpoint's restore decides about those.
                 raise StateError("it cannot be divided among these ranks")
