@@ -11,7 +11,7 @@ from reknit.agent.controller.progress import JobProgress
 from reknit.agent.controller.restart_policy import RestartDecision, RestartPolicy
 from reknit.agent.health.stack_analysis import Frame, diagnose
 from reknit.agent.health.stragglers import Stragglers
-from reknit.agent.health.watchdog import Watchdog
+from reknit.agent.health.watchdog import Suspensions, Watchdog
 from reknit.agent.protocol import Exited, WorkerStatus
 from reknit.events import types
 from reknit.ipc.messages import Raised
@@ -94,6 +94,29 @@ def test_a_job_that_keeps_stepping_is_never_killed(durations):
         assert all(
             not alarm or not alarm.is_failure for alarm in (watchdog.tick(1, vitals) for _ in range(seconds))
         )
+
+
+@pytest.mark.parametrize(
+    ("heartbeats", "blamed"),
+    [
+        pytest.param([(0.5, {1})] * 3, {1}, id="one is stopped for a second and a half"),
+        pytest.param(
+            [(0.5, {1}), (0.5, {1}), (0.5, set())] * 20, set(), id="a profiler stops it again and again"
+        ),
+        pytest.param(
+            [(0.5, {0}), *[(0.5, {0, 1})] * 6, (600, {0, 1}), (0.5, set())], set(), id="all are paused"
+        ),
+        pytest.param([(0.5, {1}), (30, {1})], set(), id="the agent gets no time"),
+        pytest.param([(0.5, {0, 1})] * 10, {0}, id="all stay stopped"),
+    ],
+)
+def test_only_a_worker_that_stays_stopped_while_its_agent_runs_is_blamed(heartbeats, blamed):
+    suspensions = Suspensions()
+    found = (
+        suspensions.tick(seconds, {rank: WorkerStatus(Progress(1, 1, 0), rank in stopped) for rank in (0, 1)})
+        for seconds, stopped in heartbeats
+    )
+    assert {each.rank for each in found if each} == blamed
 
 
 @pytest.mark.parametrize(("slowest", "reported_at"), [(0.1, 30), (8, 80)])
