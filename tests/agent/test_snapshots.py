@@ -174,12 +174,22 @@ def test_a_damaged_snapshot_and_no_checkpoint_start_the_script_anew(launch, dire
     assert result(output) == result(launch.run("--dir", tmp_path / "calm", COUNTER).finish())
 
 
-def test_a_host_without_room_says_so_and_does_without(launch, directory):
-    short = "import reknit.checkpoint.memory.store as s; s.available_memory = lambda: 10**6"
-    at = ["--at", -1, short, "--at", 7, "restarts or die()"]
+@pytest.mark.parametrize(
+    ("available", "said"),
+    [
+        (10**6, r"(?s)No snapshots are taken, since one needs 8.*7 steps were lost, since no snapshot had"),
+        (2_500_000, r"(?s)holding 1\n.*Resumed from step 7. It is a snapshot in memory."),
+    ],
+    ids=["none", "one"],
+)
+def test_a_host_with_little_room_keeps_one_snapshot_or_says_that_it_does_without(
+    launch, directory, available, said
+):
+    short = f"import reknit.checkpoint.memory.store as s; s.available_memory = lambda: {available}"
+    count = "(store := run._session._parts.memory.store) and print('holding', len(store.offers()))"
+    at = ["--at", -1, short, "--at", 7, count, "--at", 7, "restarts or die()"]
     output = launch.run("--dir", directory, *EVERY_STEP, COUNTER, "--size", 10**5, *NO_SAVES, *at).finish()
-    assert "No snapshots are taken, since they need 1.6" in output
-    assert "Starting again. 7 steps were lost, since no snapshot had been taken." in output
+    assert re.search(said, output)
 
 
 AS_AFTER_AN_OOM_KILL = """

@@ -159,4 +159,5 @@ def test_no_fault_changes_the_result(network, tmp_path, framework, storage, resc
     assert [re.search(RESULT, agent.finish()).groups() for agent in job.agents.values()] == results
     first_host = "".join(agent.output for agent in job.all_agents if "[rank 0]" in agent.output)
     campaign.tally.update(re.findall("rescued from a survivor|a snapshot in memory", first_host))
+    assert campaign.tally["rescued from a survivor"] or not rescues or FAULTS < 20
     print("survived:", dict(sorted(campaign.tally.items())))

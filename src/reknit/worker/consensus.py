@@ -19,7 +19,7 @@ from reknit.cluster.group import ControlGroup, RoundType
 from reknit.cluster.kvstore import IDLE_WAIT
 from reknit.errors import PeerError
 from reknit.threads import spawn
-from reknit.worker.snapshot_pace import Pace
+from reknit.worker.snapshot_pace import SnapshotPace
 
 
 class StepRequests(msgspec.Struct, frozen=True):
@@ -33,7 +33,7 @@ class StepRequests(msgspec.Struct, frozen=True):
     overdue: bool = False
     """A preemption has waited too long for the end of a step. This one is served at once."""
     snapshot: bool = False
-    pace: Pace | None = None
+    pace: SnapshotPace | None = None
     """How to take snapshots from now on."""
 
     @staticmethod

@@ -13,19 +13,19 @@ SHARE_OF_TIME = 0.005
 SHARE_BESIDE_RECORDS = 0.0015
 """Then they serve only the few failures that no rescue does."""
 _MARGIN = 0.9
-_WORTH_SHORTENING = 0.8
+_WORTH_CHANGING = 0.8
 _FIRST_COST_COUNTS = 0.1
 _STEPS_MEASURED_FOR = 0.5
 
 
-class Pace(NamedTuple):
+class SnapshotPace(NamedTuple):
     period: int
     """The steps from one snapshot to the next, or 0 for none at all."""
     has_records: bool = False
     """Whether each step without a snapshot gets a step record."""
 
 
-OFF, EVERY_STEP = Pace(0), Pace(1)
+OFF, EVERY_STEP = SnapshotPace(0), SnapshotPace(1)
 
 
 class Cost:
@@ -57,7 +57,7 @@ class PacePolicy:
         self._step_time: float | None = None
         self._measured_from: tuple[int, float] | None = None
 
-    def review(self, pace: Pace, steps: int, training: float, *, can_rescue: bool) -> Pace:
+    def review(self, pace: SnapshotPace, steps: int, training: float, *, can_rescue: bool) -> SnapshotPace:
         """Return the pace to use, after so many steps in so much time. It changes reluctantly."""
         if self._measured_from is None:  # The first step compiles.
             self._measured_from = steps, training
@@ -74,9 +74,9 @@ class PacePolicy:
         share = self.snapshot.seconds / step_time
         if share <= SHARE_FOR_EVERY_STEP * (1 if pace == EVERY_STEP else _MARGIN):
             return EVERY_STEP
-        most = SHARE_FOR_RECORDS * (1 if pace.has_records else _MARGIN)
+        most = SHARE_FOR_RECORDS * (1 if pace.has_records else _WORTH_CHANGING)
         has_records = can_rescue and self.record.seconds / step_time <= most
         allowed = SHARE_BESIDE_RECORDS if has_records else SHARE_OF_TIME
-        wanted = Pace(math.ceil(share / (_MARGIN * allowed)), has_records)
-        is_good = share <= pace.period * allowed and wanted.period >= _WORTH_SHORTENING * pace.period
+        wanted = SnapshotPace(math.ceil(share / (_MARGIN * allowed)), has_records)
+        is_good = share <= pace.period * allowed and wanted.period >= _WORTH_CHANGING * pace.period
         return pace if is_good and has_records == pace.has_records else wanted

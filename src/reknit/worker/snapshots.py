@@ -17,7 +17,7 @@ from reknit.worker.call_stack import CallStack
 from reknit.worker.rescuing import CATCH_UP_WITHIN, offer_rescue, withdraw_rescue
 from reknit.worker.save_scheduler import SaveScheduler
 from reknit.worker.snapshot_memory import SnapshotMemory
-from reknit.worker.snapshot_pace import EVERY_STEP, OFF, SHARE_OF_TIME, Pace, PacePolicy
+from reknit.worker.snapshot_pace import EVERY_STEP, OFF, SHARE_OF_TIME, PacePolicy, SnapshotPace
 from reknit.worker.telemetry.timer import StepTimer
 
 log = logging.getLogger("reknit")
@@ -60,7 +60,7 @@ class Snapshots:
         """Whether a snapshot or a step record is."""
         return self._is_snapshot_due or self.pace.has_records
 
-    def end_step(self) -> Pace | None:
+    def end_step(self) -> SnapshotPace | None:
         """Note that a step has ended. Return another pace, if all ranks should agree on one."""
         memory = self._memory
         if not (self.is_on and memory.homes):
@@ -76,7 +76,7 @@ class Snapshots:
         wanted = self._policy.review(self.pace, *self._timer.finished, can_rescue=can_rescue)
         return None if wanted == self.pace else wanted
 
-    def note_boundary(self, step: int | None, pace: Pace | None, *, is_asked: bool = False) -> None:
+    def note_boundary(self, step: int | None, pace: SnapshotPace | None, *, is_asked: bool = False) -> None:
         """Take up what all ranks have agreed on after a step, or with no `step` between two."""
         self._boundaries += 1
         if pace and self.is_on:

@@ -12,7 +12,7 @@ from reknit.checkpoint.memory.candidates import Address, Offer, Route
 from reknit.checkpoint.memory.copier import Taken
 from reknit.checkpoint.memory.layout import BODY, Header, SnapshotId, read_trailer
 from reknit.checkpoint.memory.service import PeerBuffers
-from reknit.checkpoint.memory.source import Part, SnapshotSource
+from reknit.checkpoint.memory.source import BufferContent, SnapshotSource
 from reknit.net.snapshot_homes import BufferKey, SnapshotHomes
 from reknit.threads import spawn
 from reknit.units import MIB
@@ -68,7 +68,7 @@ class HostBuffers:
             if self._next_node:
                 self._agents(self._next_node).free(key._replace(is_guest=True))
 
-    def part(self, name: SnapshotId, address: Address) -> Part:
+    def part(self, name: SnapshotId, address: Address) -> BufferContent:
         node, key = address
         read = self.local[key].view if node == self.node else functools.partial(self._agents(node).read, key)
         try:
@@ -77,7 +77,7 @@ class HostBuffers:
             raise Damage(f"its part on {node} cannot be read: {error}") from None
         if trailer is None or header.id != name:
             raise Damage(f"its part on {node} is gone")
-        return Part(read, trailer)
+        return BufferContent(read, trailer)
 
 
 class RecordSender:

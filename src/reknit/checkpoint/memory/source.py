@@ -19,7 +19,7 @@ from reknit.state.tensor import Tensor
 from reknit.storage import Missing
 
 
-class Part(NamedTuple):
+class BufferContent(NamedTuple):
     """What one buffer holds."""
 
     read: Read
@@ -31,7 +31,13 @@ class SnapshotSource:
 
     location = "memory"
 
-    def __init__(self, name: SnapshotId, parts: list[Part], shares: list[Part], rescue: Part | None) -> None:
+    def __init__(
+        self,
+        name: SnapshotId,
+        parts: list[BufferContent],
+        shares: list[BufferContent],
+        rescue: BufferContent | None,
+    ) -> None:
         """With one of the `parts`, the manifest has only that rank's items. May raise `Damage`."""
         self.label = label = parts[0].trailer.label
         self._meshes: dict[str, int] = {}
@@ -94,7 +100,7 @@ class SnapshotSource:
     def recover(self, key: str, offset: int, length: int, is_good: object) -> None:
         """Return no other copy. The checkpoint is the way out of damage."""
 
-    def _own_items(self, part: Part) -> dict[str, Item]:
+    def _own_items(self, part: BufferContent) -> dict[str, Item]:
         items = dict(self._items(part, is_split=False))
         for name, (item, data) in part.trailer.values.items():
             items[name] = item
@@ -102,7 +108,7 @@ class SnapshotSource:
             self._add(item.pieces[0].hash, functools.partial(_slice, data), 0, len(data), "uint8")
         return items
 
-    def _to_merge(self, part: Part) -> planner.Part:
+    def _to_merge(self, part: BufferContent) -> planner.Part:
         items = self._own_items(part)
         for item in items.values():
             if item.placement == "replicated":  # The rank has its own copy, which may have drifted.
@@ -110,7 +116,7 @@ class SnapshotSource:
         meshes = {name: self._meshes[name] for name, item in items.items() if item.placement == "sharded"}
         return planner.Part(items, meshes, self.label.notes)
 
-    def _items(self, part: Part, *, is_split: bool) -> Iterator[tuple[str, Item]]:
+    def _items(self, part: BufferContent, *, is_split: bool) -> Iterator[tuple[str, Item]]:
         for name, entry, extents in part.trailer.pieces():
             if entry.is_split == is_split:
                 for extent, at in extents:

@@ -36,7 +36,7 @@ from reknit.net.snapshot_homes import (
 )
 from reknit.state.host_memory import available_memory
 
-_MOST_OF_MEMORY = 0.5
+_MOST_OF_MEMORY = 0.75
 """Of what is available. Training may yet need more than it has needed so far."""
 _LOOK_EVERY = 0.002
 
@@ -69,6 +69,7 @@ class SnapshotStore:
         self._record_plan: CopyPlan | None = None
         self._recorded: tuple[SnapshotId, dict[str, WriteItem]] | None = None
         """The last step record, and the live tensors that it describes."""
+        self._has_room_for_two = True
         self._written = 0
         self._lock = threading.Lock()
 
@@ -112,7 +113,10 @@ class SnapshotStore:
             self._snapshot_plan = CopyPlan(sources, share)
             # Beside parameter servers, the chief holds next to nothing.
             alike = max(1, self.share.sharers - bool(label.servers and self._has_chief))
-            self._check_room(self._snapshot_plan, alike)
+            self._has_room_for_two = self._find_room(self._snapshot_plan, alike) > 1
+            if not self._has_room_for_two:
+                self.buffers.free(self._keys[SNAPSHOT_SLOTS[1]])
+        slot = slot if self._has_room_for_two else SNAPSHOT_SLOTS[0]
         with self._lock:
             self._recorded = None
             taken = self._snapshot_plan.copy(sources, self._own[slot], name, label)
@@ -194,15 +198,18 @@ class SnapshotStore:
             if key not in self._keys:
                 buffer.unmap()
 
-    def _check_room(self, plan: CopyPlan, alike: int) -> None:
-        """Take so many ranks of this host, and as many of the host before it, to need as much as this one."""
-        each = plan.nbytes + (plan.own_end if self._rounds else 0)
-        needed = len(SNAPSHOT_SLOTS) * each * alike
+    def _find_room(self, plan: CopyPlan, alike: int) -> int:
+        """Return how many snapshots fit beside a save's copy, or raise `NoRoom`.
+
+        So many ranks of this host, and as many of the host before it, are taken to need as much as this one.
+        """
         if all(plan.nbytes <= self._own[slot].size for slot in SNAPSHOT_SLOTS):
-            return
-        held = sum(buffer.size for buffer in self.buffers.local.values())
-        if needed > _MOST_OF_MEMORY * (available := available_memory() + held):
+            return len(SNAPSHOT_SLOTS)
+        each = (plan.nbytes + (plan.own_end if self._rounds else 0)) * alike
+        available = available_memory() + sum(buffer.size for buffer in self.buffers.local.values())
+        if (count := int((_MOST_OF_MEMORY * available - plan.nbytes * alike) // each)) < 1:
             raise NoRoom(
-                f"they need {units.size(needed)} of memory on this host, "
-                f"which is over half of the {units.size(available)} that is available"
+                f"one needs {units.size(each)} of memory on this host, and {units.size(available)} "
+                "is too little for that, a save and training"
             )
+        return count
