@@ -68,8 +68,7 @@ KERAS = """
     if sys.argv[1] == "records":
         records = reknit.Records("rows.txt", global_batch_size=7, shuffle=True, index_dir="index")
         data = {"x": records.to_tf_dataset(parse)}
-    steps = model.optimizer.iterations
-    paced = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: pace(int(steps)))
+    paced = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: pace(batch))
     reknit.tensorflow.fit(model, **data, epochs=10, callbacks=[paced], verbose=0)
     print("weights", json.dumps(np.concatenate([each.ravel() for each in model.get_weights()]).tolist()))
 """
@@ -85,7 +84,9 @@ def test_the_weights_are_an_undisturbed_runs(hosts, launch, tmp_path, kind):
     (tmp_path / "rows.txt").write_text("".join(f"{number}\n" for number in range(150)))
 
     def start(index):
-        return hosts.reknit(index, ["run"], ["--dir", hosts.disks[index], "--min-hosts", 2, script, kind])
+        return hosts.reknit(
+            index, ["run"], ["--dir", hosts.disks[index], "--min-hosts", 2, "--max-restarts", 1, script, kind]
+        )
 
     agents = [start(index) for index in range(3)]
     agents[0].expect("step 8 on 3")

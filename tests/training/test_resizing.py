@@ -1,10 +1,13 @@
 """The global batch, the records and the weights stay through changes of size."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from reknit import ConfigError, Records
 from reknit.worker.loops.global_batch import GlobalBatchSampler, Layout
 
 from support.processes import SCRIPTS
@@ -110,3 +113,20 @@ def test_what_would_not_survive_another_size_is_refused_at_once(launch):
     }
     for name, remedy in remedies.items():
         assert [remedy in line for line in output.splitlines() if f"{name} at step 0" in line] == [True] * 2
+
+
+def test_fit_refuses_a_pipeline_that_holds_back_a_workers_records(tmp_path, monkeypatch):
+    from reknit.tensorflow import fitting
+    from reknit.tensorflow.feeds.choice import feed_of
+
+    (tmp_path / "rows.txt").write_text("a\nb\nc\nd\n")
+    monkeypatch.setattr(fitting, "current_context", lambda: SimpleNamespace(full_world_size=2))
+
+    def check(change, **options):
+        records = Records(tmp_path / "rows.txt", global_batch_size=2, index_dir=tmp_path, **options)
+        fitting._check_resizable(feed_of(change(records.to_tf_dataset()), SimpleNamespace(size=1), None))
+
+    check(lambda dataset: dataset.prefetch(1))
+    check(lambda dataset: dataset.shuffle(2), solo=True)
+    with pytest.raises(ConfigError, match="Leave both to `Records`"):
+        check(lambda dataset: dataset.shuffle(2))
