@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import reknit
@@ -130,6 +131,19 @@ def test_keep_has_the_checkpoint_with_the_best_logged_metric(tmp_path):
     found = train(scripts.plain, tmp_path, options=options, arguments={"logging_steps": 1})
     worst = max(found.history[:-1], key=lambda entry: float(entry["loss"]))
     assert committed(tmp_path) == [int(worst["step"]), 6]
+
+
+@slow
+def test_the_best_lora_model_of_two_ranks_is_exported_merged(tmp_path):
+    [found, _] = train_on(2, scripts.lora_with_the_best_model, tmp_path, options={})
+    file = tmp_path / "model.safetensors"
+    cli("checkpoints", "export", tmp_path / "run", file, "--only", "model", "--step", "best")
+    layer = "transformer.h.0.attn.c_attn"
+    base, down, up = (
+        torch.tensor(found.weights[f"base_model.model.{layer}.{name}.weight"])
+        for name in ("base_layer", "lora_A.default", "lora_B.default")
+    )
+    torch.testing.assert_close(load_file(file)[f"{layer}.weight"], base + 4 * (up @ down).T)
 
 
 def test_a_frozen_base_is_written_once(tmp_path):

@@ -120,7 +120,8 @@ def _add_module(inventory: Inventory, name: str, module: Any) -> dict[str, Any]:
             if isinstance(value, torch.nn.Parameter):
                 inventory.parameters.setdefault(inventory.names[id(value)], value)
     _add_unshaped(inventory, name, module, entries)
-    if configs := getattr(module, "peft_config", None):  # An export needs them to merge the adapter.
+    inner = module.module if isinstance(module, _DDP) else module
+    if configs := getattr(inner, "peft_config", None):  # An export needs them to merge the adapter.
         texts = {key: json.dumps(each.to_dict(), default=_as_json) for key, each in configs.items()}
         inventory.put(f".peft/{name}", Plain(texts, lambda restored: None))
     # The tensors are restored in place. This is for hooks, extra state and entries that were copies.

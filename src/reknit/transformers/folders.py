@@ -16,7 +16,7 @@ _PROGRESS = (
 )
 
 _used: set[str] = set()
-"""The output directories that this process has trained into. Their folders are not a later training's."""
+"""Where this process has finished a training. The folders there are not those of a later one."""
 
 log = logging.getLogger("reknit")
 
@@ -29,10 +29,13 @@ def state_in(folder: str) -> dict[str, Any] | None:
         return None
 
 
+def note_finished(output_dir: str) -> None:
+    _used.add(os.path.realpath(output_dir))
+
+
 def folder_to_resume(output_dir: str, asked: Any, *, may_guess: bool) -> str | None:
     """Return the whole folder that `resume_from_checkpoint` asks for. Without one, it is the newest."""
-    is_first = (path := os.path.realpath(output_dir)) not in _used
-    _used.add(path)
+    is_first = os.path.realpath(output_dir) not in _used
     if asked is False or (asked is None and not (may_guess and is_first)):
         return None
     if asked is None or asked is True:
@@ -48,6 +51,12 @@ def load_folder(trainer: Any, folder: str) -> dict[str, Any]:
     """Load all that a folder has but the generators, and return the trainer's state in it."""
     if not (saved := state_in(folder)):
         raise CheckpointError(f"{folder} is not on every host. Copy it there, or use a shared output_dir.")
+    if trainer.is_world_process_zero():
+        log.warning(
+            "The run has no checkpoint of its own, and goes on from %s. To begin anew, use another "
+            "output_dir, or pass resume_from_checkpoint=False.",
+            folder,
+        )
     trainer._load_from_checkpoint(folder, trainer.model_wrapped if trainer.is_fsdp_enabled else None)
     trainer._load_optimizer_and_scheduler(folder)
     trainer._load_scaler(folder)
@@ -55,12 +64,6 @@ def load_folder(trainer: Any, folder: str) -> dict[str, Any]:
     for callback in trainer.callback_handler.callbacks:
         if isinstance(exported := saved.get("stateful_callbacks", {}).get(type(callback).__name__), dict):
             vars(callback).update(exported.get("attributes", {}))
-    if trainer.is_world_process_zero():
-        log.warning(
-            "The run has no checkpoint of its own, and goes on from %s. To begin anew, use another "
-            "output_dir, or pass resume_from_checkpoint=False.",
-            folder,
-        )
     return saved
 
 

@@ -4,7 +4,7 @@ import functools
 import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -13,7 +13,7 @@ from reknit.errors import CheckpointError, ConfigError
 from reknit.ipc.context import current_context
 from reknit.state.inventory import State
 from reknit.transformers.best_model import BestModel
-from reknit.transformers.folders import folder_to_resume, load_folder, state_in
+from reknit.transformers.folders import folder_to_resume, load_folder, note_finished, state_in
 from reknit.transformers.support import check_optimizer, own_loop_error
 from reknit.transformers.variables import make_collators_generator
 from reknit.worker.script_session import running
@@ -45,19 +45,14 @@ class Training:
     def hooks(self) -> Iterator[None]:
         trainer = self._trainer
         with self._patches, self._running:
-            self._wrap(trainer, "set_initial_training_values", self._set_initial_values)
-            self._wrap(trainer.callback_handler, "on_train_begin", self._begin)
-            self._wrap(trainer, "_finalize_training", self._finalize)
+            _wrap(self._patches, trainer, "set_initial_training_values", self._set_initial_values)
+            _wrap(self._patches, trainer.callback_handler, "on_train_begin", self._begin)
+            _wrap(self._patches, trainer, "_finalize_training", self._finalize)
             yield
         if not self._has_finished:
             raise own_loop_error(trainer)
         finished_stages[self._location] += 1
-
-    def _wrap(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
-        """Have `hook` called in place of a method, with that method as its first argument."""
-        self._patches.enter_context(
-            mock.patch.object(owner, name, functools.partial(hook, getattr(owner, name)))
-        )
+        note_finished(trainer.args.output_dir)
 
     def _set_initial_values(self, original: Callable[..., Any], args: Any, loader: Any) -> Any:
         from reknit.transformers.resizing import accumulation_for
@@ -93,6 +88,8 @@ class Training:
         if not (loop.is_restored or session.resumed_step or folder) and self._resume_from:
             where = args.output_dir if self._resume_from is True else self._resume_from
             raise CheckpointError(f"resume_from_checkpoint is set, but {where} has no whole checkpoint.")
+        for name in "evaluate", "predict":
+            _wrap(self._running, trainer, name, functools.partial(_evaluate, session))
         load = functools.partial(self._load, folder) if folder else None
         loop.begin(lambda: original(args, state, control), saved_state, self._caller, load)
         if args.eval_on_start and (loop.is_restored or state.global_step):
@@ -100,9 +97,7 @@ class Training:
             setting.enter_context(mock.patch.object(args, "eval_on_start", False))
             loop.before_epochs = setting.close
         for owner, name, hook in loop.hooks():
-            self._wrap(owner, name, hook)
-        for name in "evaluate", "predict":
-            self._wrap(trainer, name, functools.partial(self._evaluate, session))
+            _wrap(self._running, owner, name, hook)
         return trainer.control
 
     def _find_folder(self) -> str | None:
@@ -126,20 +121,24 @@ class Training:
             raise ConfigError(f"`state` has the key {min(clash)!r}, which `attach` uses itself. Rename it.")
         return ChainMap(self._extra, own)
 
-    def _evaluate(
-        self, session: Session, original: Callable[..., Any], /, *arguments: Any, **named: Any
-    ) -> Any:
-        with session.phase("evaluation") if self._loop else nullcontext():
-            return original(*arguments, **named)
-
     def _finalize(self, original: Callable[..., Any], trial: Any, samples: int, start_time: float) -> Any:
         """Commit the last step's state, before the trainer replaces the weights with the best."""
-        loop, self._loop, self._has_finished = self._loop, None, True
+        loop, self._has_finished = self._loop, True
         assert loop
         self._running.close()
         if self._best.load_if_lost(self._location):
-            self._wrap(self._trainer, "_load_best_model", lambda original: None)
+            _wrap(self._patches, self._trainer, "_load_best_model", lambda original: None)
         return original(trial, samples, min(start_time, time.time() - loop.seconds))
+
+
+def _wrap(until: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Have `hook` called in place of a method, with that method as its first argument."""
+    until.enter_context(mock.patch.object(owner, name, functools.partial(hook, getattr(owner, name))))
+
+
+def _evaluate(session: Session, original: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    with session.phase("evaluation"):
+        return original(*arguments, **named)
 
 
 def _full_world_size() -> int | None:
