@@ -17,7 +17,7 @@ CONTEXT, HELD_OUT = 64, 24
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 model's name or folder")
 parser.add_argument("--text", type=Path, help="default: Python's language reference")
-parser.add_argument("--steps", type=int, default=60)
+parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--output", default="lora-adapter", help="the folder for the adapter")
 options = parser.parse_args()
 
@@ -39,7 +39,7 @@ args = TrainingArguments(
     max_steps=options.steps,
     per_device_train_batch_size=4,
     learning_rate=2e-3,
-    logging_steps=10,
+    logging_steps=5,
     eval_on_start=True,
     eval_strategy="steps",
     eval_steps=30,

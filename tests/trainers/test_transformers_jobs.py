@@ -28,7 +28,7 @@ SCRIPT = """
                     time.sleep(1000)
                 os.kill(os.getpid(), signal.SIGKILL)
         if (event, step) == ("evaluate", 4):
-            time.sleep(35)
+            time.sleep(18)
 
     arguments = {"report_to": ["tensorboard"], "enable_jit_checkpoint": True}
     trainer = hf_scripts.best_model(hf_scripts.Script("out", **arguments))
@@ -41,10 +41,11 @@ SCRIPT = """
 
 def test_kills_and_a_hang_lose_no_step_and_a_long_evaluation_is_no_stall(launch, tmp_path):
     expected = train(scripts.best_model, tmp_path / "plain")
-    flags = "--dir", "run", "--snapshots", "every-step", "--stall-timeout", 30
+    flags = "--dir", "run", "--snapshots", "every-step", "--stall-timeout", 15
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])
     output = launch.run(*flags, launch.script(SCRIPT), PYTHONPATH=path).finish()
     assert "Done after 3 restarts" in output
+    assert "Started warm" in output
     assert re.findall(r"Resumed from step (\d)", output) == ["1", "2", "5"]
     assert f"outcome {expected}" in output
 
