@@ -7,7 +7,8 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 import reknit
@@ -45,6 +46,7 @@ args = TrainingArguments(
     eval_steps=30,
     save_strategy="no",
     disable_tqdm=True,
+    use_cpu=not torch.cuda.is_available(),  # Or several workers on CPUs would each train alone.
 )
 trainer = Trainer(model, args, train_dataset=rows[:-HELD_OUT], eval_dataset=rows[-HELD_OUT:])
 
@@ -56,5 +58,5 @@ if trainer.is_world_process_zero():
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     print(f"Held-out loss: {losses[0]:.3f} before, {losses[-1]:.3f} after {trainer.state.global_step} steps")
     prompt = tokenizer("A class definition", return_tensors="pt")
-    tuned = AutoPeftModelForCausalLM.from_pretrained(options.output)
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(options.model), options.output)
     print(tokenizer.decode(tuned.generate(**prompt, max_new_tokens=20)[0]))

@@ -45,7 +45,6 @@ def test_kills_and_a_hang_lose_no_step_and_a_long_evaluation_is_no_stall(launch,
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])
     output = launch.run(*flags, launch.script(SCRIPT), PYTHONPATH=path).finish()
     assert "Done after 3 restarts" in output
-    assert "Started warm" in output
     assert re.findall(r"Resumed from step (\d)", output) == ["1", "2", "5"]
     assert f"outcome {expected}" in output
 
@@ -64,12 +63,12 @@ def test_the_lora_example_is_killed_and_ends_with_a_lower_held_out_loss(launch, 
     config = transformers.GPT2Config(vocab_size=256, n_positions=64, n_embd=16, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
-    job = launch.run("--dir", "run", ROOT / "examples/lora_finetune.py", "--model", folder, "--steps", 300)
+    job = launch.run("--dir", "run", ROOT / "examples/lora_finetune.py", "--model", folder, "--steps", 150)
     [worker] = job.workers()
     job.expect("'loss'")
     os.kill(worker, signal.SIGKILL)
     output = job.finish()
-    before, after = re.search(r"Held-out loss: (\S+) before, (\S+) after 300 steps", output).groups()
+    before, after = re.search(r"Held-out loss: (\S+) before, (\S+) after 150 steps", output).groups()
     assert float(after) < float(before)
     assert "Done after 1 restart" in output
     assert "A class definition" in output

@@ -16,8 +16,8 @@ from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State
 from reknit.state.scalars import finite_metrics
 from reknit.transformers.best_model import BestModel
+from reknit.transformers.counters import TrainerCounters
 from reknit.transformers.epoch_data import EpochData
-from reknit.transformers.progress import Progress
 from reknit.transformers.support import own_loop_error
 from reknit.transformers.variables import variables_of
 from reknit.worker.consensus import StepRequests
@@ -47,7 +47,7 @@ class EpochLoop:
         self._loader = trainer.callback_handler.train_dataloader
         self._is_sized = bool(has_length(self._loader))
         self._data = EpochData(session, self._loader, batches if self._is_sized else None)
-        self._progress = Progress(trainer)
+        self._counters = TrainerCounters(trainer)
         self._generators_as_made = global_states()
         self._begin_epoch = trainer.callback_handler.on_epoch_begin
         self._report = trainer._maybe_log_save_evaluate
@@ -89,7 +89,7 @@ class EpochLoop:
         self._variables = variables_of(trainer, state, session.objects, caller)
         undo = session.undo_point() if saved else lambda: None
         if saved:
-            self._progress.load(saved["progress"])
+            self._counters.load(saved["progress"])
             set_global_states(self._generators_as_made)
         elif session.resumed_step or load:
             self._go_on_without_place(load)
@@ -118,7 +118,7 @@ class EpochLoop:
             "seconds": self.seconds,
             "best_step": self._best.step,
             "started_loaders": sorted(getattr(self._trainer, "_eval_dataloaders", ())),
-            "progress": self._progress.dump(),
+            "progress": self._counters.dump(),
             "data": self._data.place(),
             "variables": self._variables.record(),
         }
@@ -142,7 +142,7 @@ class EpochLoop:
             self._data.replay_stream(self._epoch)
         self._start_persistent_workers(saved["started_loaders"])
         undo()
-        self._progress.load(saved["progress"])
+        self._counters.load(saved["progress"])
         self._variables.put(saved["variables"], is_resized=is_resized)
         self._data.restore_generators(saved["data"])
         self._has_new_epoch_length = saved["has_new_epoch_length"]
@@ -155,9 +155,9 @@ class EpochLoop:
         loaders = [trainer.get_eval_dataloader(None if key == "eval" else key) for key in evaluated]
         if isinstance(getattr(self._loader, "dataset", None), torch.utils.data.IterableDataset):
             loaders.append(self._loader)
-        for base in (getattr(each, "base_dataloader", each) for each in loaders):
-            if base.persistent_workers and base._iterator is None:
-                iter(base)
+        for loader in (getattr(each, "base_dataloader", each) for each in loaders):
+            if loader.persistent_workers and loader._iterator is None:
+                iter(loader)
 
     def _replan(self) -> None:
         """Fit the last step and the schedule to epochs that now have another number of steps."""
@@ -167,7 +167,7 @@ class EpochLoop:
         left = self._data.left or 0 if self._next != "epoch's report" else 0
         steps_left = math.ceil(left / trainer.args.gradient_accumulation_steps)
         done = (self._epoch + 1) * self._steps_per_epoch - steps_left
-        trainer.state.max_steps = trainer.state.global_step + max(0, self._progress.planned_steps - done)
+        trainer.state.max_steps = trainer.state.global_step + max(0, self._counters.planned_steps - done)
         scheduler = trainer.lr_scheduler
         if trainer._created_lr_scheduler and isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
             scheduler.last_epoch = done - 1
@@ -187,7 +187,7 @@ class EpochLoop:
             if not self._is_sized:
                 length = then["max_steps"] * args.gradient_accumulation_steps
             self._epoch, batches = divmod(round(state.epoch * length), length)
-        self._progress.count_from_here()
+        self._counters.count_from_here()
         if batches and not args.ignore_data_skip:
             self._data.begin_at(batches, self._load_generators or (lambda: None))
             self._load_generators = None

@@ -17,7 +17,7 @@ _THE_SCRIPTS = {"model", "train_dataset", "data_collator", "compute_metrics", "c
 
 def variables_of(trainer: Any, state: State, objects: dict[str, Any], caller: FrameType) -> TrainerVariables:
     transformers, torch = sys.modules["transformers"], sys.modules["torch"]
-    # `Progress` has what counts of the base class's own attributes. The rest are settings and caches.
+    # `TrainerCounters` has what counts of the base class's own attributes. The rest are settings and caches.
     skipped = (attributes_set_by(transformers.Trainer) - _THE_SCRIPTS) | set(dir(transformers.Trainer))
     owners = {"trainer": Owner(trainer, skipped)}
     callbacks, seen = trainer.callback_handler.callbacks, Counter[str]()

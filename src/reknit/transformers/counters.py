@@ -16,7 +16,7 @@ _TOTALS = (
 )
 
 
-class Progress:
+class TrainerCounters:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._as_made = copy.deepcopy(vars(trainer.state))
