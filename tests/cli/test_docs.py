@@ -71,6 +71,8 @@ SCRIPTS = [
 ]
 # By checkpoint/test_saving.py, on a GPU, and by trainers/test_transformers_jobs.py.
 RUN_ELSEWHERE = {("docs/format.md", 0), ("docs/gpus.md", 0), ("docs/transformers.md", 0)}
+# By trainers/test_lightning_jobs.py.
+RUN_ELSEWHERE |= {("docs/lightning.md", 0), ("docs/accelerate.md", 0), ("docs/accelerate.md", 1)}
 
 
 def snippets(page, language="python"):

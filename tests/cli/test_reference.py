@@ -49,7 +49,7 @@ def test_every_public_name_is_there_with_its_signature(directory):
         "torch.Batches": reknit.torch.Batches([0], global_batch_size=1),
     }
     public = {name: getattr(reknit, name) for name in reknit.__all__}
-    for module in "tensorflow", "torch", "transformers":
+    for module in "lightning", "tensorflow", "torch", "transformers":
         home = getattr(reknit, module)
         public |= {f"{module}.{name}": getattr(home, name) for name in home.__all__}
     for owner, each in objects.items():

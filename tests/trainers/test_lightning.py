@@ -217,7 +217,7 @@ def every_other_step():
     return [callbacks.ModelCheckpoint(every_n_train_steps=2, save_last=True)]
 
 
-QUICK = {
+SCRIPTS = {
     "stock": script(callbacks=lambda: [callbacks.LearningRateMonitor(), Counting()], kind=OwnTrainer),
     "accumulation and a loss scale": script(
         OneCycle,
@@ -233,8 +233,6 @@ QUICK = {
     ),
     "Batches": script(loader=batches),
     "hooks that change things": script(Curriculum),
-}
-FURTHER = {
     "bfloat16": script(precision="bf16-mixed"),
     "manual optimization": script(Manual),
     "max_steps": script(max_steps=10, val_check_interval=2),
@@ -271,9 +269,16 @@ FURTHER = {
     "StatefulDataLoader": script(loader=stateful),
     "own position": script(loader=OwnPosition),
 }
+IN_CI = {
+    ("stock", "kill"),
+    ("accumulation and a loss scale", "kill"),
+    ("plateau and early stopping", "kill"),
+    ("Batches", "preempt"),
+    ("hooks that change things", "preempt"),
+}
 CASES = [
-    pytest.param(train, how, id=f"{name}-{how}", marks=[pytest.mark.slow] * (name in FURTHER))
-    for name, train in (QUICK | FURTHER).items()
+    pytest.param(train, how, id=f"{name}-{how}", marks=[pytest.mark.slow] * ((name, how) not in IN_CI))
+    for name, train in SCRIPTS.items()
     for how in ("preempt", "kill")
 ]
 
@@ -308,7 +313,7 @@ def steps_in(directory):
     return [each.step for each in Repository(open_store(directory)).commits()]
 
 
-@pytest.mark.parametrize("limit", [{"max_steps": 6}, {"max_epochs": 2}])
+@pytest.mark.parametrize("limit", [{"max_steps": 6}, pytest.param({"max_epochs": 2}, marks=pytest.mark.slow)])
 def test_a_finished_run_trains_no_further_until_it_is_given_more(tmp_path, directory, limit):
     expected = launch(script(**limit), tmp_path / "plain")
     for _ in range(2):
@@ -368,6 +373,7 @@ def test_a_rollback_trains_the_same_steps_again(tmp_path, directory, ckpt_path):
     assert points[0] == ("batch", 5)
 
 
+@pytest.mark.slow
 def test_two_calls_of_fit_share_a_directory(tmp_path, directory):
     def train(folder, attach):
         module = Classifier()
@@ -383,10 +389,28 @@ def test_two_calls_of_fit_share_a_directory(tmp_path, directory):
     assert steps_in(directory)[-1] == 12
 
 
+def test_a_second_fit_goes_on_with_the_loader_of_a_finished_one(tmp_path, directory):
+    def train(folder, attach):
+        module, loader, trainer = Classifier(), batches(), make_trainer(folder, max_epochs=1)
+        attach(trainer)
+        for trainer.fit_loop.max_epochs in 1, 2:
+            trainer.fit(module, loader, DataLoader(Rows(3), 3))
+        return outcome(trainer, folder)
+
+    with pytest.raises(Killed):
+        launch(train, tmp_path / "own", kill_at("batch", 4), directory=directory)
+    result = launch(train, tmp_path / "own", directory=directory)
+    assert_same(result, launch(train, tmp_path / "whole", directory=tmp_path / "undisturbed"))
+    assert result["progress"] == (8, 2)  # Lightning alone drops the batch that it has read ahead.
+
+
 @pytest.mark.slow
 def test_a_tuner_does_not_count_as_training(tmp_path, directory):
     class Tunable(Classifier):
         lr = 0.1
+
+        def on_train_epoch_end(self):
+            """After a search, Lightning 2.4 ends an epoch that has had no batch."""
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), self.lr)
@@ -397,6 +421,7 @@ def test_a_tuner_does_not_count_as_training(tmp_path, directory):
     assert steps_in(directory)[-1] == expected["progress"][0]
 
 
+@pytest.mark.slow
 def test_it_resumes_from_a_bucket_and_keeps_the_best(tmp_path, bucket):
     keep = reknit.Keep(last=1, best="val_loss")
     result, _ = interrupted(script(), tmp_path / "own", preempting(every=6), directory=bucket, keep=keep)
@@ -408,6 +433,7 @@ def test_it_resumes_from_a_bucket_and_keeps_the_best(tmp_path, bucket):
     assert f"step={best.commit.step}." in result["best"]
 
 
+@pytest.mark.slow
 def test_a_best_model_that_lost_steps_have_deleted_is_not_named(tmp_path, directory):
     train = script(max_epochs=2)
     with pytest.raises(Killed):
@@ -425,6 +451,27 @@ def test_a_frozen_base_is_written_once(tmp_path, directory):
     interrupted(script(Large), tmp_path / "own", preempting(every=4), directory=directory, keep=None)
     assert len(steps_in(directory)) >= 3
     assert 4e6 < sum(each.stat().st_size for each in directory.rglob("*.pack")) < 5e6
+
+
+@pytest.mark.slow
+def test_further_state_comes_back(tmp_path, directory):
+    for expected in 1, 2:
+        state = {"epochs": 0}
+        counting = callbacks.LambdaCallback(
+            on_train_epoch_end=lambda *_, state=state: state.update(epochs=state["epochs"] + 1)
+        )
+        train = script(callbacks=lambda each=counting: [each], max_epochs=expected)
+        launch(train, tmp_path, directory=directory, state=state)
+        assert state == {"epochs": expected}
+
+
+@pytest.mark.slow
+def test_a_run_that_ran_out_of_time_goes_on_when_it_is_given_more(tmp_path, directory):
+    assert (
+        launch(script(max_time={"seconds": 0.001}, min_steps=2), tmp_path, directory=directory)["progress"][0]
+        < 12
+    )
+    assert launch(script(max_time={"days": 1}), tmp_path, directory=directory)["progress"][0] == 12
 
 
 class Replacing(Classifier):

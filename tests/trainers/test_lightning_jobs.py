@@ -62,3 +62,10 @@ def test_the_example_learns_through_a_kill(launch, directory):
     os.kill(workers[1], signal.SIGKILL)
     job.expect("Resumed")
     assert float(re.search(r"Held-out accuracy of the best model: ([\d.]+)%", job.finish())[1]) > 85
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "number"), [("lightning", 0), ("accelerate", 0), ("accelerate", 1)])
+def test_the_manuals_scripts_run(launch, directory, page, number):
+    source = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)[number]
+    assert "reknit: Done" in launch.run("--dir", directory, "--cold", "-n", 2, launch.script(source)).finish()

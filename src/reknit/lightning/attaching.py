@@ -8,27 +8,30 @@ from unittest import mock
 from reknit.errors import ConfigError
 from reknit.lightning.library import Library
 from reknit.lightning.loggers import LogFolders
-from reknit.worker.session import Options
+from reknit.lightning.options import FitOptions
+from reknit.state.inventory import State
 from reknit.worker.trainer_options import options_of
 
 
-def attach(trainer: Any, *, weigh_ranks: bool = True, **options: Any) -> None:
-    """Make `trainer.fit` save, resume and take preemptions as `Run` does, whose options this takes."""
+def attach(trainer: Any, *, state: State | None = None, weigh_ranks: bool = True, **options: Any) -> None:
+    """Make `trainer.fit` save, resume and take preemptions as `Run` does, whose options this takes.
+
+    `state` has further objects to save.
+    """
     library = Library(trainer)
     library.check_strategy(trainer.strategy)
     if isinstance(trainer.fit, _AttachedFit):
         raise ConfigError("reknit is attached to this trainer already. Call `attach` once.")
-    trainer.fit = _AttachedFit(trainer, library, options_of(options), weigh_ranks)
+    trainer.fit = _AttachedFit(trainer, library, FitOptions(options_of(options), state, weigh_ranks))
 
 
 class _AttachedFit:
     """Stands in for `trainer.fit`. Unlike a closure, it follows the trainer into a copy."""
 
-    def __init__(self, trainer: Any, library: Library, options: Options, weigh_ranks: bool) -> None:
+    def __init__(self, trainer: Any, library: Library, options: FitOptions) -> None:
         self._trainer = trainer
         self._library = library
         self._options = options
-        self._weighs_ranks = weigh_ranks
         self._log_folders = LogFolders(trainer, library)
 
     def __call__(self, *arguments: Any, **named: Any) -> None:
@@ -40,13 +43,6 @@ class _AttachedFit:
                 # Lightning's handler runs a collective at any instant, and ends the process with status 0.
                 connector = trainer._signal_connector
                 patches.enter_context(mock.patch.object(connector, "register_signal_handlers"))
-                fit = TrainerFit(
-                    trainer,
-                    self._library,
-                    self._options,
-                    self._log_folders,
-                    sys._getframe(1),
-                    weigh_ranks=self._weighs_ranks,
-                )
+                fit = TrainerFit(trainer, self._library, self._options, self._log_folders, sys._getframe(1))
                 fit.install(patches)
             type(trainer).fit(trainer, *arguments, **named)

@@ -16,6 +16,7 @@ from reknit.ipc.context import current_context
 from reknit.lightning.fetching import DataSetup
 from reknit.lightning.library import Library
 from reknit.lightning.loggers import LogFolders
+from reknit.lightning.options import FitOptions
 from reknit.lightning.patching import Method, wrap_method
 from reknit.lightning.place import TrainerPlace
 from reknit.lightning.settings import put_settings, settings_of
@@ -24,7 +25,7 @@ from reknit.state.scalars import finite_metrics
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.rank_weights import RankWeights, weighing_losses
 from reknit.worker.script_session import goes_on, running
-from reknit.worker.session import Options, Session
+from reknit.worker.session import Session
 from reknit.worker.trainer_options import finished_stages, location_of
 
 
@@ -34,24 +35,16 @@ class TrainerFit:
     _objects: TrainerObjects
 
     def __init__(
-        self,
-        trainer: Any,
-        library: Library,
-        options: Options,
-        log_folders: LogFolders,
-        caller: FrameType,
-        *,
-        weigh_ranks: bool,
+        self, trainer: Any, library: Library, options: FitOptions, log_folders: LogFolders, caller: FrameType
     ) -> None:
         self._trainer = trainer
         self._library = library
         self._options = options
-        self._location = location_of(options)
+        self._location = location_of(options.of_session)
         self._log_folders = log_folders
         self._caller = caller
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._data = DataSetup(trainer, library)
-        self._weighs_ranks = weigh_ranks
         self._as_made: Any = None
         """The script's own settings of its optimizers and schedulers."""
         self._is_running = False
@@ -87,9 +80,9 @@ class TrainerFit:
         # What these hooks make, such as a copy of the first weights, is then the same in every launch.
         has_started = self._start_training()
         self._objects = TrainerObjects(trainer, self._library)
-        state = self._objects.state()
+        state = self._objects.state(self._options.state)
         stage = finished_stages[self._location]
-        session = self._session = Session(state, self._options, current_context(), stage=stage)
+        session = self._session = Session(state, self._options.of_session, current_context(), stage=stage)
         if session.world_size != trainer.world_size:
             raise ConfigError(
                 f"The job has {session.world_size} ranks, but the Trainer has {trainer.world_size}, so each "
@@ -132,6 +125,7 @@ class TrainerFit:
         if session.is_over:
             if place.saved:
                 place.put_values()
+                self._data.loaders.restore(place.saved["loaders"], is_in_epoch=False)
         elif has_started:
             self._expect()
             if place.saved:
@@ -139,6 +133,7 @@ class TrainerFit:
             if not loop.done:
                 with mock.patch.multiple(loop, reset=_nothing, on_run_start=_nothing, on_run_end=_nothing):
                     run()
+        self._data.loaders.end_training()
         session.end_loop()
         if has_started:
             with session.phase("end of training"):
@@ -181,7 +176,7 @@ class TrainerFit:
         loop, epoch_loop = self._loop, self._epoch_loop
         self._is_running = True
         patches.callback(setattr, self, "_is_running", False)
-        if self._weighs_ranks and self._session.world_size > 1:
+        if self._options.weigh_ranks and self._session.world_size > 1:
             patches.enter_context(weighing_losses(RankWeights(list, self._data.loaders.share).weight))
         self._should_validate = epoch_loop._should_check_val_fx
         wrap_method(patches, loop, "on_advance_start", self._start_epoch)
@@ -248,6 +243,7 @@ class TrainerFit:
         with self._session.phase("end of epoch"):
             end()
         self._report(known)
+        self._data.loaders.put_back()
         self._place.after = "epoch"
         if not self._is_cut_short:
             is_stopping = trainer.should_stop and self._loop._can_stop_early
@@ -268,7 +264,7 @@ class TrainerFit:
 
     def _pause(self, *, is_last: bool) -> None:
         """Serve the saves that have waited for this point, and save a score that checkpoints are kept by."""
-        keep, scores, self._scores = self._options.keep, self._scores, {}
+        keep, scores, self._scores = self._options.of_session.keep, self._scores, {}
         is_scored = isinstance(keep, Keep) and keep.best in scores
         metrics = finite_metrics(scores) if is_scored else {}
         goes_on(self._session.between_steps(StepRequests(save=is_last or is_scored, metrics=metrics)))

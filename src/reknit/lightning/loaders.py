@@ -26,6 +26,7 @@ class TrainingLoaders:
 
     def serve(self, combined: Any) -> "TrainingLoaders":
         """Take the loaders that Lightning has just made, or asked for again."""
+        self.put_back()
         known = {id(each.loader): each for each in self._sources}
         self._combined = combined
         self._sources = [
@@ -39,9 +40,10 @@ class TrainingLoaders:
         return len(self._combined)
 
     def __iter__(self) -> "TrainingLoaders":
+        self.put_back()
         with mock.patch.object(self._combined, "_flattened", self._sources):
             iter(self._combined)
-        self._before_fetch, saved, self._saved = None, self._saved, None
+        saved, self._saved = self._saved, None
         try:
             len(self)
             self._reads_ahead = False
@@ -85,9 +87,21 @@ class TrainingLoaders:
                 f"The checkpoint has {len(place['sources'])} training loaders, and the script has "
                 f"{len(self._sources)}. Put them back, or start a new run with `init_from`."
             )
-        self._saved = place if is_in_epoch else None
+        self._saved, self._before_fetch = place if is_in_epoch else None, None
         for source, saved in zip(self._sources, place["sources"], strict=True):
             source.restore(saved, is_in_epoch=is_in_epoch)
+
+    def put_back(self) -> None:
+        """Give a `Batches` the batch back that Lightning has read ahead and is about to drop."""
+        ahead, self._before_fetch = self._before_fetch, None
+        for source, place in zip(self._sources, ahead["sources"] if ahead else (), strict=False):
+            if source.is_input and source.has_moved_from(place):
+                source.loader.load_state_dict(place["pass"]["position"])
+
+    def end_training(self) -> None:
+        """Move loaders that no epoch has read since the restore, since a later `fit` may go on with them."""
+        for each in self._sources:
+            each.end_training()
 
     def batches_left(self) -> int | None:
         """Return the length of the restored epoch's rest, if it is divided anew and has a length."""

@@ -22,13 +22,10 @@ from reknit.lightning.state import TrainerObjects
 from reknit.lightning.validation import put_validation, record_validation
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State, naming
-from reknit.state.objects import Tree
-from reknit.state.tensor import Tensor
-from reknit.state.values import Json
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import global_states, set_global_states
 from reknit.worker.session import Session
-from reknit.worker.trainer_variables import TrainerVariables
+from reknit.worker.trainer_variables import SavedPlace, TrainerVariables
 
 After = Literal["batch", "validation", "epoch"]
 
@@ -67,7 +64,7 @@ class TrainerPlace:
         self._undo: Callable[[], None] = lambda: None
 
     def holder(self, inventory: Inventory) -> Holder:
-        return _SavedPlace(self._record, lambda place: setattr(self, "saved", place))
+        return SavedPlace(self._record, lambda place: setattr(self, "saved", place))
 
     @property
     def is_resized(self) -> bool:
@@ -225,11 +222,3 @@ class TrainerPlace:
     def _is_out_of_time(self) -> bool:
         timers = (each for each in self._trainer.callbacks if self._library.is_a(each, "callbacks", "Timer"))
         return any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
-
-
-class _SavedPlace(Tree):
-    def dump(self) -> tuple[Json, dict[str, Tensor]]:
-        encoded, tensors = super().dump()
-        for each in tensors.values():
-            each.is_statistic = True  # On another number of ranks, all get rank 0's.
-        return encoded, tensors

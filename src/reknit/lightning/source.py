@@ -85,12 +85,21 @@ class LoaderSource:
         done = place["samples_before"] + place["taken"] * before.global_batch_size
         return len(GlobalBatchSampler(loader.batch_sampler, now, done))
 
-    def _begin(self) -> Iterator[Any]:
-        """Begin a pass, and draw at once what `iter(loader)` draws, since hooks may draw before a batch."""
+    def end_training(self) -> None:
+        if self._saved and not _is_single_use(self.loader):
+            self._carry_on()
+
+    def _carry_on(self) -> Pass:
+        """Return a new pass, with the loader as the restored one before it has left it."""
         saved, self._saved = self._saved, None
         current = self._pass = self._new_pass(self.loader)
         if saved and saved["carried"] and (self.is_input or saved["ranks"] == _ranks()):
             current.carry_on(saved["carried"], None)
+        return current
+
+    def _begin(self) -> Iterator[Any]:
+        """Begin a pass, and draw at once what `iter(loader)` draws, since hooks may draw before a batch."""
+        current = self._carry_on()
         batches = current.begin()
         if _is_indexed(self.loader) and self.loader.num_workers:
             batches = itertools.chain(list(itertools.islice(batches, 1)), batches)

@@ -1,6 +1,7 @@
 """Finds what a trainer's training depends on: the run's state, and what its callbacks and hooks keep."""
 
 import copy
+from collections import ChainMap
 from types import FrameType
 from typing import Any
 
@@ -28,14 +29,18 @@ class TrainerObjects:
         # That callback swaps the scheduler, so a restart may have another one than was saved.
         self._is_averaging = any(library.is_a(each, "callbacks", _AVERAGING) for each in trainer.callbacks)
 
-    def state(self) -> State:
+    def state(self, further: State | None) -> State:
         model, module = self._trainer.strategy.model, self._trainer.lightning_module
         if type(module).state_dict is not torch.nn.Module.state_dict:
             model = torch.nn.Module()  # Its own leaves something out, such as a frozen base.
             model.__dict__ = vars(module)
         optimizers = [each for each in self._optimizers if type(each).__name__ != "_MockOptimizer"]
         schedulers = [] if self._is_averaging else self._schedulers
-        return {"model": model} | _numbered("optimizer", optimizers) | _numbered("scheduler", schedulers)
+        own = {"model": model} | _numbered("optimizer", optimizers) | _numbered("scheduler", schedulers)
+        if taken := own.keys() & (further or {}).keys():
+            raise ConfigError(f"{min(taken)!r} in `state` is a name of the trainer's own. Choose another.")
+        # A restore replaces a plain value, and must do that in the script's own dict.
+        return own if further is None else ChainMap(further, own)
 
     def check_unreplaced(self) -> None:
         is_same = self._optimizers == self._trainer.optimizers

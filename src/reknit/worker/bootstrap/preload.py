@@ -11,7 +11,17 @@ import types
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 
-WATCHED = ("numpy", "ml_dtypes", "torch", "torch._dynamo", "tensorflow", "keras", "tf_keras")
+WATCHED = (
+    "numpy",
+    "ml_dtypes",
+    "torch",
+    "torch._dynamo",
+    "tensorflow",
+    "keras",
+    "tf_keras",
+    "lightning",
+    "pytorch_lightning",
+)
 
 # These load late, when trackers have set variables of their own. They read only those with such names.
 _LATE = {

@@ -82,6 +82,8 @@ def _become_worker(request: dict[str, Any], preloaded: list[Preloaded]) -> None:
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
+    if logging := sys.modules.get("lightning_utilities.core.rank_zero"):
+        logging.rank_zero_only.rank = int(os.environ["RANK"])  # Lightning read the standby's at its import.
     sys.meta_path.insert(0, PreloadedImporter(preloaded, start_cold))
     boot.run_script(request["command"])
 
