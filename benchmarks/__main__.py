@@ -17,6 +17,7 @@ NAMES = [
     "replication",
     "fit",
     "goodput",
+    "trainers",
     "elastic",
     "sizes",
     "records",
