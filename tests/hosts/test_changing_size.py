@@ -87,6 +87,33 @@ def test_a_spare_takes_each_place_in_turn_and_the_result_is_the_same(hosts, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 1])
+def test_the_rest_go_on_from_the_last_finished_step(hosts, lost):
+    alike = ["--at", "each", "np.random.seed(step)"]
+    hold = ["--at", 12, "restarts or (print('held'), time.sleep(600))"]
+    agents = hosts.start_all(
+        *EVERY_SAVE, *EVERY_SNAPSHOT, *alike, *hold, flags=["--min-hosts", 2, "--snapshots", "every-step"]
+    )
+    for agent in agents:
+        agent.expect(r"\] held")
+    kill(agents.pop(lost))
+    for agent in agents:
+        assert re.search(
+            r"shrinks from 3 to 2(?s:.*)Resumed from step 12\. .*No step was lost", agent.finish()
+        )
+
+
+@pytest.mark.slow
+def test_a_host_that_keeps_failing_is_swapped_and_named(hosts):
+    crash = ["--at", 7, "die() if run._session._worker.directory.endswith('disk1') else None"]
+    agents = hosts.start_all(*crash, flags=["--spares", 1])
+    for agent in agents:
+        output = agent.finish()
+        assert re.search(r"Host 1 \S+ was the first cause three times running. It is left out", output)
+        assert "Done after 3 restarts" in output
+
+
+@pytest.mark.slow
 def test_two_preempted_hosts_hand_over_their_packs_and_lose_no_step(hosts, tmp_path):
     arguments = [*until(tmp_path / "gate"), "--at", "each", "time.sleep(0.3)"]
     agents = hosts.start_all(*arguments, among=(0, 1, 2, 3), flags=["--min-hosts", 2, "--snapshots", "off"])

@@ -286,3 +286,31 @@ def test_a_host_that_is_replaced_is_rescued_by_the_next_from_its_step_record(hos
     outputs = [agent.finish() for agent in agents]
     assert "Resumed from step 9. It was rescued from a survivor." in outputs[0]
     assert all(final_weight(0, 30) in output for output in outputs)
+
+
+@pytest.mark.parametrize("is_interrupted", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_cold_host_starts_while_anothers_standby_is_still_importing(
+    hosts, launch, tmp_path, is_interrupted
+):
+    launch.script(
+        f"""
+        import os, sys, time
+        while "standby" in sys.orig_argv[2] and not os.path.exists("{tmp_path}/gate"):
+            time.sleep(0.05)
+        """,
+        "tf_keras.py",
+    )
+    slow = ["--at", -1, "sys.path.append('.'); import tf_keras; del sys.modules['tf_keras']"]
+    script = [*EVERY_SAVE, *slow, "--at", 7, "restarts or (print('held'), time.sleep(600))"]
+    agents = hosts.start_all(*script, among=(0, 1))
+    for agent in agents:
+        agent.expect(r"\] held")
+    agents[1].close()
+    agents[1] = hosts.start(1, *script, among=(0, 1))
+    agents[1].expect("Started: rank 1")
+    if is_interrupted:
+        agents[0].signal(signal.SIGINT)
+        assert "Started warm" not in agents[0].finish(130)
+    else:
+        (tmp_path / "gate").touch()
+        assert re.search("Started warm: rank 0(?s:.*)ended at 30", agents[0].finish())

@@ -401,7 +401,7 @@ class Agent:
         agents = {node: self.cluster.agents.get(self.cluster.indexes[node]) for node in absent}
         peers = {node: copy.copy(agent.info) for node, agent in agents.items() if self._finds(agent)}
         seconds = max(map(self._seconds_to_give_up, absent), default=0.01)
-        self.post(protocol.Unreachable(dict.fromkeys(absent, "it has not joined"), peers), seconds)
+        self.post(protocol.Probed(dict.fromkeys(absent, "it has not joined"), peers), seconds)
 
     def _seconds_to_give_up(self, node):
         index = self.cluster.indexes[node]
@@ -419,7 +419,7 @@ class Agent:
         standing = self._finds(leader) and not self.is_frozen and leader.info.standing
         if standing not in (protocol.Standing.LEADING, protocol.Standing.RUNNING):
             peers = {node: copy.copy(leader.info)} if standing and not leader.is_leading else {}
-            self.post(protocol.Unreachable({node: "it does not lead"}, peers), self._seconds_to_give_up(node))
+            self.post(protocol.Probed({node: "it does not lead"}, peers), self._seconds_to_give_up(node))
             return
         ours, theirs = Connection(self, leader.node), Connection(leader, self.node)
         ours.other, theirs.other = theirs, ours

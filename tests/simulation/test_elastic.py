@@ -272,6 +272,14 @@ def test_the_first_cause_three_times_running_is_swapped_or_left_out(settings, la
     assert cluster.reported(reports.HostLeftOut) == [reports.HostLeftOut("h0:7700", False, False)]
 
 
+def test_an_exception_on_every_host_is_held_against_none():
+    cluster = training(hosts=3, min_hosts=2)
+    failing(cluster, lambda worker: True, lambda worker: worker.fail())
+    assert cluster.finish() == [1] * 3
+    assert cluster.reported(reports.JobOver)[0].why is RestartDecision.SAME_EXCEPTION
+    assert len(cluster.generations) == 2
+
+
 def test_an_exception_that_follows_its_rank_still_ends_the_job():
     cluster = training(hosts=4, min_hosts=1)
     failing(cluster, lambda worker: worker.rank == 1, lambda worker: worker.fail())

@@ -73,6 +73,7 @@ def strike(cluster):
             cluster.sides.append(struck)
             cluster.after(seconds, cluster.sides.remove, struck)
         case "freeze" if not cluster.agents[index].is_frozen:
+            cluster.has_frozen = True
             cluster.agents[index].freeze(seconds)
         case "worker":
             for worker in list(cluster.agents[index].workers.values())[:1]:
@@ -91,11 +92,12 @@ def revive(cluster, agent):
 
 def play(seed):
     cluster = make_cluster(seed)
-    cluster.wiped = False
+    cluster.wiped = cluster.has_frozen = False
     for _ in range(cluster.random.randint(1, 8)):
         cluster.after(cluster.random.uniform(0.6, 30), strike, cluster)
     cluster.run_until(lambda: cluster.committed == cluster.steps, limit=280)
-    cluster.run_until(lambda: any(agent.status is not None for agent in cluster.agents.values()))
+    # Only workers whose agent stands still can outlive its lease.
+    assert cluster.has_frozen or not cluster.storage.fenced, "Two generations ran at once."
     return cluster
 
 

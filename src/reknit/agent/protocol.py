@@ -89,7 +89,7 @@ class Vote(Command):
 
 
 class Prepare(Command):
-    """Find free ports, once the standbys are ready."""
+    """Find free ports, once the last workers are gone."""
 
     generation: str
     processes: int
@@ -344,7 +344,7 @@ class Connected(NamedTuple):
     """Whether it is the peer that has admitted this host."""
 
 
-class Unreachable(NamedTuple):
+class Probed(NamedTuple):
     """Answers `Probe`, and a `Join` that failed."""
 
     reasons: dict[NodeId, str]
@@ -379,4 +379,4 @@ class LeaseLost(msgspec.Struct):
     """Other hosts have taken the next lease."""
 
 
-LocalEvent = Connected | Disconnected | Unreachable | Superseded | Reconciled | LeaseAnswer | LeaseLost
+LocalEvent = Connected | Disconnected | Probed | Superseded | Reconciled | LeaseAnswer | LeaseLost

@@ -137,7 +137,7 @@ class StatusKeeper:
             decision = RestartDecision.RESTART
         else:
             # An exception that repeats on one host alone may not come on another.
-            counts_steps = status.uses_run and not scaling.is_prime_suspect(failure.node, self.policy.used)
+            counts_steps = status.uses_run and not scaling.is_prime_suspect(failure, self.policy.used)
             decision = self.policy.decide(
                 failure,
                 counts_steps=counts_steps,

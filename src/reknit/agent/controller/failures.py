@@ -61,6 +61,8 @@ class Failure:
     """The ranks that had exited with status 0, if nothing else explains the failure."""
     is_server: bool = False
     """A parameter server outlives its peers, so its failure never follows from theirs."""
+    is_on_several_hosts: bool = False
+    """Another host raised the same exception, so the cause does not lie with this one."""
 
     @property
     def is_follow_on(self) -> bool:

@@ -73,7 +73,7 @@ class Follower:
                 self._find_leader(self._leader)
             case FollowerState.JOINING, Timer.RETRY:
                 self._call()
-            case FollowerState.JOINING, protocol.Unreachable() as found:
+            case FollowerState.JOINING, protocol.Probed() as found:
                 self._on_refusal(found)
             case FollowerState.JOINING, protocol.Superseded():
                 out.emit(reports.Notice.SUPERSEDED)
@@ -134,7 +134,7 @@ class Follower:
         else:
             out.send(protocol.Probe([node for node in self._nodes.ids if node != out.own]))
 
-    def _on_refusal(self, found: protocol.Unreachable) -> None:
+    def _on_refusal(self, found: protocol.Probed) -> None:
         out, leader = self._out, self._leader
         if not leader:
             best = leader_to_follow(self._info, found.peers)

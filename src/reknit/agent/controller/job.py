@@ -103,7 +103,7 @@ class JobController:
             case protocol.Superseded() if is_meeting:
                 self._out.emit(reports.Notice.SUPERSEDED)
                 self._part(Shutdown(None), Exit(EXIT_FAILED))
-            case protocol.Unreachable() if is_meeting and (better := self._better_leader(event)):
+            case protocol.Probed() if is_meeting and (better := self._better_leader(event)):
                 self._part(Shutdown(None, successor=better), Follow(better))
             case types.Noted():
                 self._out.emit(event)
@@ -154,7 +154,7 @@ class JobController:
             lost = info.loss and info.loss.node
             self._scaling.expect([node for node in self._status.roster.present if node != lost])
 
-    def _better_leader(self, found: protocol.Unreachable) -> NodeId | None:
+    def _better_leader(self, found: protocol.Probed) -> NodeId | None:
         best = leader_to_follow(self._info, found.peers)
         return best if self._scaling.is_elastic and best != self._out.own else None
 

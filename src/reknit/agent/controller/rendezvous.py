@@ -141,7 +141,7 @@ class Rendezvous:
 
     def step(self, node: NodeId, event: Input) -> Result:
         match self.state, event:
-            case _, protocol.Unreachable(reasons):
+            case _, protocol.Probed(reasons):
                 self._is_probing, self._reasons = False, reasons
                 self._scaling.on_probed(event)
                 if self.state is State.JOINING and self._scaling.plan():

@@ -115,7 +115,7 @@ class ScalingPolicy:
         self._expected, self._expected_since = set(nodes).difference(self._out.present), self._out.now
         self._training = set(self._roster.trainers)
 
-    def on_probed(self, found: protocol.Unreachable) -> None:
+    def on_probed(self, found: protocol.Probed) -> None:
         waited = self._out.now - self._expected_since
         for node in self._expected.intersection(found.reasons):
             peer = found.peers.get(node)
@@ -219,9 +219,11 @@ class ScalingPolicy:
         verdict = self._roster.left_out.get(node)
         return bool(verdict and node in self._arrivals and verdict.agent == self._arrivals[node].agent)
 
-    def is_prime_suspect(self, node: NodeId, restarts_used: int) -> bool:
+    def is_prime_suspect(self, failure: Failure, restarts_used: int) -> bool:
         """Return whether the host has caused all failures since the last progress, and can be spared."""
-        roster = self._roster
+        roster, node = self._roster, failure.node
+        if failure.is_on_several_hosts:
+            return False
         others = sum(each != node and not self._is_left_out(each) for each in self.staying)
         is_alone_to_blame = (roster.streak if roster.suspect == node else 0) >= restarts_used
         return (
@@ -232,7 +234,10 @@ class ScalingPolicy:
         )
 
     def note_failure(self, failure: Failure) -> None:
-        roster, is_clear = self._roster, failure.rank is not None and not failure.is_follow_on
+        roster, is_clear = (
+            self._roster,
+            failure.rank is not None and not (failure.is_follow_on or failure.is_on_several_hosts),
+        )
         node = failure.node if is_clear and self.is_elastic else None
         roster.suspect, roster.streak = node, roster.streak + 1 if node == roster.suspect else 1
         if node and roster.streak >= _FAILURES_RUNNING:

@@ -54,7 +54,7 @@ class WaitingHosts:
             case protocol.LeaseLost():
                 lost = NodeLost("the other hosts have gone on without it")
                 self._group.fail(Failure(lost, self._out.own, step=self._group.workers.finished_step))
-            case protocol.Unreachable():
+            case protocol.Probed():
                 self._calls_at = self._out.now + _CALL_EVERY
             case protocol.Voted():
                 self._voting.on_voted(node, event)

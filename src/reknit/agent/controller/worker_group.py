@@ -86,7 +86,7 @@ class WorkerGroup:
         trainers = self.workers.trainers
         finished = self.workers.finished()
         early = finished if self._finished_early is None else self._finished_early
-        cause = first_cause(self._failures, early) if self._failures else None
+        cause = self.workers.with_spread(first_cause(self._failures, early)) if self._failures else None
         endings = {worker.ending for worker in trainers} - {None}
         # A script without `Run` that exits with 0 after a signal has only obeyed it.
         has_run_to_its_end = len(finished) == len(trainers) and endings and endings <= {"done", "stopped"}
@@ -188,6 +188,7 @@ class WorkerGroup:
                 self._on_exit(rank, event)
             case messages.Raised():
                 worker.note_step(event.step)
+                worker.raised = event
                 if not (self._request == "interrupted" and event.is_interrupt):
                     self._fail(self.workers.failure(rank, event))
             case types.Entered():

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from reknit.agent import protocol
 from reknit.agent.controller import reports
@@ -11,7 +11,7 @@ from reknit.agent.controller.failures import Failure, Reason
 from reknit.cluster.nodes import NodeId
 from reknit.cluster.ranks import RankAssignment
 from reknit.events.types import Ending, Launched
-from reknit.ipc.messages import Rescue
+from reknit.ipc.messages import Raised, Rescue
 
 
 class WorkerState(enum.Enum):
@@ -34,6 +34,7 @@ class Worker:
     ending: Ending | None = None
     """How it left `Run`."""
     status: int | None = None
+    raised: Raised | None = None
     rescue_within: float = 0.0
     """The seconds that it needs to keep its live state after another's failure, if it can."""
 
@@ -100,6 +101,18 @@ class Workers:
 
     def failure(self, rank: int, reason: Reason) -> Failure:
         return Failure(reason, self.ranks.node_of(rank), rank, self[rank].step)
+
+    def with_spread(self, failure: Failure) -> Failure:
+        """Add to a failure whether other hosts had the same."""
+        if not isinstance(first := failure.reason, Raised):
+            return failure
+        alike = [
+            self.failure(rank, raised)
+            for rank, worker in enumerate(self.trainers)
+            if (raised := worker.raised) and (raised.kind, raised.place) == (first.kind, first.place)
+        ]
+        nodes = {each.node for each in alike if not each.is_follow_on}
+        return replace(failure, is_on_several_hosts=len(nodes) > 1)
 
     def signal(self, ranks: Iterable[int], number: int) -> None:
         self._out.send_for(self.ranks, ranks, lambda own: protocol.Signal(own, number))

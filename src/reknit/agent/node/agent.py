@@ -1,5 +1,6 @@
 """Carries out the controller's commands on this host, and reports what happens here."""
 
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ from reknit.agent import protocol
 from reknit.agent.controller.effects import Input
 from reknit.agent.node.ballot_service import BallotService
 from reknit.agent.node.lease_service import LeaseService
+from reknit.agent.node.pending_start import WAIT_FOR_STANDBYS, PendingStart
 from reknit.agent.node.replica_service import ReplicaService
 from reknit.agent.node.snapshot_service import SnapshotService
 from reknit.agent.output.console import STDERR, Console
@@ -19,8 +21,6 @@ from reknit.agent.transport.queue import Arrival, EventQueue
 from reknit.cluster.kvserver import KVServer
 from reknit.net.addresses import free_ports
 from reknit.threads import spawn
-
-_WAIT_FOR_STANDBYS = 120.0
 
 
 class NodeAgent:
@@ -38,7 +38,8 @@ class NodeAgent:
         self._spec = spec
         self._console = console
         self._kv_server: KVServer | None = None
-        self._preparing: tuple[protocol.Prepare, float] | None = None
+        self._preparing: protocol.Prepare | None = None
+        self._starting: PendingStart | None = None
         self._preloads_until: float | None = None
 
     def execute(self, command: protocol.Command) -> None:
@@ -81,25 +82,29 @@ class NodeAgent:
             case protocol.Repair():
                 self.replicas.repair(command.plan)
             case protocol.Prepare():
-                self._preparing = command, time.monotonic() + _WAIT_FOR_STANDBYS
+                self._preparing = command
                 self._answer_prepare()
             case protocol.Start():
-                for event in processes.start(
-                    command, self.replicas.disks, self._snapshots.homes(command.membership)
-                ):
-                    self._queue.put(event)
+                self._start_workers()
+                homes = self._snapshots.homes(command.membership)
+                self._starting = PendingStart(command, self._spec.nodes.own_id, homes)
+                if command.ranks is not None or not processes.is_warming:
+                    self._start_workers()
             case protocol.Signal():
                 processes.send(command.ranks, command.number)
+                self._cancel_start(command.ranks, command.number)
             case protocol.Kill():
                 processes.kill(command.ranks)
+                self._cancel_start(command.ranks, signal.SIGKILL)
             case protocol.WarmUp():
                 processes.warm_up(command.ranks)
                 if 0 in command.ranks and self._spec.job.is_elastic(self._spec.nodes.size):
                     self._queue.put(processes.imports())
             case protocol.Preload():
                 processes.preload(command.imports, self.joins.ip)
-                self._preloads_until = time.monotonic() + _WAIT_FOR_STANDBYS
+                self._preloads_until = time.monotonic() + WAIT_FOR_STANDBYS
             case protocol.TellWorkers():
+                self._start_workers()
                 processes.tell(command.ranks, command.command)
             case protocol.WatchComputing():
                 processes.watches_computing = command.is_on
@@ -108,7 +113,7 @@ class NodeAgent:
             case protocol.DumpStacks():
                 self._queue.put(protocol.Stacks(processes.stacks()))
             case protocol.EndGeneration():
-                self._preparing = None
+                self._preparing = self._starting = None
                 self._leases.release()
                 self._close_kv_server()
                 processes.clear()
@@ -118,6 +123,12 @@ class NodeAgent:
         """Return the events that have come, waiting at most for the timeout or the next heartbeat."""
         seen = self._processes.poll(timeout)
         self._answer_prepare()
+        if pending := self._starting:
+            for event in seen:
+                if isinstance(event, protocol.Heartbeat):
+                    event.workers |= pending.statuses()
+            if pending.is_overdue or not (self._processes.is_warming and pending.ranks):
+                self._start_workers()
         if self._preloads_until and (
             not self._processes.is_warming or time.monotonic() > self._preloads_until
         ):
@@ -141,27 +152,27 @@ class NodeAgent:
 
         spawn("looking for other hosts", answer)
 
-    def _answer_prepare(self) -> None:
-        """Answer once the last workers' processes are gone, and the standbys are ready.
+    def _start_workers(self) -> None:
+        pending, self._starting = self._starting, None
+        if pending:
+            for event in self._processes.start(pending.command, self.replicas.disks, pending.snapshots):
+                self._queue.put(event)
 
-        A standby that is still importing is ahead of a cold start.
-        """
-        if not self._preparing:
-            return
-        if (
-            self._preparing[0].processes
-            and self._processes.is_warming
-            and time.monotonic() < self._preparing[1]
-        ):
-            return
-        if self._processes.leftovers.are_exiting:
+    def _cancel_start(self, ranks: list[int], number: int) -> None:
+        if self._starting:
+            for exited in self._starting.cancel(ranks, number):
+                self._queue.put(exited)
+
+    def _answer_prepare(self) -> None:
+        """Answer once the last workers' processes are gone."""
+        if not self._preparing or self._processes.leftovers.are_exiting:
             return
         if stuck := self._processes.leftovers.give_up():
             self._console.say(
                 f"warning: SIGKILL did not end pid {', '.join(map(str, stuck))} of the last launch, which "
                 "may still hold GPU memory. A driver or a mount may be stuck. Going on."
             )
-        (prepare, _), self._preparing = self._preparing, None
+        prepare, self._preparing = self._preparing, None
         self._close_kv_server()
         if self.joins.info.standing is protocol.Standing.LEADING:
             self._kv_server = KVServer(self.joins.ip, kv_secret(self._spec, prepare.generation))

@@ -52,6 +52,8 @@ class EventRecorder:
             if report.directory == protocol.JOB_DIRECTORY:
                 report = msgspec.structs.replace(report, directory=self._own_directory)
             self._journal = self._journal or Journal(report.directory)
+        elif isinstance(report, types.Launched):  # There may be fewer ranks now.
+            self._inputs.clear()
         elif isinstance(report, types.Pace):
             self._inputs[report.rank or 0] = report.input
             if not report.rank:

@@ -78,22 +78,20 @@ class JoinServer:
         for address in status.roster.addresses.values():
             self._seats.move(address)
 
-    def join(self, leader: NodeId) -> protocol.Unreachable | protocol.Superseded | None:
+    def join(self, leader: NodeId) -> protocol.Probed | protocol.Superseded | None:
         """Ask a host to admit this one. Return why it did not, or start queueing its commands."""
         self.info.leader, self._leader = None, leader
         self._refresh_loss()
         try:
             channel, response = self._ask(leader, wants_in=True)
         except (OSError, UnicodeError) as error:
-            return protocol.Unreachable({leader: addresses.reason(error)}, {})
+            return protocol.Probed({leader: addresses.reason(error)}, {})
         difference = self._difference(leader, response.info)
         if refusal := difference or response.refusal:
             channel.close()
             peers = {} if difference or response.info.standing in _LEADS else {leader: response.info}
             return (
-                protocol.Superseded()
-                if response.is_superseded
-                else protocol.Unreachable({leader: refusal}, peers)
+                protocol.Superseded() if response.is_superseded else protocol.Probed({leader: refusal}, peers)
             )
         self.info.leader = response.info.agent
         connected = protocol.Connected(response.info, is_leader=True)
@@ -106,7 +104,7 @@ class JoinServer:
         if self.info.loss:
             self.info.loss.seconds_ago = time.monotonic() - self._lost_at
 
-    def probe(self, absent: list[NodeId]) -> protocol.Unreachable | protocol.Superseded:
+    def probe(self, absent: list[NodeId]) -> protocol.Probed | protocol.Superseded:
         """Find out why these hosts have not joined this one, and what they are doing."""
         reasons, peers = {}, {}
         for node, found in zip(absent, map_all(self._look_up, absent, threads=64), strict=True):
@@ -128,7 +126,7 @@ class JoinServer:
                 for address in found.status.roster.addresses.values() if found.status else ():
                     self._seats.learn(address)
         self._refresh_loss()
-        return protocol.Unreachable(reasons, peers)
+        return protocol.Probed(reasons, peers)
 
     async def _serve(self, channel: AsyncChannel) -> None:
         async with asyncio.timeout(4 * _ANSWER_WITHIN):
