@@ -214,7 +214,7 @@ class Session:
             cleanup.callback(manager.release)
             sink.send(types.Entered(manager.store.location))
             edits = self._add_framework_parts(cleanup)
-            memory = SnapshotMemory(manager, self._state, self._worker)
+            memory = SnapshotMemory(manager, self._state, self._selection, self._worker)
             cleanup.push(lambda kind, error, traceback: memory.close(free=error is None))
             resumed = resume(
                 manager, self._state, self._selection, self._warm_start, sink, timer, self._worker, memory

@@ -10,6 +10,7 @@ from reknit.checkpoint.memory.layout import Label
 from reknit.checkpoint.memory.restoring import FoundSnapshot, SnapshotRestore
 from reknit.checkpoint.memory.store import SnapshotStore
 from reknit.checkpoint.ps.snapshots import ChiefSnapshotStore
+from reknit.checkpoint.restore.selection import Selection
 from reknit.cluster.group import ControlGroup
 from reknit.errors import ReknitError
 from reknit.ipc.context import WorkerContext
@@ -24,7 +25,9 @@ log = logging.getLogger("reknit")
 
 
 class SnapshotMemory:
-    def __init__(self, manager: CheckpointManager, state: State, worker: WorkerContext | None) -> None:
+    def __init__(
+        self, manager: CheckpointManager, state: State, selection: Selection, worker: WorkerContext | None
+    ) -> None:
         self._holds_buffers = _buffers_in_use.acquire(blocking=False)
         self.homes = worker.snapshots if worker and self._holds_buffers else None
         self.directory = "" if worker and worker.is_at(manager.store.location) else manager.store.location
@@ -37,7 +40,9 @@ class SnapshotMemory:
         self._failure = worker and worker.history.last_failure
         self._origin = Origin("", 0)
         inventory = functools.partial(manager.inventory_of, state)
-        self._restore = SnapshotRestore(manager.repository, manager.group, manager.store.timeout, inventory)
+        self._restore = SnapshotRestore(
+            manager.repository, manager.group, manager.store.timeout, inventory, selection
+        )
         try:
             if self.homes and manager.servers:
                 self.store = ChiefSnapshotStore(self.homes, manager.servers)

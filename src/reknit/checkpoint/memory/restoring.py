@@ -55,7 +55,12 @@ _PROBLEM: RoundType[str, str] = RoundType(str, str)
 
 class SnapshotRestore:
     def __init__(
-        self, repository: Repository, group: ControlGroup, timeout: float, inventory: Callable[[], Inventory]
+        self,
+        repository: Repository,
+        group: ControlGroup,
+        timeout: float,
+        inventory: Callable[[], Inventory],
+        selection: Selection,
     ) -> None:
         self.why_not = ""
         """Why no later step was restored."""
@@ -65,6 +70,7 @@ class SnapshotRestore:
         self._group = group
         self._timeout = timeout
         self._inventory = inventory
+        self._selection = selection
 
     def find_newest(
         self, store: SnapshotStore | None, is_of_this_run: Callable[[Label], bool], group: ControlGroup
@@ -108,7 +114,9 @@ class SnapshotRestore:
         reader, group, plans = source.reader(), self._group, list[LoadPlan]()
 
         def prepare() -> None:
-            plan = LoadPlan(source.manifest, reader, self._inventory(), Selection(), group.rank, group.size)
+            plan = LoadPlan(
+                source.manifest, reader, self._inventory(), self._selection, group.rank, group.size
+            )
             if refuses_nan:  # Not before the plan, which calls a `state_dict` that may need all ranks.
                 source.check_for_nan()
             plan.check(source.location)
