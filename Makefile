@@ -40,7 +40,7 @@ test-oldest-lightning: compile
 # The same for transformers. It takes an older huggingface-hub, which lacks the newer one's pytest plugin.
 test-oldest-transformers: compile
 	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
-	.venv/bin/python -m pip install -q --no-deps --target $$folder/site-packages transformers==5.3.0 'huggingface-hub<2' 'tokenizers<=0.23.0' && \
+	.venv/bin/python -m pip install -q --no-deps --target $$folder/site-packages transformers==5.3.0 'huggingface-hub<2' 'tokenizers<=0.23.0' 'kernels<0.11' && \
 	PYTHONPATH=$$folder/site-packages .venv/bin/pytest -q -n 2 --dist worksteal -p no:huggingface_hub tests/trainers/test_transformers*.py
 
 # Every CUDA path on real devices. It fails without a GPU, and skips the tests that need two if there is one.
