@@ -17,6 +17,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from contextlib import ExitStack, closing, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -51,6 +52,7 @@ class Cluster:
         self.remarks = []
         """When reknit said something on the first host."""
         self._tool, self._folder, self._agents = tool, folder, {}
+        self._last_lines = deque(maxlen=60)
         self._secret = secrets.token_hex(32)
         with ExitStack() as held:
             listeners = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(HOSTS)]
@@ -98,7 +100,7 @@ class Cluster:
                 if after.ended > moment and after.pid != before.pid and after.size == size:
                     return before, after
             time.sleep(0.05)
-        sys.exit(f"{self._tool} took no step on {size} hosts in {PATIENCE} s.")
+        sys.exit(f"{''.join(self._last_lines)}{self._tool} took no step on {size} hosts in {PATIENCE} s.")
 
     def settle(self):
         deadline = time.monotonic() + PATIENCE
@@ -113,7 +115,9 @@ class Cluster:
                 if found := re.search(r"step (\d+) pid (\d+) of (\d+) from (\S+) to (\S+)", line):
                     numbers = found.groups()
                     self.steps[host].append(Step(*map(int, numbers[:3]), *map(float, numbers[3:])))
-                elif host == 0 and line.startswith("reknit: "):
+                    continue
+                self._last_lines.append(f"host {host} | {line}")
+                if host == 0 and line.startswith("reknit: "):
                     self.remarks.append(time.monotonic())
 
 

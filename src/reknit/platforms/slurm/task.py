@@ -46,7 +46,7 @@ def job_status(endings: Sequence[Ending | None]) -> int:
     return last
 
 
-class Task:
+class SlurmTask:
     def __init__(self, record: str, number: int, tasks: int) -> None:
         self._record, self._folder = record, Path(f"{record}.tasks")
         self._number, self._tasks = number, tasks
@@ -131,4 +131,4 @@ class Task:
 
 
 if __name__ == "__main__":
-    sys.exit(Task(sys.argv[1], int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])).run())
+    sys.exit(SlurmTask(sys.argv[1], int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])).run())
