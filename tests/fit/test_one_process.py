@@ -407,3 +407,25 @@ def test_augmentation_differs_between_rows_and_repeats_with_the_seed(keras3, mak
         augmented(augment, resume="skip" if make is beside_other_state else "exact"), images
     )
     assert not np.array_equal(augmented(augment, seed=1), images)
+
+
+@pytest.mark.parametrize(("is_shared", "seed"), [(True, 0), (False, 0), (False, None)])
+def test_a_generator_without_shapes_loses_no_batch(is_shared, seed):
+    def rows():
+        yield from np.random.permutation(6)[:, None]
+
+    def begun():
+        np.random.seed(seed)
+        shared = rows()
+        dataset = tf.data.Dataset.from_generator((lambda: shared) if is_shared else rows, tf.int64)
+        feed = feed_of(dataset, Peers(None), None, resume="skip")
+        assert feed.spec.shape.rank == 1
+        return feed
+
+    calm = begun()
+    seen = [int(calm.take()[0]) for _ in range(2)]
+    state = calm.state_dict()
+    seen += [int(calm.take()[0]) for _ in range(4)]
+    assert sorted(seen) == list(range(6))
+    (resumed := begun()).load_state_dict(state)
+    assert [int(resumed.take()[0]) for _ in range(4)] == seen[2:]

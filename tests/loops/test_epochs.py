@@ -267,6 +267,21 @@ def stateful_validation(enter, fault):
     return state["seen"]
 
 
+def augmented_validation(enter, fault):
+    shared = torch.Generator().manual_seed(1)
+    loader = DataLoader(Augmented(), 5, shuffle=True, generator=shared)
+    direct = [
+        DataLoader(Augmented(), 5, shuffle=True, generator=each) for each in (shared, torch.Generator())
+    ]
+    with enter(state := {"seen": []}) as run:
+        for _ in run.epochs(3):
+            for x in run.batches(loader):
+                fault()
+                state["seen"].append(x.tolist())
+            state["seen"] += [x.tolist() for each in direct for x in each]
+    return state["seen"]
+
+
 def mixed_precision_with_an_average_and_a_plateau(enter, fault):
     loader = DataLoader(data := torch.randn(16, 2), 4, sampler=DistributedSampler(data, 1, 0))
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.1))
@@ -301,6 +316,7 @@ SHAPES = [
     loader_for_each_epoch,
 ]
 SHAPES += [lasting_generator_and_rare_sampler, two_kinds_of_validation, stateful_validation]
+SHAPES += [augmented_validation]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A loader that a loop on `steps` or `advance` reads itself ends as without reknit, or is refused."""
 
 import itertools
+import random
 from contextlib import suppress
 
 import pytest
@@ -24,6 +25,27 @@ class Stream(IterableDataset):
         if self.start is None:
             return iter(ROWS)
         return itertools.islice(itertools.cycle(self.rows), self.start, None)
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self, size=6):
+        self.size, self.own = size, random.Random(0)
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return index + torch.rand(()) + random.random() + self.own.random()
+
+
+class AugmentedStream(IterableDataset):
+    def __iter__(self):
+        return (row + torch.rand(()) for row in ROWS * 9)
+
+
+def reseeded(epoch):
+    torch.manual_seed(epoch + 1)
+    return DataLoader(ROWS, 2, shuffle=True)
 
 
 def seeded(seed):
@@ -57,14 +79,18 @@ def endless(loader):
         yield from loader
 
 
-def train(directory, batches_from, *, killed_at=None, validate=lambda: None):
+def augmented(size):
+    return endless(DataLoader(Augmented(size), 2))
+
+
+def train(directory, batches_from, *, killed_at=None, validate=lambda: None, total=TOTAL):
     new_process(directory)
     with reknit.Run(state := {"seen": []}, directory=directory, save_every=killed_at) as run:
         batches = iter(batches_from(run.step))
-        for step in run.steps(TOTAL):
+        for step in run.steps(total):
             if step == killed_at:
                 raise Killed
-            state["seen"].append((next(batches).tolist(), torch.rand(()).item()))
+            state["seen"].append((random.random(), next(batches).tolist(), torch.rand(()).item()))
             validate()
     return state["seen"]
 
@@ -114,6 +140,12 @@ def test_other_ways_to_lose_the_place(directory, batches_from, refused):
 
 POSITIONED = {name: by_epochs(each, skips=True) for name, each in LOADERS.items()} | {
     "from the first epoch": lambda step: itertools.islice(endless(seeded(1)), step, None),
+    "seeded globally": by_epochs(reseeded, skips=True),
+    "one order": by_epochs(lambda epoch: distributed(), skips=True),
+    "cycle": lambda step: itertools.islice(itertools.cycle(DataLoader(ROWS, 2)), step, None),
+    "augmented": lambda step: itertools.islice(augmented(6), step, None),
+    "augmented stream": lambda step: itertools.islice(DataLoader(AugmentedStream(), 2), step, None),
+    "augmented pair": lambda step: itertools.islice(map(torch.add, augmented(6), augmented(20)), step, None),
     "sampler": lambda step: DataLoader(ROWS, 2, sampler=(ROWS * 9)[2 * step :]),
     "endless sampler": lambda step: DataLoader(ROWS, 2, sampler=Stream(2 * step)),
     "subset": lambda step: DataLoader(Subset(range(99), range(2 * step, 2 * step + 20)), 2),
@@ -125,6 +157,36 @@ POSITIONED = {name: by_epochs(each, skips=True) for name, each in LOADERS.items(
 @pytest.mark.parametrize("script", POSITIONED)
 def test_a_script_that_goes_to_its_step_ends_as_if_undisturbed(directory, script):
     assert refused_steps(directory, POSITIONED[script], [1, 3, 4]) == []
+
+
+def test_a_script_that_cuts_each_pass_short_goes_on_after_any_number_of_restarts(directory):
+    batches_from = by_epochs(lambda epoch: itertools.islice(DataLoader(range(99), 2), PASS), skips=True)
+    for killed_at in 4, 6:
+        with pytest.raises(Killed):
+            train(directory, batches_from, killed_at=killed_at, total=8)
+    assert train(directory, batches_from, total=8) == train(directory / "calm", batches_from, total=8)
+
+
+@pytest.mark.parametrize("make", [distributed, seeded, reseeded])
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_an_epoch_counter_that_goes_back_is_refused(directory, make, epoch):
+    def batches_from(step):
+        return by_epochs(make, skips=False)(min(step, epoch * PASS))
+
+    assert refused_steps(directory, batches_from, [2 * PASS], total=7) == [2 * PASS]
+
+
+def test_a_script_may_shuffle_each_epoch_alike(directory):
+    assert refused_steps(directory, by_epochs(lambda epoch: seeded(1), skips=True), [6], total=7) == []
+
+
+@pytest.mark.parametrize("keeper", ["itertools.cycle", "Accelerate"])
+def test_random_samples_that_are_held_back_are_refused_in_the_first_steps(directory, keeper):
+    from accelerate.data_loader import prepare_data_loader
+
+    wrap = prepare_data_loader if keeper == "Accelerate" else itertools.cycle
+    with pytest.raises(reknit.StateError, match=f"{keeper} holds batches"):
+        train(directory, lambda step: wrap(DataLoader(Augmented(), 2)))
 
 
 def test_validation_is_left_alone(directory):

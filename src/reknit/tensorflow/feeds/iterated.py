@@ -44,8 +44,7 @@ class IterableFeed(Feed):
                 self._first_draws = self._draws()
             return super().catch_up()
         with keeping(self._generators):
-            for generator, saved in zip(self._generators, self._first_draws, strict=False):
-                generator.load(saved, bool).apply()
+            self._set_draws(self._first_draws)
             return super().catch_up(on_batch)
 
     def _open(self) -> Iterator[Any]:
@@ -53,6 +52,10 @@ class IterableFeed(Feed):
 
     def _draws(self) -> list[Any]:
         return [each.dump()[0] for each in self._generators]
+
+    def _set_draws(self, draws: list[Any]) -> None:
+        for generator, saved in zip(self._generators, draws, strict=False):
+            generator.load(saved, bool).apply()
 
 
 class DatasetFeed(IterableFeed):
@@ -75,7 +78,10 @@ class DatasetFeed(IterableFeed):
         self._iterators_made = 0
         if self._is_exact:
             _position_of(self._iterator(1))
-        if not self._is_typed:
+        self._after_first: list[Any] | None = None
+        """The global generators after the first batch, if that was read for its shapes."""
+        # Other data shows its shapes in its first pass, since a generator may not give a batch twice.
+        if not self._is_typed and (self._is_exact or pipelines.records_under(dataset)):
             with keeping(self._generators):
                 self._look_at_first(iter(pipelines.with_repeatable_order(seeded, 0, 1)))
 
@@ -84,7 +90,11 @@ class DatasetFeed(IterableFeed):
         return state | ({"iterator": _position_of(self._batches)} if self._is_exact and self._batches else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        peeked, before = None if self.passes or self._taken else self._batches, self._first_draws
         super().load_state_dict(state)
+        after = self._after_first
+        if peeked and after and self._taken and not self.passes and before in (after, self._first_draws):
+            self._batches = peeked if before == after else self._going_on(peeked, after)
         self._is_copy = self._can_copy and (state.get("is_copy", False) or not self._taken)
         if self._is_exact and "iterator" in state:
             self._batches, self._to_skip = self._iterator(self.passes + 1), 0
@@ -94,6 +104,15 @@ class DatasetFeed(IterableFeed):
     def rewind(self) -> None:
         super().rewind()
         self._is_copy = self._can_copy
+
+    def _look_at_first(self, batches: Iterator[Any]) -> Any:
+        first = super()._look_at_first(batches)
+        self._after_first = self._draws()
+        return first
+
+    def _going_on(self, batches: Iterator[Any], draws: list[Any]) -> Iterator[Any]:
+        self._set_draws(draws)
+        yield from batches
 
     def _open(self) -> Iterator[Any]:
         return self._iterator(self.passes + 2)

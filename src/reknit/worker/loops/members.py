@@ -10,6 +10,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any, Literal
 
+from reknit.state.generators import standard_generator
 from reknit.worker.loops import contents
 
 Step = tuple[Literal["attribute", "item", "submodule", "cell", "module"], Any]
@@ -35,12 +36,12 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
     if torch and issubclass(kind, torch.nn.Module):
         return _members_of_module(value, assigned)
     if is_part_of_a_loader(value):
-        # The rest may be a cache, and the pass over the loader keeps generators and a sampler's counters.
+        # The rest may be a cache, and the pass over the loader keeps a sampler's counters.
         is_sampler = issubclass(kind, torch.utils.data.Sampler)
         attributes = {
             name: each
             for name, each in attributes.items()
-            if (name in assigned or name in _LINKS or type(each) is float)
+            if (name in assigned or name in _LINKS or type(each) is float or _is_generator(each))
             and not (is_sampler and type(each) is int)
         }
         if "batch_sampler" in attributes:  # The run may have put in one of its own, which is no change.
@@ -62,6 +63,10 @@ def has_items(value: Any) -> bool:
 def is_part_of_a_loader(value: Any) -> bool:
     data: Any = sys.modules.get("torch.utils.data")
     return bool(data and issubclass(type(value), data.Dataset | data.Sampler | data.DataLoader))
+
+
+def _is_generator(value: Any) -> bool:
+    return bool(standard_generator(value)) or isinstance(value, sys.modules["torch"].Generator)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from reknit.errors import ConfigError, StateError
 from reknit.state.holder import Holder
@@ -16,8 +16,10 @@ from reknit.state.inputs import input_of
 from reknit.state.inventory import Inventory
 from reknit.state.objects import Tree
 from reknit.worker.loops.checks import WATCHED_STEPS
-from reknit.worker.loops.randomness import States, global_states, set_global_states
+from reknit.worker.loops.loader_positions import LoaderPosition, history_of, misplacement
+from reknit.worker.loops.randomness import own_states
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
+from reknit.worker.loops.skipping import Skipping
 from reknit.worker.session import Session
 
 if TYPE_CHECKING:
@@ -26,22 +28,6 @@ if TYPE_CHECKING:
 _USE_BATCHES = "Write `for epoch in run.epochs(n):` and `for batch in run.batches(loader):`"
 
 log = logging.getLogger("reknit")
-
-
-class LoaderPosition(NamedTuple):
-    taken: int
-    length: int | None
-    first: int | None
-    seed: int | None
-    """Of the sampler's own generator."""
-    worker_seed: int
-    is_left: bool
-    """Whether the script left its previous pass at this batch, as with a limit for each epoch."""
-    is_cycled: bool
-
-    @property
-    def is_at_end(self) -> bool:
-        return self.is_left or self.taken == self.length
 
 
 class StrayLoaders:
@@ -53,12 +39,12 @@ class StrayLoaders:
         """Of the loaders that fed the last step, by name."""
         self._restored: dict[str, Any] | None = None
         self._latest: dict[str, ScriptPass] = {}
-        self._left_at: dict[str, int] = {}
+        self._last: dict[str, LoaderPosition] = {}
+        """Of each loader, when it last fed a step."""
         self._strides: dict[str, int] = {}
         """For each loader that has fed two steps in a row: its batches in a step if it is cycled, or 0."""
         self._steps = 0
-        self._generators: tuple[States, States] | None = None
-        """As they were restored, and as the last pass that began has left them, until the first step."""
+        self._skipping: Skipping | None = None
 
     def holder(self, inventory: Inventory) -> Holder | None:
         return Tree(self._place, self._restore) if "torch" in sys.modules else None
@@ -70,17 +56,19 @@ class StrayLoaders:
         from reknit.worker.loops.torch_iterators import following
 
         if self._restored and self._restored["run"] == self._session.run_number:
-            self._generators = global_states(), global_states()
+            self._skipping = Skipping(sys.modules["torch"].initial_seed())
         return following(self._begin)
 
     def expect_nothing(self) -> None:
         """Let the next step begin any pass, since it belongs to another loop than the checkpoint's."""
-        self._generators = None
+        if self._skipping:
+            self._skipping.end()
+        self._skipping = None
 
     def forget(self) -> None:
         """Record no position for this step."""
-        self._restored = self._generators = None
-        self._positions = {}
+        self.expect_nothing()
+        self._restored, self._positions = None, {}
 
     def end_step(self) -> None:
         """Note where the loaders stand. Raise if this step has had other batches than it should."""
@@ -88,69 +76,54 @@ class StrayLoaders:
             return
         self._steps += 1
         before, self._positions = self._positions, {}
+        restored = self._restored if self._skipping else None
+        saved = {name: LoaderPosition(*each) for name, each in (restored or {}).get("positions", {}).items()}
         for each in self._passes:
             if (taken := each.count()) > each.taken:
-                self._note(each, taken, before)
+                self._note(each, taken, before, saved.get(each.name))
         for name, position in before.items():
             if (stride := self._strides.get(name)) and position.length and name not in self._positions:
                 taken = (position.taken + stride - 1) % position.length + 1
                 self._positions[name] = position._replace(taken=taken)
-        restored, self._restored, self._generators = self._generators and self._restored, None, None
+        self.expect_nothing()
+        self._restored = None
         if restored:
-            for name in self._positions.keys() & restored["positions"].keys():
-                self._check(
-                    LoaderPosition(*restored["positions"][name]), self._latest[name], restored["ranks"]
-                )
+            for name in self._positions.keys() & saved.keys():
+                self._check(saved[name], self._latest[name], restored["ranks"])
 
     def _begin(self, new: "ScriptPass", begin: Callable[[], None]) -> None:
-        saved = self._restored and self._restored["positions"].get(new.name)
-        if saved and self._generators and global_states() == self._generators[1]:
-            self._begin_again(new, begin, LoaderPosition(*saved), self._generators[0])
+        if self._skipping and self._restored and (saved := self._restored["positions"].get(new.name)):
+            is_resized = self._restored["ranks"] != self._session.world_size
+            of_dataset = {} if is_resized else self._restored["datasets"][new.name]
+            self._skipping.begin(new, begin, LoaderPosition(*saved), of_dataset)
         else:
             begin()
         self._passes = [each for each in self._passes if each.iterator() not in (None, new.iterator())]
         if not any(_positions_itself(each, new) for each in self._session.objects.values()):
             self._passes.append(new)
 
-    def _begin_again(
-        self, new: "ScriptPass", begin: Callable[[], None], saved: LoaderPosition, restored: States
+    def _note(
+        self,
+        current: "ScriptPass",
+        taken: int,
+        before: dict[str, LoaderPosition],
+        saved: LoaderPosition | None,
     ) -> None:
-        """Begin a pass without drawing its workers' seed, if the undisturbed run drew it earlier."""
-
-        def move(old: States, to: States) -> None:
-            if global_states() == old:
-                set_global_states(to)
-                self._generators = restored, to
-
-        def on_read(count: int) -> bool:
-            # A stream may have ended at that batch. Only a script that skips up to it shows that it had not.
-            if not self._generators or new.first != saved.first:
-                return False
-            if count == 1:
-                move(restored, drawn)
-            if count == saved.taken:
-                move(drawn, restored)
-            return count < saved.taken
-
-        set_global_states(restored)
-        begin()
-        self._generators = restored, (drawn := global_states())
-        if saved.is_cycled or not saved.is_at_end:
-            move(drawn, restored)
-            setattr(new.iterator(), "_base_seed", saved.worker_seed)  # noqa: B010
-            new.on_read = on_read
-
-    def _note(self, current: "ScriptPass", taken: int, before: dict[str, LoaderPosition]) -> None:
         name, stride, current.taken = current.name, taken - current.taken, taken
-        if (last := self._latest.get(name)) is not current:
-            self._latest[name], self._left_at[name] = current, last.taken if last else 0
-        elif name in before and name not in self._strides:
-            self._strides[name] = stride if current.is_cycled() else 0
-            self._check_early(current)
+        if self._latest.get(name) is not current:
+            self._latest[name] = current
+            history = history_of(current, saved or self._last.get(name), is_restored=bool(saved))
+            stride = min(stride, saved.stride) if saved else stride  # The rest was skipped.
+        else:
+            last = self._last[name]
+            history = last.left_at, last.first_seed, last.repeats_seeds
+            if name in before and name not in self._strides:
+                self._strides[name] = stride if current.is_cycled() else 0
+                self._check_early(current)
         worker_seed = getattr(current.iterator(), "_base_seed")  # noqa: B009
-        is_left, is_cycled = self._left_at[name] == taken, bool(self._strides.get(name))
-        self._positions[name] = LoaderPosition(
-            taken, current.length, current.first, current.seed, worker_seed, is_left, is_cycled
+        is_cycled = bool(self._strides.get(name))
+        self._positions[name] = self._last[name] = LoaderPosition(
+            taken, stride, current.length, current.first, current.seed, worker_seed, is_cycled, *history
         )
 
     def _check_early(self, current: "ScriptPass") -> None:
@@ -167,6 +140,13 @@ class StrayLoaders:
                 f"The loop reads a shuffled DataLoader of {type(current.dataset).__name__} by itself, so a "
                 f"restart would begin it anew in another order. {_USE_BATCHES}, which count the steps too."
             )
+        is_held = self._strides[current.name] or current.is_ahead
+        if current.is_augmented and is_held and self._steps <= WATCHED_STEPS:
+            keeper = "itertools.cycle" if self._strides[current.name] else "Accelerate"
+            raise StateError(
+                f"The loop reads a DataLoader of {type(current.dataset).__name__} by itself, whose samples "
+                f"are random. {keeper} holds batches that a restart could not draw again. {_USE_BATCHES}."
+            )
         if self._session.is_chief and not self._session.resumed_step:
             log.warning(
                 "The loop reads a DataLoader of %s by itself. Unless the script skips to the batch of "
@@ -176,7 +156,7 @@ class StrayLoaders:
 
     def _check(self, saved: LoaderPosition, current: "ScriptPass", ranks: int) -> None:
         session, is_resized = self._session, ranks != self._session.world_size
-        if not (problem := _misplacement(saved, current, is_resized=is_resized)):
+        if not (problem := misplacement(saved, current, is_resized=is_resized)):
             return
         if saved.length is None and current.taken <= saved.taken:
             with session.working("skipping batches") as heartbeat:
@@ -193,26 +173,13 @@ class StrayLoaders:
         if self._restored or not self._positions:
             return self._restored
         positions = {name: list(each) for name, each in self._positions.items()}
-        return {"positions": positions, "run": self._session.run_number, "ranks": self._session.world_size}
+        datasets = {name: own_states(self._latest[name].dataset) for name in positions}
+        run, ranks = self._session.run_number, self._session.world_size
+        return {"positions": positions, "datasets": datasets, "run": run, "ranks": ranks}
 
     def _restore(self, place: dict[str, Any] | None) -> None:
         if not self._steps:
             self._restored = place
-
-
-def _misplacement(saved: LoaderPosition, now: "ScriptPass", *, is_resized: bool) -> str | None:
-    """Say what is surely wrong with the pass that has fed a resumed run's first step."""
-    if saved.is_at_end:
-        is_repeated = saved.seed is not None and saved.seed == now.seed and now.is_from_seed
-        return "now shuffles as in an earlier epoch" if is_repeated else None
-    is_alike = is_resized or saved.length == now.length
-    if not (is_alike and (now.is_shuffled or saved.first == now.first)):
-        return None  # The script has given this pass another beginning.
-    if now.taken * (saved.length or 1) <= saved.taken * (now.length or 1):
-        return "has begun that pass anew"
-    if not is_resized and None not in (saved.first, now.first) and saved.first != now.first:
-        return "now shuffles that pass in another order"
-    return None
 
 
 def _positions_itself(saved: Any, current: "ScriptPass") -> bool:

@@ -38,12 +38,17 @@ class ScriptPass:
         self.dataset = dataset = loader.dataset if loader is not None else iterator._dataset
         self.indices = (iterator if loader is None else loader)._index_sampler
         self.is_stateful = hasattr(iterator, "state_dict")
-        self._is_stream = isinstance(dataset, IterableDataset)
-        self.on_read: Callable[[int], bool] = lambda count: False
-        """Hears of a stream's first batch, and of the next for as long as it returns true."""
+        self.is_stream = isinstance(dataset, IterableDataset)
+        self.before_read: Callable[[int], None] = lambda count: None
+        self.after_read: Callable[[int], bool] = lambda count: False
+        """Both hear how many batches were read: for the first two, and for as long as this returns true."""
+        self.is_augmented = False
+        """Whether reading the second batch drew from a global generator."""
+        self.is_exhausted = False
+        """Whether the pass has ended while `after_read` was listening."""
         self._reads = 0
         self._loader = None if loader is None else weakref.ref(loader)
-        self._twin = copy.copy(loader) if self._is_stream else None
+        self._twin = copy.copy(loader) if self.is_stream else None
         if self._twin is not None:
             vars(self._twin).update(_iterator=None, persistent_workers=False)
         sampler = self.indices
@@ -52,28 +57,35 @@ class ScriptPass:
         kind, generator = _stock_name(sampler), getattr(sampler, "generator", None)
         self.is_shuffled = kind in _SHUFFLERS
         self.seed: int | None = None
-        """The seed of a sampler's own generator."""
+        """The seed of the order."""
         self.is_from_seed = self.lacks_seed = False
+        self.has_generator = kind == "SeedableRandomSampler" or generator is not None
+        self.global_seed = torch.initial_seed() if _is_unused(torch.default_generator) else None
+        """What the script has given `torch.manual_seed` just before this pass."""
         if kind == "SeedableRandomSampler":
             self.seed, self.is_from_seed = sampler.initial_seed + sampler.epoch, True
+        elif kind == "DistributedSampler" and sampler.shuffle:
+            self.seed, self.is_from_seed = sampler.seed + sampler.epoch, True
         elif kind in _RANDOM and loader is not None:
-            self.seed = generator and generator.initial_seed()
+            self.seed = generator.initial_seed() if generator else self.global_seed
             self.is_from_seed = _is_unused(generator or torch.default_generator)
             is_accelerates = _stock_name(self.indices) == "BatchSamplerShard" and loader.generator is None
             self.lacks_seed = is_accelerates or not (generator or self.is_from_seed)
-        is_prefetched = loader is None and not self._is_stream and iterator._num_workers
+        is_prefetched = loader is None and not self.is_stream and iterator._num_workers
         is_moved = self.taken or getattr(loader, "next_iter_state", None)
-        if not (is_prefetched or is_moved):
-            setattr(iterator, self._source, self._read)
+        if not (is_prefetched or is_moved or self.is_stream):
+            iterator._next_index = self._read_first_indices
+        if not is_moved:
+            iterator._next_data = self._read
 
     @functools.cached_property
     def name(self) -> str:
         """What tells this loader from the script's others, also in another process."""
-        return f"{type(self.dataset).__name__} {None if self._is_stream else _length(self.dataset)}"
+        return f"{type(self.dataset).__name__} {None if self.is_stream else _length(self.dataset)}"
 
     @functools.cached_property
     def length(self) -> int | None:
-        return None if self._is_stream else _length(self.indices)
+        return None if self.is_stream else _length(self.indices)
 
     def count(self) -> int:
         """Return how many batches the script has had, or 0 if it has let go of the pass."""
@@ -88,13 +100,18 @@ class ScriptPass:
             return count - (not prepared.end_of_dataloader)  # Accelerate reads one batch ahead.
         return count
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the next batch is read before the script asks for it."""
+        return self._prepared is not None
+
     def is_cycled(self) -> bool:
         """Return whether `itertools.cycle` will go on with its batches. That takes tens of milliseconds."""
         return any(type(each) is itertools.cycle for each in gc.get_referrers(self.iterator()))
 
     def begins_again_after(self, count: int, heartbeat: Callable[[], object]) -> bool:
         """Return whether a pass of unknown length ends after `count` batches, or repeats its first there."""
-        source = self._twin if self._is_stream else self.indices
+        source = self._twin if self.is_stream else self.indices
         if source is None or self.first is None:
             return False
         shared, own = global_states(), own_states(source)
@@ -117,20 +134,29 @@ class ScriptPass:
                 return weakref.ref(each)
         return None
 
-    @property
-    def _source(self) -> str:
-        return "_next_data" if self._is_stream else "_next_index"
+    def _read_first_indices(self) -> Any:
+        iterator: Any = self.iterator()
+        del iterator._next_index
+        indices = iterator._next_index()
+        self.first = self._checksum(indices)
+        return indices
 
     def _read(self) -> Any:
         """Stand in for the first calls of the iterator's method, so that the other batches cost nothing."""
-        delattr(iterator := self.iterator(), self._source)
-        value = getattr(iterator, self._source)()
-        self._reads += 1
-        if self._reads == 1:
-            self.first = self._checksum(value)
-        if self._is_stream and self.on_read(self._reads):
-            setattr(iterator, self._source, self._read)
-        return value
+        iterator: Any = self.iterator()
+        del iterator._next_data
+        self.before_read(self._reads)
+        before = global_states() if self._reads == 1 else None
+        self.is_exhausted = True
+        batch = iterator._next_data()
+        self.is_exhausted, self._reads = False, self._reads + 1
+        if before:
+            self.is_augmented = global_states() != before
+        elif self._reads == 1 and self.is_stream:
+            self.first = self._checksum(batch)
+        if self.after_read(self._reads) or self._reads == 1:
+            iterator._next_data = self._read
+        return batch
 
     def _checksum(self, value: Any) -> int:
         if type(self.dataset) is Subset and isinstance(value, list | int):

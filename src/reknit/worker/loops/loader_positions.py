@@ -1,0 +1,60 @@
+"""Where a script's own pass over a loader stands, and whether a resumed one has surely lost that place."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from reknit.worker.loops.torch_iterators import ScriptPass
+
+
+class LoaderPosition(NamedTuple):
+    taken: int
+    stride: int
+    """How many of those batches the last step had."""
+    length: int | None
+    first: int | None
+    seed: int | None
+    """Of the order."""
+    worker_seed: int
+    is_cycled: bool
+    left_at: int
+    """The batch at which the script left its previous pass, as with a limit for each epoch."""
+    first_seed: int | None
+    """Of the order of the run's first pass."""
+    repeats_seeds: bool
+    """Whether the script has given two passes the same order without a restart."""
+
+    @property
+    def is_at_end(self) -> bool:
+        return self.taken in (self.left_at, self.length)
+
+
+def history_of(
+    now: "ScriptPass", last: LoaderPosition | None, *, is_restored: bool
+) -> tuple[int, int | None, bool]:
+    """Return `left_at`, `first_seed` and `repeats_seeds` for a pass that follows the position `last`."""
+    if last is None:
+        return 0, now.seed, False
+    if is_restored and not last.is_at_end:  # It is the same pass, whose count may begin elsewhere.
+        return last.left_at if now.taken > last.taken else 0, last.first_seed, last.repeats_seeds
+    return last.taken, last.first_seed, last.repeats_seeds or _has_old_seed(now, last)
+
+
+def misplacement(saved: LoaderPosition, now: "ScriptPass", *, is_resized: bool) -> str | None:
+    """Say what is surely wrong with the pass that has fed a resumed run's first step."""
+    if saved.is_at_end:
+        # A script that never calls `set_epoch` has one order for all epochs, so there must have been two.
+        is_varied = now.has_generator or saved.seed != saved.first_seed
+        is_repeated = is_varied and _has_old_seed(now, saved) and not saved.repeats_seeds
+        return "now shuffles as in an earlier epoch" if is_repeated else None
+    is_alike = is_resized or saved.length == now.length
+    if not (is_alike and (now.is_shuffled or saved.first == now.first)):
+        return None  # The script has given this pass another beginning.
+    if now.taken * (saved.length or 1) <= saved.taken * (now.length or 1):
+        return "has begun that pass anew"
+    if not is_resized and None not in (saved.first, now.first) and saved.first != now.first:
+        return "now shuffles that pass in another order"
+    return None
+
+
+def _has_old_seed(now: "ScriptPass", last: LoaderPosition) -> bool:
+    return now.is_from_seed and now.seed in (last.seed, last.first_seed)
