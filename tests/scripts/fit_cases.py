@@ -371,6 +371,16 @@ def optimizer_options(script):
     return outcome(model, history) | result | script.last_checkpoint(model)
 
 
+@case
+def loss_scaling(script):
+    keras = script.keras
+    options = {"initial_scale": 3.0, "dynamic_growth_steps": 2}
+    model = script.classifier(
+        lambda: keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.1, 0.5), **options)
+    )
+    return outcome(model, script.fit(model, X[:24], Y[:24], **ARRAYS | {"epochs": 3}))
+
+
 @case(preempt=())
 def synchronized_batch_normalization(script):
     normalization = functools.partial(script.layers.BatchNormalization, synchronized=True)
@@ -444,6 +454,8 @@ def callbacks(script):
             f"{script.folder}/{{epoch}}.weights.h5", save_best_only=True, save_weights_only=True
         ),
         keras.callbacks.CSVLogger(script.folder / "log.csv"),
+        keras.callbacks.TensorBoard(str(script.folder / "board"), write_graph=False),
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(twice=2 * logs["loss"])),
     ]
     if not script.rank:
         (script.folder / "log.csv").unlink(missing_ok=True)  # As on a new host.

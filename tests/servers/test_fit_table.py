@@ -33,7 +33,11 @@ OF_THE_CHIEF = [*OF_THE_DATA, "records_filtered_by_one_reader"]
 # gradients do not depend on the weights, as in the cases that count examples.
 MIRRORED, SERVER, ASYNCHRONOUS = ["-n", 2], ["--ps-per-host", 1], ["-n", 2, "--ps-per-host", 1]
 JOBS = {
-    "keras": ("keras", MIRRORED, [*OF_THE_STEP, *OF_REPLICAS, *OF_THE_LOOP, *OF_THE_DATA, *OF_SHARES]),
+    "keras": (
+        "keras",
+        MIRRORED,
+        [*OF_THE_STEP, "loss_scaling", *OF_REPLICAS, *OF_THE_LOOP, *OF_THE_DATA, *OF_SHARES],
+    ),
     "tf_keras": ("tf_keras", MIRRORED, [*OF_THE_STEP, *OF_REPLICAS[:2], *OF_THE_DATA[:2]]),
     "keras with a server": ("keras", SERVER, [*OF_THE_STEP, *OF_THE_DATA[:3]]),
 }
