@@ -34,8 +34,11 @@ SECONDS = float(os.environ.get("BENCH_SECONDS", 110))
 LOSSES = int(os.environ.get("BENCH_KILLS", 2))
 SETTLING = 8  # Seconds after a start, in which standbys may still be importing.
 PATIENCE = 120
-# The shortest waits that torchrun takes. Its defaults are 30 s for latecomers and 15 s for a silent host.
-PEER_WAITS = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=2"
+# torchrun's defaults are 30 s for latecomers and 15 s for a silent host. With 1 s and 2 s, it failed to grow
+# on a busy machine.
+PEER_WAITS = os.environ.get(
+    "BENCH_PEER_WAITS", "last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=5"
+)
 
 
 class Step(NamedTuple):
@@ -175,15 +178,17 @@ def time_warm_restarts(cluster, timings):
 
 
 timings, shares = Timings(), {}
-for tool in "reknit", "torchrun":
-    with scratch() as folder, closing(Cluster(tool, folder)) as cluster:
-        for host in range(HOSTS):
-            cluster.start(host)
-        cluster.settle()
-        shares[tool] = goodput(tool, cluster, timings)
-        if tool == "reknit":
-            time_warm_restarts(cluster, timings)
-timings.show()
+try:
+    for tool in "reknit", "torchrun":
+        with scratch() as folder, closing(Cluster(tool, folder)) as cluster:
+            for host in range(HOSTS):
+                cluster.start(host)
+            cluster.settle()
+            shares[tool] = goodput(tool, cluster, timings)
+            if tool == "reknit":
+                time_warm_restarts(cluster, timings)
+finally:
+    timings.show()
 timings.compare("kill to the next step, reknit", "kill to the next step, torchrun", 5)
 verdict("from noticing to the next step, s", timings.median("noticing to the next step, reknit"), at_most=1)
 timings.compare("pause for growing, reknit", "pause for a warm restart, reknit", 1)
