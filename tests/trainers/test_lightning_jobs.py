@@ -19,10 +19,8 @@ def result(output, name):
     return json.loads(re.findall(rf"{name} (\{{.*\}})", output)[0])
 
 
-@pytest.mark.parametrize(
-    ("kind", "ranks"),
-    [("ddp", 2), *(pytest.param(*each, marks=pytest.mark.slow) for each in [("ddp", 3), ("fsdp", 2)])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2)])
 def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks):
     output = launch.run("--dir", directory, "-n", ranks, JOB, kind, "step 6", "validation 8").finish()
     assert result(output, "attached") == result(output, "plain")
