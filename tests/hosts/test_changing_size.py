@@ -89,10 +89,9 @@ def test_a_spare_takes_each_place_in_turn_and_the_result_is_the_same(hosts, tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize("lost", [0, 1])
 def test_the_rest_go_on_from_the_last_finished_step(hosts, lost):
-    alike = ["--at", "each", "np.random.seed(step)"]
     hold = ["--at", 12, "restarts or (print('held'), time.sleep(600))"]
     agents = hosts.start_all(
-        *EVERY_SAVE, *EVERY_SNAPSHOT, *alike, *hold, flags=["--min-hosts", 2, "--snapshots", "every-step"]
+        *EVERY_SAVE, *EVERY_SNAPSHOT, *hold, flags=["--min-hosts", 2, "--snapshots", "every-step"]
     )
     for agent in agents:
         agent.expect(r"\] held")

@@ -3,6 +3,7 @@
 import copy
 import heapq
 import itertools
+import math
 import random
 import signal
 from pathlib import Path
@@ -50,7 +51,7 @@ class Cluster:
         self.indexes = {task.address: task.position for task in tasks}
         self.sides = []
         """Sets of hosts that reach one another, and no other. A host in `partitioned` reaches none."""
-        self.slow_hosts = set()
+        self.slow_hosts, self.rescue_times = set(), [None, None, 0, 2, math.inf]
         self.agents, self.history, self.generations = {}, [], {}
         self.partitioned, self.full_disks = set(), set()
         self.reports, self.leaders_reports, self.checks = [], [], []

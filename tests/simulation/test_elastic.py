@@ -19,6 +19,7 @@ either_storage = pytest.mark.parametrize("shares_disk", [True, False])
 
 def training(**settings):
     cluster = Cluster(0, **{"steps": 10**6, "join_timeout": 900} | settings)
+    cluster.rescue_times = [None]  # The limits below are for the controller's own part of a recovery.
     cluster.run_to_step(6)
     return cluster
 

@@ -1,6 +1,5 @@
 """Fake training processes, which report what real ones do."""
 
-import math
 import signal
 
 from reknit.agent import protocol
@@ -74,7 +73,7 @@ class Generation:
         self.workers, self.step, self.steps_taken, self.resumed_from = {}, 0, 0, None
         self.base = None
         """The commit that it resumed from, or its own last."""
-        self.rescue_takes = cluster.random.choice([None, None, 0, 2, math.inf])
+        self.rescue_takes = cluster.random.choice(cluster.rescue_times)
         """Ticks. It is infinite for a survivor that holds the GIL, and None without step records."""
         self.hangs_on_loss = cluster.random.random() < 0.5
 
