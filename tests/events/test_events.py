@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from reknit import Run
 from reknit.events import types
+from reknit.events.hosts import idle_stretches
 from reknit.events.journal import Journal
 from reknit.events.segments import SegmentWriter, read_events
 from reknit.events.status import summarize
@@ -146,3 +147,12 @@ def test_no_metric_of_many_ranks_is_dropped(directory, monkeypatch, outage):
     journal.close()
     assert len(refused) == (2 if outage else 0)
     assert [len(points) for points in read_metrics(open_store(directory)).values()] == [200] * 128
+
+
+def test_who_trains_and_waits_holds_only_while_that_launch_does():
+    started = types.JobStarted(["train.py"], 3, "a", 3, time=0)
+    assigned = types.HostsAssigned(["a", "b", "c"], [0, 1], {2: "a spare"}, 2, "2 workers", time=1)
+    assert summarize([started, assigned], now=2).training == ["a", "b"]
+    assert summarize([started, assigned, types.Waiting("b is lost", time=2)], now=2).training == []
+    later = [msgspec.structs.replace(started, time=5), types.Stepping(1, time=9)]
+    assert list(idle_stretches([started, assigned, *later])) == [(2, "waiting", 1, 5)]

@@ -3,11 +3,18 @@
 import json
 import re
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from reknit.agent.controller.quorum import Electorate
+from reknit.agent.node.ballot_service import BallotService
 from reknit.agent.process.standby import relocated
+from reknit.agent.protocol import Vote
+from reknit.cluster.nodes import MeetingPoint, NodeList, open_seat
+from reknit.config.job import Job
 from reknit.ipc.messages import Imported
+from reknit.net.tasks import Task
 
 from support.hosts import EVERY_SAVE, EVERY_SNAPSHOT, SECRET, await_size, has_deciding_vote, until
 from support.processes import SCRIPTS, free_port, wait_until
@@ -103,6 +110,20 @@ def test_the_rest_go_on_from_the_last_finished_step(hosts, lost):
 
 
 @pytest.mark.slow
+def test_the_copies_that_are_made_after_one_loss_survive_a_second_before_any_new_commit(hosts):
+    hold = ["--at", 11, "restarts == 2 or (print('held', restarts), time.sleep(600))"]
+    flags = ["--min-hosts", 2, "--snapshots", "off"]
+    agents = hosts.start_all(*EVERY_SAVE, *hold, among=(0, 1, 2, 3), flags=flags)
+    agents[0].expect("held 0")
+    kill(agents[1])
+    agents[0].expect(r"Copied \d+ packs?")
+    wait_until(lambda: "held 1" in agents[0].output)
+    kill(agents[2])  # Some packs were only on these two neighbours.
+    for agent in agents[0], agents[3]:
+        assert re.findall(r"Resumed from step (\d+)", agent.finish()) == ["10", "10"]
+
+
+@pytest.mark.slow
 def test_a_host_that_keeps_failing_is_swapped_and_named(hosts):
     crash = ["--at", 7, "die() if run._session._worker.directory.endswith('disk1') else None"]
     agents = hosts.start_all(*crash, flags=["--spares", 1])
@@ -165,6 +186,20 @@ def test_a_torchrun_range_starts_small_and_takes_newcomers_and_its_first_host_ba
     for agent in agents:
         assert ".invalid" not in agent.finish()
     assert len(json.loads(launch.reknit("status", "run", "--json").finish())["training"]) == 4
+
+
+def test_a_host_keeps_its_vote_when_a_meeting_gives_it_another_seat(tmp_path):
+    first, own = Task("host", 0, "a", 7700), Task("host", 1, "b", 7700)
+
+    def ballots(listed):
+        nodes = NodeList((first, listed), 1, meeting=MeetingPoint(first, 2), own_address=own)
+        job = Job("train.py", dir=str(tmp_path), min_hosts=1)
+        return BallotService(SimpleNamespace(job=job, nodes=nodes), lambda event: None)
+
+    before = ballots(open_seat(1, 7700))
+    before.vote(Vote(Electorate(1, {before.ballot.voter: "b:7700"}, before.ballot.voter), []))
+    wait_until(lambda: has_deciding_vote(tmp_path))
+    assert ballots(own).ballot == before.ballot
 
 
 def test_another_hosts_imports_are_moved_to_where_the_code_is_here():

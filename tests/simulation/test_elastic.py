@@ -7,9 +7,11 @@ import pytest
 from reknit.agent.controller import reports
 from reknit.agent.controller.leases import LAPSES_AFTER
 from reknit.agent.controller.restart_policy import RestartDecision
+from reknit.cluster.nodes import MeetingPoint, NodeList, open_seat
 from reknit.errors import EXIT_UNAVAILABLE
 from reknit.net.deadline import LAST_CALL
 from reknit.net.heartbeat import LOST_AFTER
+from reknit.net.tasks import Task
 
 from simulation.cluster import Cluster
 from simulation.workers import TICK
@@ -317,3 +319,65 @@ def test_a_host_whose_disk_has_failed_is_left_out(index):
     cluster.generation.workers[1].exit(-9)
     await_trainers(cluster, [3 if each == index else each for each in range(3)], limit=5)
     assert cluster.reported(reports.HostsChanged)[-1].waiting == {f"h{index}:7700": reports.Idle.UNUSABLE}
+
+
+def relaunch(cluster, names, running, meeting=None):
+    """Kill all agents, and start some again with another list of hosts. A name of None is an open seat."""
+    for agent in cluster.history:
+        agent.exit()
+    tasks = tuple(
+        Task("host", index, name, 7700) if name else open_seat(index, 7700)
+        for index, name in enumerate(names)
+    )
+    cluster.nodes = [NodeList(tasks, index, "secret", meeting=meeting) for index in range(len(tasks))]
+    cluster.indexes |= {task.address: task.position for task in tasks}
+    for index in running:
+        cluster.boot(index)
+
+
+def test_a_minority_that_is_given_other_hosts_names_those_that_it_lacks():
+    cluster = training(hosts=5, min_hosts=2, shares_disk=False)
+    relaunch(cluster, ["h0", "h1", "new2", "new3", "new4"], running=[0, 1])
+    cluster.run_for(60)
+    assert len(cluster.generations) == 1
+    assert "It lacks h2:7700, h3:7700, h4:7700" in str(cluster.reported(reports.Wait)[-1])
+
+
+@pytest.mark.parametrize(("last", "goes_on"), [([0, 2], True), ([1, 3], False)])
+def test_hosts_that_meet_anew_go_on_only_if_they_had_the_last_say(last, goes_on):
+    cluster = training(hosts=4, min_hosts=2, shares_disk=False)
+    for index in {0, 1, 2, 3}.difference(last):
+        cluster.agents[index].get_signal(signal.SIGTERM)
+    await_trainers(cluster, last)
+    cluster.run_for(20)
+    point = MeetingPoint(cluster.nodes[0].me, 4)
+    relaunch(cluster, ["h0", None, "h2", None], running=[0, 2], meeting=point)
+    cluster.run_for(60)
+    assert lineups(cluster)[2:] == [[0, 2]] * goes_on
+
+
+def test_a_lone_host_without_the_shared_directory_does_not_take_the_job_over():
+    cluster = training(hosts=2, spares=1)
+    cluster.agents[0].exit()
+    cluster.storage.leases.clear()  # The spare has never mounted the directory.
+    cluster.run_for(60)
+    assert len(cluster.generations) == 1
+    assert "does not see the job's shared directory" in str(cluster.reported(reports.Wait)[-1])
+
+
+def test_a_new_leader_does_not_wait_for_a_host_whose_address_it_lacks():
+    cluster = training(hosts=4, min_hosts=2, absent=[3])
+    relaunch(cluster, ["h0", "h1", "h2", None], running=[0, 1, 2])
+    await_trainers(cluster, [0, 1, 2])
+    cluster.agents[1].info.status.roster.present.append(cluster.nodes[0].ids[3])
+    cluster.agents[0].exit()
+    await_trainers(cluster, [1, 2])
+
+
+def test_a_preempted_leader_whose_disk_has_failed_still_leaves():
+    cluster = training(hosts=4, min_hosts=2, shares_disk=False)
+    cluster.agents[0].get_signal(signal.SIGTERM)
+    cluster.run_until(lambda: not cluster.generation.workers[0].is_alive)
+    cluster.full_disks.add(0)
+    await_trainers(cluster, [1, 2, 3])
+    assert cluster.agents[0].status == 75

@@ -1,5 +1,6 @@
 """Works out from an event log which hosts trained when, in a job that can go on without some."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -55,8 +56,9 @@ def host_changes(events: Sequence[types.Event]) -> list[HostChange]:
 
 
 def idle_stretches(events: Sequence[types.Event]) -> Iterator[IdleStretch]:
-    assignments = [event for event in events if isinstance(event, types.HostsAssigned)]
-    ends = [each.time for each in (*assignments[1:], *events[-1:])]
-    for each, end in zip(assignments, ends, strict=False):
-        for index in sorted(set(range(len(each.names))).difference(each.training)):
-            yield IdleStretch(index, "waiting" if index in each.waiting else "absent", each.time, end)
+    turns = [e for e in events if isinstance(e, types.HostsAssigned | types.JobStarted | types.JobEnded)]
+    for each, following in itertools.pairwise([*turns, *events[-1:]]):
+        if isinstance(each, types.HostsAssigned):
+            end = max(each.time, following.time)  # A new leader's clock may be behind.
+            for index in sorted(set(range(len(each.names))).difference(each.training)):
+                yield IdleStretch(index, "waiting" if index in each.waiting else "absent", each.time, end)

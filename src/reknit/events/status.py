@@ -113,6 +113,7 @@ class _StatusBuilder:
                 status.absent = [name for name in names if name not in here]
             case types.Waiting():
                 status.state, status.reason, status.phase = "waiting", event.reason, None
+                status.training, status.waiting, status.absent = [], {}, []  # The reason has the news.
             case types.Launched():
                 status.state, status.reason = "running", ""
                 status.restarts += bool(event.restarts)

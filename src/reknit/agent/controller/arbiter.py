@@ -30,6 +30,11 @@ class Arbiter:
         self._status = status
         self._scaling = scaling
 
+    @property
+    def _are_all_here(self) -> bool:
+        """An open seat counts as an absent host, since one of an earlier meeting may be training."""
+        return len(self._out.present) == self._nodes.size
+
     def is_shared(self, answers: dict[NodeId, protocol.GenerationReady]) -> bool:
         """Return whether the absent hosts can be taken to use the same storage as these."""
         if not self._job.dir or len({each.disk for each in answers.values()}) > 1:
@@ -37,14 +42,14 @@ class Arbiter:
         if self._status.is_shared:
             return True
         if self.voting.known.electorates:  # Some host had a disk of its own.
-            return not self._scaling.absent
+            return self._are_all_here
         # A lone host cannot tell. If only the first may assume it, no two private disks train apart.
         return len(answers) > 1 or answers[self._out.own].has_lease or not self._nodes.index
 
     def strangers(self, answers: dict[NodeId, protocol.GenerationReady]) -> list[NodeId]:
         """Return the hosts that do not see the directory that the job has been sharing."""
-        is_split = self._status.is_shared and len({each.disk for each in answers.values()}) > 1
-        return [node for node, each in answers.items() if is_split and not each.has_lease]
+        shared = {each.disk for each in answers.values() if each.has_lease}  # One host's listing may lag.
+        return [node for node, each in answers.items() if self._status.is_shared and each.disk not in shared]
 
     def unsafe_setting(self, hosts: int) -> reports.UnsafeSetting | None:
         """Return what a job without shared storage cannot promise, once two hosts have shown it to be one."""
@@ -57,10 +62,11 @@ class Arbiter:
     def count_votes(self) -> Blocked | None:
         nodes, absent, known = self._nodes, self._scaling.absent, self.voting.known
         # At a meeting a newcomer can take the seat of a host that lives on elsewhere.
-        if not (absent or self._scaling.unfit) and not (nodes.meeting and self._status.epoch):
+        if self._are_all_here and not self._scaling.unfit and not (nodes.meeting and self._status.epoch):
             return None
         if missing := self.voting.outvoted_by():
-            names = ", ".join(str(nodes.task(node)) for node in missing[:8])
+            # The votes may be from a launch with another list of hosts.
+            names = ", ".join(str(nodes.task(node)) if node in nodes.ids else node for node in missing[:8])
             return Blocked(f"too few of the hosts that trained last are here. It lacks {names}")
         if not known.formed and len(absent) >= self._scaling.least:
             return Blocked("enough hosts are absent to train apart, and no shared directory would show it")

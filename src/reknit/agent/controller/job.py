@@ -370,4 +370,6 @@ class JobController:
 
     def _part(self, farewell: Shutdown, last_effect: Exit | Follow) -> None:
         self.state = JobState.PARTING
+        if isinstance(last_effect, Follow) and self._out.own in self._scaling.leaving:
+            last_effect = Exit(EXIT_PREEMPTED)
         self._peers.part(farewell, last_effect)

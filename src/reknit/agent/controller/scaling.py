@@ -112,7 +112,7 @@ class ScalingPolicy:
 
     def expect(self, nodes: list[NodeId]) -> None:
         """Wait for the hosts that had the same leader as this one, for as long as they answer."""
-        self._expected, self._expected_since = set(nodes).difference(self._out.present), self._out.now
+        self._expected, self._expected_since = set(nodes).intersection(self.absent), self._out.now
         self._training = set(self._roster.trainers)
 
     def on_probed(self, found: protocol.Probed) -> None:

@@ -27,7 +27,9 @@ class BallotService:
         has_disk = job.is_elastic(nodes.size) and job.dir and not is_bucket(job.dir)
         self.ballot = Ballot(secrets.token_hex(8))
         self._store = open_store(job.dir, timeout=_PATIENCE) if job.dir and has_disk else None
-        self._key = keys.BALLOT + digest(nodes.own_id.encode())[:12]  # Some hosts may share a disk.
+        # Some hosts may share a disk. At a meeting, a host may get another id with each launch.
+        owner = nodes.me.host if nodes.meeting else nodes.own_id
+        self._key = keys.BALLOT + digest(owner.encode())[:12]
         self._report = report
         self._writing = threading.Lock()
         if self._store:
