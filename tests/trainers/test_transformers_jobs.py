@@ -77,3 +77,23 @@ def test_the_lora_example_is_killed_and_ends_with_a_lower_held_out_loss(launch, 
 def test_the_manuals_script_runs_on_two_ranks(launch):
     [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.DOTALL)
     assert "reknit: Done" in launch.run("--dir", "run", "-n", 2, "--cold", launch.script(source)).finish()
+
+
+def test_a_restart_has_the_libraries_imported_already(launch, directory):
+    script = launch.script("""
+        import os, sys
+        print("had", "huggingface_hub" in sys.modules)
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        import torch, datasets
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        from transformers import Trainer
+        import reknit
+
+        with reknit.Run({}) as run:
+            for step in run.steps(3):
+                if step == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                    os.kill(os.getpid(), 9)
+    """)
+    output = launch.run("--dir", directory, script).finish()
+    assert re.findall(r"Started( warm)?", output) == ["", " warm"]
+    assert re.findall(r"had (\w+)", output) == ["False", "True"]

@@ -24,8 +24,9 @@ from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State, naming
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import global_states, set_global_states
+from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.session import Session
-from reknit.worker.trainer_variables import SavedPlace, TrainerVariables
+from reknit.worker.trainer_variables import TrainerVariables
 
 After = Literal["batch", "validation", "epoch"]
 

@@ -23,9 +23,10 @@ from reknit.transformers.variables import variables_of
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import global_states, set_global_states
+from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.script_session import goes_on
 from reknit.worker.session import Session
-from reknit.worker.trainer_variables import SavedPlace, TrainerVariables
+from reknit.worker.trainer_variables import TrainerVariables
 
 Next = Literal["epoch", "step", "step's report", "epoch's report"]
 """What comes next. A report is the logging, the evaluation and the saving that are due."""

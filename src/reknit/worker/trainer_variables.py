@@ -8,9 +8,6 @@ from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 from reknit.state.inventory import State
-from reknit.state.objects import Tree
-from reknit.state.tensor import Tensor
-from reknit.state.values import Json
 from reknit.worker.loops.liveness import Live
 from reknit.worker.loops.members import attributes_of, is_own
 from reknit.worker.loops.scopes import Scope, scopes_of
@@ -18,16 +15,6 @@ from reknit.worker.loops.variables import Records, Variables
 
 _CLOCKS = time.time, time.monotonic, time.perf_counter
 _NO_NAMES = Live(frozenset(), frozenset(), frozenset())
-
-
-class SavedPlace(Tree):
-    """A loop's place with such records in it. On another number of ranks, all get rank 0's."""
-
-    def dump(self) -> tuple[Json, dict[str, Tensor]]:
-        encoded, tensors = super().dump()
-        for each in tensors.values():
-            each.is_statistic = True
-        return encoded, tensors
 
 
 class Owner(NamedTuple):

@@ -21,12 +21,19 @@ WATCHED = (
     "tf_keras",
     "lightning",
     "pytorch_lightning",
+    # Transformers is lazy, and its time goes into its Trainer. The others come with that, and are watched so
+    # that a script which imports one first still gets what that import does to the environment.
+    *("transformers", "transformers.trainer", "accelerate", "datasets", "peft", "sklearn"),
 )
+
+_OF_HUGGING_FACE = "HF_", "HUGGING", "TRANSFORMERS", "ACCELERATE", "PEFT", "USE_", "XDG_", "CUDA", "TORCH"
 
 # These load late, when trackers have set variables of their own. They read only those with such names.
 _LATE = {
     "ml_dtypes": (),
     "torch._dynamo": ("TORCH", "PYTORCH", "TRITON", "INDUCTOR", "DYNAMO", "CUDA", "AOT"),
+    "sklearn": ("SKLEARN", "OMP_"),
+    **dict.fromkeys(("transformers.trainer", "accelerate", "datasets", "peft"), _OF_HUGGING_FACE),
 }
 
 Changes = dict[str, str | None]

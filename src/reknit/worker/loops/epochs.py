@@ -16,9 +16,6 @@ from reknit.errors import ConfigError, StateError
 from reknit.state.holder import Holder
 from reknit.state.inputs import ResumableInput, Share
 from reknit.state.inventory import Inventory, State
-from reknit.state.objects import Tree
-from reknit.state.tensor import Tensor
-from reknit.state.values import Json
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.batch_iterator import BatchIterator
 from reknit.worker.loops.loaders import Loaders
@@ -26,6 +23,7 @@ from reknit.worker.loops.loop_variables import LoopVariables
 from reknit.worker.loops.passes import Pass, Place
 from reknit.worker.loops.randomness import global_states, set_global_states
 from reknit.worker.loops.resizing import KeptBatches
+from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.steps import Steps
 from reknit.worker.loops.wrappers import check_epochs
 from reknit.worker.script_session import goes_on
@@ -76,7 +74,7 @@ class Epochs:
         return self._pass.share() if self._pass and self._steps.is_open else None
 
     def holder(self, inventory: Inventory) -> Holder:
-        return _SavedPlace(self._place, self._restore)
+        return SavedPlace(self._place, self._restore)
 
     def enter(self, state: State, script: FrameType) -> None:
         """Get ready for the code in the block, which `script` runs."""
@@ -303,14 +301,6 @@ class Epochs:
     def _restore(self, place: Place | None) -> None:
         if place and not (self._is_used or self._saved):  # A later restore must not move the loop.
             self._epoch, self._saved = place["epoch"], place
-
-
-class _SavedPlace(Tree):
-    def dump(self) -> tuple[Json, dict[str, Tensor]]:
-        encoded, tensors = super().dump()
-        for each in tensors.values():
-            each.is_statistic = True  # On another number of ranks, all get rank 0's variables.
-        return encoded, tensors
 
 
 def _is_in_epoch(place: Place) -> bool:
