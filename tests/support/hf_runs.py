@@ -17,7 +17,6 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState
 
 import reknit
-from reknit.transformers import folders
 from reknit.worker import resume, trainer_options
 
 from support.hf_scripts import Script, best_model, outcome
@@ -69,7 +68,7 @@ def at(when, step, how="kill"):
 
 
 def new_process():
-    for remembered in resume._runs_left, trainer_options.finished_stages, folders._used:
+    for remembered in resume._runs_left, trainer_options.finished_stages:
         remembered.clear()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

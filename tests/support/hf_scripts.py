@@ -1,5 +1,6 @@
 """Trainer scripts as users write them. Each takes a `Script`, and returns its trainer."""
 
+import collections
 import copy
 import random
 import types
@@ -106,17 +107,22 @@ class Averaging(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, model, **others):
         self.average, self.first = copy.deepcopy(model), copy.deepcopy(model.lm_head.weight.detach())
         self._steps, self.is_new_epoch = 0, False
+        state.recent, model.config.boost = collections.deque(maxlen=2), 1.0
         model.transformer.wpe.weight.data.normal_()
 
     def on_epoch_begin(self, args, state, control, model, **others):
         self.share, self.is_new_epoch = random.uniform(0.1, 0.5), True
         model.transformer.ln_f.weight.data.mul_(0.9)
+        model.config.boost, args.logging_steps = model.config.boost * 0.9, 3
 
     def on_step_end(self, args, state, control, model, **others):
         for mean, each in zip(self.average.parameters(), model.parameters(), strict=True):
             mean.data.lerp_(each.data, 0.9 if self.is_new_epoch else self.share)
         self._steps, self.is_new_epoch = self._steps + 1, False
         control.should_epoch_stop = self._steps == 2
+        state.recent.append(self._steps)
+        model.config.boost += 0.1 * sum(state.recent) * args.logging_steps
+        args.max_grad_norm, args.logging_steps = args.max_grad_norm / 2, 2
 
     def on_train_end(self, args, state, control, model, **others):
         model.load_state_dict(self.average.state_dict())
@@ -128,7 +134,7 @@ class Annealing(transformers.Trainer):
 
     def compute_loss(self, model, inputs, **others):
         self.calls += 1
-        return super().compute_loss(model, inputs, **others) / self.calls
+        return super().compute_loss(model, inputs, **others) * self.model.config.boost / self.calls
 
 
 def stateful_callback_and_subclass(script):

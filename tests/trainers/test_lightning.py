@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import logging
 import random
 import shutil
 
@@ -78,7 +79,7 @@ class Curriculum(Classifier):
     def __init__(self):
         super().__init__()
         self.backbone.requires_grad_(False)
-        self.is_first, self._scale = False, 1.0
+        self.is_first, self._scale, self.hparams.pull = False, 1.0, 1.0
 
     def on_train_start(self):
         self.first_weights = self.head[1].weight.detach().clone()
@@ -87,8 +88,9 @@ class Curriculum(Classifier):
         super().on_train_epoch_start()
         dataset, self.is_first = self.trainer.train_dataloader.dataset, True
         dataset.rows = torch.randn(8, 4)
+        self.hparams.pull *= 2
         if self.current_epoch == 1:
-            dataset.noise = 0.5
+            dataset.noise, self.trainer.gradient_clip_val, self.trainer.val_check_batch = 0.5, 0.01, 2
             self.trainer.optimizers[0].add_param_group(
                 {"params": self.backbone.requires_grad_().parameters()}
             )
@@ -96,7 +98,7 @@ class Curriculum(Classifier):
     def training_step(self, rows, index):
         self._scale, self.is_first = self._scale * (2 if self.is_first else 0.9), False
         drift = (self.head[1].weight - self.first_weights).square().sum()
-        return super().training_step(rows, index) * self._scale + drift
+        return super().training_step(rows, index) * self._scale + drift * self.hparams.pull
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["scale"] = self._scale
@@ -442,6 +444,23 @@ def test_a_best_model_that_lost_steps_have_deleted_is_not_named(tmp_path, direct
     assert launch(train, tmp_path / "own", directory=directory)["best"].endswith("step=8.ckpt")
 
 
+def test_a_best_model_that_is_gone_for_good_is_reported(tmp_path, directory, caplog):
+    class Worsening(Classifier):
+        def validation_step(self, rows, index):
+            self.log("val_loss", float(self.global_step))
+
+    train = script(Worsening, max_epochs=2)
+    with pytest.raises(SystemExit):
+        launch(train, tmp_path, preempting(every=6), directory=directory)
+    shutil.rmtree(next(tmp_path.rglob("checkpoints")))
+    logging.getLogger("reknit").addHandler(caplog.handler)
+    try:
+        launch(train, tmp_path, directory=directory)
+    finally:
+        logging.getLogger("reknit").removeHandler(caplog.handler)
+    assert "best model, with val_loss 4, is gone" in caplog.text
+
+
 def test_a_frozen_base_is_written_once(tmp_path, directory):
     class Large(FrozenBase):
         def __init__(self):
@@ -508,6 +527,10 @@ def test_an_unsupported_strategy_is_refused_by_name(tmp_path, name):
 
 def test_a_lightning_that_reknit_does_not_know_is_an_error(tmp_path, monkeypatch):
     trainer = make_trainer(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(CSVLogger, "__init__", lambda self, folder: None)
+        with pytest.raises(reknit.ConfigError, match=r"lacks CSVLogger._version"):
+            reknit.lightning.attach(trainer)
     del trainer.fit_loop.epoch_loop._batches_that_stepped
     with pytest.raises(reknit.ConfigError, match=r"lacks trainer.fit_loop.epoch_loop._batches_that_stepped"):
         reknit.lightning.attach(trainer)

@@ -72,6 +72,71 @@ def test_the_script_may_decline_or_demand_the_trainers_checkpoint(tmp_path):
     assert steps_of(functools.partial(run, options={}, resume_from=False))[1] == [0, 1]
 
 
+@pytest.mark.parametrize("first", [None, {}], ids=["without reknit", "in another run"])
+def test_the_folders_of_a_finished_training_are_not_taken_unasked(tmp_path, first):
+    # The last step's folder is deleted at the end, unless it has the best model.
+    arguments = {"max_steps": 3, "learning_rate": 0.01, "greater_is_better": first is not None}
+    run = functools.partial(
+        train, scripts.best_model, tmp_path, arguments=arguments | SAVING | {"eval_steps": 1}
+    )
+    assert run(options=first).best[1] == ("checkpoint-3" if first is None else "checkpoint-1")
+    assert steps_of(functools.partial(run, options={"directory": tmp_path / "new"}))[1] == [0, 1, 2]
+
+
+def test_a_resumed_script_may_have_gained_a_callback(tmp_path):
+    def make(script):
+        (trainer := scripts.best_model(script)).add_callback(transformers.EarlyStoppingCallback(9))
+        return trainer
+
+    assert not train(scripts.best_model, tmp_path, at("step_begin", 2, "preempt"), options={})
+    assert train(make, tmp_path, options={}).steps[0] == 6
+
+
+def test_callbacks_that_may_take_long_run_in_a_phase(tmp_path, monkeypatch):
+    class Slow(transformers.TrainerCallback):
+        def on_save(self, *arguments, **others):
+            seen.append(bool(sessions[0]._parts.timer.phases))
+
+        on_epoch_begin = on_epoch_end = on_save
+
+    def make(script):
+        args = script.args(**SAVING, max_steps=1)
+        return transformers.Trainer(gpt(), args, train_dataset=rows(), callbacks=[Slow()])
+
+    seen, sessions, running = [], [], training.running
+    monkeypatch.setattr(
+        training, "running", lambda each, **named: sessions.append(each) or running(each, **named)
+    )
+    train(make, tmp_path, options={})
+    assert seen == [True] * 3
+
+
+@pytest.mark.parametrize("name", ["optimizer", "lr_scheduler"])
+def test_a_callback_that_replaces_the_optimizer_or_the_scheduler_is_refused(tmp_path, name):
+    def make(script):
+        class Replacing(transformers.TrainerCallback):
+            def on_step_end(self, *arguments, **others):
+                setattr(trainer, name, None)
+                trainer.create_optimizer_and_scheduler(6)
+
+        trainer = transformers.Trainer(gpt(), script.args(), train_dataset=rows(), callbacks=[Replacing()])
+        return trainer
+
+    with pytest.raises(reknit.ConfigError, match="replaced an optimizer or a scheduler"):
+        train(make, tmp_path, options={})
+
+
+def test_a_release_that_orders_its_counts_otherwise_is_an_error(tmp_path, monkeypatch):
+    def misread(self, original, *arguments):
+        values = original(*arguments)
+        self._plan = values[5], values[1]
+        return values
+
+    monkeypatch.setattr(training.Training, "_set_initial_values", misread)
+    with pytest.raises(reknit.ConfigError, match=r"`Trainer.set_initial_training_values`"):
+        train(scripts.plain, tmp_path, options={})
+
+
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
 def test_the_best_model_outlives_its_folder(tmp_path, ranks):
     run = (

@@ -9,9 +9,9 @@ from reknit.errors import ConfigError
 from reknit.ipc.context import current_context
 from reknit.lightning.library import Library
 from reknit.lightning.loaders import TrainingLoaders
-from reknit.lightning.patching import Method, wrap_method
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS, KeptBatches, has_function
+from reknit.worker.patching import Method, wrap_method
 
 
 class DataSetup:

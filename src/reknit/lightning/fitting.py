@@ -17,13 +17,13 @@ from reknit.lightning.fetching import DataSetup
 from reknit.lightning.library import Library
 from reknit.lightning.loggers import LogFolders
 from reknit.lightning.options import FitOptions
-from reknit.lightning.patching import Method, wrap_method
 from reknit.lightning.place import TrainerPlace
 from reknit.lightning.settings import put_settings, settings_of
 from reknit.lightning.state import TrainerObjects
 from reknit.state.scalars import finite_metrics
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.rank_weights import RankWeights, weighing_losses
+from reknit.worker.patching import Method, wrap_method
 from reknit.worker.script_session import goes_on, running
 from reknit.worker.session import Session
 from reknit.worker.trainer_options import finished_stages, location_of
@@ -134,6 +134,7 @@ class TrainerFit:
                 with mock.patch.multiple(loop, reset=_nothing, on_run_start=_nothing, on_run_end=_nothing):
                     run()
         self._data.loaders.end_training()
+        place.model_checkpoints.warn_of_lost()
         session.end_loop()
         if has_started:
             with session.phase("end of training"):

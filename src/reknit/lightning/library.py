@@ -4,6 +4,7 @@ import importlib
 import inspect
 import operator
 import re
+from collections.abc import Callable
 from typing import Any
 
 from reknit.errors import ConfigError
@@ -33,6 +34,19 @@ _IN_MODULES = {
     "callbacks": "ModelCheckpoint.file_exists",
     "loggers.csv_logs": "ExperimentWriter._check_log_dir_exists",
 }
+_IN_INSTANCES: dict[str, tuple[Callable[[Any], object], str]] = {
+    "trainer.connectors.logger_connector.result": (
+        lambda module: module._ResultMetric(module._Metadata("", ""), True),
+        "value cumulated_batch_size has_reset _forward_cache _update_count",
+    ),
+    "utilities.combined_loader": (
+        lambda module: iter(module.CombinedLoader([()], "max_size_cycle")),
+        "_flattened _mode _iterator._consumed",
+    ),
+    "loggers.csv_logs": (lambda module: module.CSVLogger(""), "_version _experiment _fs"),
+    "strategies": (lambda module: module.DDPStrategy(), "_start_method"),
+}
+"""What only an instance has, and how to make one."""
 
 
 class Library:
@@ -60,6 +74,13 @@ class Library:
             for path, names in _IN_MODULES.items()
             for name in names.split()
             if not _has(self.module(path), name)
+        ]
+        missing = missing or [
+            f"{type(instance).__name__}.{name}"
+            for path, (make, names) in _IN_INSTANCES.items()
+            for instance in [make(self.module(path))]
+            for name in names.split()
+            if not _has(instance, name)
         ]
         if missing:
             raise ConfigError(

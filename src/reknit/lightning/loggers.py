@@ -8,8 +8,8 @@ from typing import Any
 from unittest import mock
 
 from reknit.lightning.library import Library
-from reknit.lightning.patching import Method, wrap_method
 from reknit.worker.loops.passes import Place
+from reknit.worker.patching import Method, wrap_method
 
 _FILES_OF_A_START = "hparams.yaml", "metrics.csv", "events.out.tfevents."
 

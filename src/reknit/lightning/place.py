@@ -16,7 +16,6 @@ from reknit.lightning.library import Library
 from reknit.lightning.loggers import LogFolders
 from reknit.lightning.metrics import LoggedMetrics
 from reknit.lightning.model_checkpoints import ModelCheckpoints
-from reknit.lightning.patching import Method, wrap_method
 from reknit.lightning.progress import LoopCounters
 from reknit.lightning.state import TrainerObjects
 from reknit.lightning.validation import put_validation, record_validation
@@ -25,6 +24,7 @@ from reknit.state.inventory import Inventory, State, naming
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import global_states, set_global_states
 from reknit.worker.loops.saved_place import SavedPlace
+from reknit.worker.patching import Method, wrap_method
 from reknit.worker.session import Session
 from reknit.worker.trainer_variables import TrainerVariables
 
@@ -73,7 +73,9 @@ class TrainerPlace:
 
     def begin(self, state: State, caller: FrameType, patches: ExitStack) -> None:
         """Start keeping the place, once the session has restored what it has."""
-        self._variables = self._objects.variables(state, self._session.objects, caller)
+        self._variables = self._objects.variables(
+            state, self._session.objects, caller, may_resize=self._data.layouts() is not None
+        )
         if saved := self.saved:
             self._undo = self._session.undo_point()
             left = self._log_folders.resume(saved["loggers"], is_over=self._session.is_over)

@@ -1,23 +1,28 @@
 """Finds what a trainer's training depends on: the run's state, and what its callbacks and hooks keep."""
 
 import copy
-from collections import ChainMap
 from types import FrameType
 from typing import Any
 
 import torch
 
-from reknit.errors import ConfigError, StateError
+from reknit.errors import StateError
 from reknit.lightning.library import Library
 from reknit.state.inventory import State
 from reknit.worker.loops import contents
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.saved_values import Models
-from reknit.worker.trainer_variables import Owner, TrainerVariables
+from reknit.worker.trainer_state import replaced_error, with_further
+from reknit.worker.trainer_variables import Owner, TrainerVariables, settings_in
 
 _OF_ONE_PROCESS = "ProgressBar", "ModelSummary", "Timer", "ThroughputMonitor"
 """Callbacks whose attributes are a display, or readings of this process's clock."""
 _AVERAGING = "StochasticWeightAveraging"
+
+
+class _AsAttributes:
+    def __init__(self, items: dict[str, Any]) -> None:
+        self.__dict__ = items
 
 
 class TrainerObjects:
@@ -37,25 +42,27 @@ class TrainerObjects:
         optimizers = [each for each in self._optimizers if type(each).__name__ != "_MockOptimizer"]
         schedulers = [] if self._is_averaging else self._schedulers
         own = {"model": model} | _numbered("optimizer", optimizers) | _numbered("scheduler", schedulers)
-        if taken := own.keys() & (further or {}).keys():
-            raise ConfigError(f"{min(taken)!r} in `state` is a name of the trainer's own. Choose another.")
-        # A restore replaces a plain value, and must do that in the script's own dict.
-        return own if further is None else ChainMap(further, own)
+        return with_further(own, further)
 
     def check_unreplaced(self) -> None:
         is_same = self._optimizers == self._trainer.optimizers
         if not (is_same and (self._is_averaging or self._schedulers == self._live_schedulers())):
-            raise ConfigError(
-                "A hook has replaced an optimizer or a scheduler, which a resumed run would not have. End "
-                "`fit` at this step, and go on with the new ones in a second call."
-            )
+            raise replaced_error("fit")
 
-    def variables(self, state: State, objects: dict[str, Any], caller: FrameType) -> TrainerVariables:
+    def variables(
+        self, state: State, objects: dict[str, Any], caller: FrameType, *, may_resize: bool
+    ) -> TrainerVariables:
         trainer, core = self._trainer, self._library.module("core")
         built_in = vars(core.LightningModule()).keys() - {"_modules"} | {"_hparams"}
         owners = {"model": Owner(trainer.lightning_module, built_in)}
+        # Lightning works this out anew whenever it makes the loaders.
+        recounted = ["val_check_batch"] if may_resize or trainer.reload_dataloaders_every_n_epochs else []
+        owners["trainer"] = settings_in(trainer, "should_stop", *recounted, *dir(type(trainer)))
         if trainer.datamodule is not None:
             owners["datamodule"] = Owner(trainer.datamodule, {"trainer", "_hparams"})
+        for name in sorted(owners.keys() & {"model", "datamodule"}):
+            if isinstance(hparams := owners[name].instance.hparams, dict):
+                owners[f"{name}.hparams"] = settings_in(_AsAttributes(hparams))
         for name, each in self._callbacks().items():
             if self._library.is_a(each, "callbacks", _AVERAGING):  # It sets itself up from its `state_dict`.
                 owners[name] = Owner(each, set(vars(each)))

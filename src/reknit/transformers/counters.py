@@ -20,6 +20,8 @@ class TrainerCounters:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._as_made = copy.deepcopy(vars(trainer.state))
+        # The trainer's own saving needs an entry in `stateful_callbacks` for each of this script's callbacks.
+        del self._as_made["max_steps"], self._as_made["stateful_callbacks"]
         self.planned_steps: int = trainer.state.max_steps
         """The steps that the script's arguments give, before any change of size."""
 
@@ -29,7 +31,7 @@ class TrainerCounters:
         changed = {
             name: value
             for name, value in vars(trainer.state).items()
-            if name != "max_steps" and (name not in as_made or value != as_made[name])
+            if name in as_made and value != as_made[name]
         }
         return {
             # The log history gets long, and this is many times quicker than the general encoding.

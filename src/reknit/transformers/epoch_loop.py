@@ -18,7 +18,7 @@ from reknit.state.scalars import finite_metrics
 from reknit.transformers.best_model import BestModel
 from reknit.transformers.counters import TrainerCounters
 from reknit.transformers.epoch_data import EpochData
-from reknit.transformers.support import own_loop_error
+from reknit.transformers.support import own_loop_error, release_error
 from reknit.transformers.variables import variables_of
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.passes import Place
@@ -26,6 +26,7 @@ from reknit.worker.loops.randomness import global_states, set_global_states
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.script_session import goes_on
 from reknit.worker.session import Session
+from reknit.worker.trainer_state import replaced_error
 from reknit.worker.trainer_variables import TrainerVariables
 
 Next = Literal["epoch", "step", "step's report", "epoch's report"]
@@ -51,6 +52,7 @@ class EpochLoop:
         self._counters = TrainerCounters(trainer)
         self._generators_as_made = global_states()
         self._begin_epoch = trainer.callback_handler.on_epoch_begin
+        self._optimizer, self._scheduler = trainer.optimizer, trainer.lr_scheduler
         self._report = trainer._maybe_log_save_evaluate
         self._epoch, self._epoch_start = 0, Place()
         self._next: Next = "epoch"
@@ -77,6 +79,7 @@ class EpochLoop:
             (handler, "on_epoch_end", self._on_epoch_end),
             (handler, "on_step_end", self._on_step_end),
             (handler, "on_log", self._on_log),
+            (handler, "on_save", self._in_phase),
         ]
 
     def holder(self, inventory: Inventory) -> Holder:
@@ -139,7 +142,7 @@ class EpochLoop:
             self._variables.put(start["variables"], is_resized=is_resized, has_arrived=False)
             trainer.state.epoch, trainer.state.global_step = start["epoch"], start["global_step"]
             set_global_states(start["generators"])
-            self._begin_epoch(trainer.args, trainer.state, trainer.control)
+            self._in_phase(self._begin_epoch, trainer.args, trainer.state, trainer.control)
             self._data.replay_stream(self._epoch)
         self._start_persistent_workers(saved["started_loaders"])
         undo()
@@ -203,6 +206,9 @@ class EpochLoop:
 
     def _run_epochs(self, original: Callable[..., Any], **arguments: Any) -> None:
         """Run all epochs that are left in the trainer's first call, and so end its own loop over them."""
+        planned = self._steps_per_epoch, self._batches_per_epoch
+        if (arguments["num_update_steps_per_epoch"], arguments["steps_in_epoch"]) != planned:
+            raise release_error("set_initial_training_values")
         self.before_epochs()
         self._arguments = arguments | {"start_time": arguments["start_time"] - self.seconds}
         while self._has_work() and not self._session.is_over:
@@ -235,7 +241,7 @@ class EpochLoop:
             "generators": global_states(),
             "variables": self._variables.record(to_keep=True),
         }
-        trainer.control = self._begin_epoch(trainer.args, state, trainer.control)
+        trainer.control = self._in_phase(self._begin_epoch, trainer.args, state, trainer.control)
         if load := self._load_generators:
             load()
         self._next, self._grad_norm, self._learning_rate, self._load_generators = "step", None, None, None
@@ -262,8 +268,12 @@ class EpochLoop:
 
     def _on_epoch_end(self, original: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
         self._next, self._is_in_step = "epoch's report", False
+        return self._in_phase(original, args, state, control)
+
+    def _in_phase(self, hook: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        """Run callbacks whose work may be long, such as an upload, and is then no stall."""
         with self._session.phase("callbacks"):
-            return original(args, state, control)
+            return hook(*arguments, **named)
 
     def _on_log(self, original: Callable[..., Any], args: Any, state: Any, control: Any, logs: Any) -> Any:
         metrics = {name: each for name, each in logs.items() if isinstance(each, numbers.Real)}
@@ -353,6 +363,11 @@ class EpochLoop:
 
     def _goes_on(self, boundary: Callable[[], Any]) -> None:
         """Have the session act at a boundary. The metrics follow, so that they get this step's number."""
+        if (
+            self._trainer.optimizer is not self._optimizer
+            or self._trainer.lr_scheduler is not self._scheduler
+        ):
+            raise replaced_error("train")
         self.seconds = time.time() - self._arguments["start_time"]
         action, logs, self._logs, self._is_uncounted = boundary(), self._logs, [], False
         for metrics in logs:

@@ -1,5 +1,6 @@
 """Reads the trainer's own checkpoints, the folders `checkpoint-N` in its `output_dir`."""
 
+import hashlib
 import json
 import logging
 import os
@@ -14,9 +15,7 @@ _PROGRESS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
-
-_used: set[str] = set()
-"""Where this process has finished a training. The folders there are not those of a later one."""
+_FINISHED_FILE = "reknit_finished.txt"
 
 log = logging.getLogger("reknit")
 
@@ -30,16 +29,20 @@ def state_in(folder: str) -> dict[str, Any] | None:
 
 
 def note_finished(output_dir: str) -> None:
-    _used.add(os.path.realpath(output_dir))
+    """Mark the newest folder, which need not be that of the last step, as the end of a training."""
+    if (folder := _newest_whole(output_dir)) and not _is_finished(folder):
+        before = os.stat(folder)
+        Path(folder, _FINISHED_FILE).write_text(_digest(folder))
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))  # The trainer rotates by this time.
 
 
 def folder_to_resume(output_dir: str, asked: Any, *, may_guess: bool) -> str | None:
-    """Return the whole folder that `resume_from_checkpoint` asks for. Without one, it is the newest."""
-    is_first = os.path.realpath(output_dir) not in _used
-    if asked is False or (asked is None and not (may_guess and is_first)):
+    """Return the whole folder that `resume_from_checkpoint` asks for, or that of an unfinished training."""
+    if asked is False or (asked is None and not may_guess):
         return None
     if asked is None or asked is True:
-        return next(filter(state_in, _newest_first(output_dir)), None)
+        newest = _newest_whole(output_dir)
+        return None if asked is None and newest and _is_finished(newest) else newest
     if state_in(asked := os.fspath(asked)):
         return str(asked)
     # `get_last_checkpoint` also names a folder that a kill has left half written.
@@ -65,6 +68,21 @@ def load_folder(trainer: Any, folder: str) -> dict[str, Any]:
         if isinstance(exported := saved.get("stateful_callbacks", {}).get(type(callback).__name__), dict):
             vars(callback).update(exported.get("attributes", {}))
     return saved
+
+
+def _is_finished(folder: str) -> bool:
+    saved, mark = state_in(folder) or {}, Path(folder, _FINISHED_FILE)
+    is_last_step = 0 < saved.get("max_steps", 0) <= saved.get("global_step", 0)
+    return is_last_step or (mark.exists() and mark.read_text() == _digest(folder))
+
+
+def _digest(folder: str) -> str:
+    """Return what tells a folder from the one that a later training writes over it."""
+    return hashlib.sha256(Path(folder, _STATE_FILE).read_bytes()).hexdigest()
+
+
+def _newest_whole(parent: str) -> str | None:
+    return next(filter(state_in, _newest_first(parent)), None)
 
 
 def _newest_first(parent: str) -> list[str]:

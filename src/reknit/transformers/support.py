@@ -25,6 +25,7 @@ _PRIVATE_METHODS = {
     "_load_rng_state": "checkpoint",
 }
 _PRIVATE_ATTRIBUTES = {"_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_created_lr_scheduler"}
+_PRIVATE_ATTRIBUTES |= {"_eval_dataloaders", "current_flos"}
 
 
 def check_trainer(trainer: Any) -> None:
@@ -32,10 +33,7 @@ def check_trainer(trainer: Any) -> None:
     if not (transformers and isinstance(trainer, transformers.Trainer)):
         raise ConfigError(f"`attach` takes a transformers.Trainer, not a {type(trainer).__qualname__}.")
     if name := _unknown_name(transformers.Trainer):
-        raise ConfigError(
-            f"reknit needs `Trainer.{name}`, which transformers {transformers.__version__} lacks or has "
-            f"changed. Install a release from {OLDEST} to {NEWEST}."
-        )
+        raise release_error(name)
     if feature := _unsupported_feature(trainer):
         raise ConfigError(f"reknit does not support {feature}.")
 
@@ -45,6 +43,13 @@ def check_optimizer(optimizer: Any) -> None:
         raise ConfigError(
             f"reknit does not support layer-wise optimizers or LOMO, since a {name} does not show its state."
         )
+
+
+def release_error(name: str) -> ConfigError:
+    return ConfigError(
+        f"reknit needs `Trainer.{name}`, which transformers {sys.modules['transformers'].__version__} lacks "
+        f"or has changed. Install a release from {OLDEST} to {NEWEST}."
+    )
 
 
 def own_loop_error(trainer: Any) -> ConfigError:

@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -16,9 +15,11 @@ from reknit.transformers.best_model import BestModel
 from reknit.transformers.folders import folder_to_resume, load_folder, note_finished, state_in
 from reknit.transformers.support import check_optimizer, own_loop_error
 from reknit.transformers.variables import make_collators_generator
+from reknit.worker.patching import wrap_method
 from reknit.worker.script_session import running
 from reknit.worker.session import Options, Session
 from reknit.worker.trainer_options import finished_stages, location_of
+from reknit.worker.trainer_state import with_further
 
 if TYPE_CHECKING:
     from reknit.transformers.epoch_loop import EpochLoop
@@ -45,14 +46,15 @@ class Training:
     def hooks(self) -> Iterator[None]:
         trainer = self._trainer
         with self._patches, self._running:
-            _wrap(self._patches, trainer, "set_initial_training_values", self._set_initial_values)
-            _wrap(self._patches, trainer.callback_handler, "on_train_begin", self._begin)
-            _wrap(self._patches, trainer, "_finalize_training", self._finalize)
+            wrap_method(self._patches, trainer, "set_initial_training_values", self._set_initial_values)
+            wrap_method(self._patches, trainer.callback_handler, "on_train_begin", self._begin)
+            wrap_method(self._patches, trainer, "_finalize_training", self._finalize)
             yield
         if not self._has_finished:
             raise own_loop_error(trainer)
         finished_stages[self._location] += 1
-        note_finished(trainer.args.output_dir)
+        if trainer.args.should_save:
+            note_finished(trainer.args.output_dir)
 
     def _set_initial_values(self, original: Callable[..., Any], args: Any, loader: Any) -> Any:
         from reknit.transformers.resizing import accumulation_for
@@ -89,7 +91,7 @@ class Training:
             where = args.output_dir if self._resume_from is True else self._resume_from
             raise CheckpointError(f"resume_from_checkpoint is set, but {where} has no whole checkpoint.")
         for name in "evaluate", "predict":
-            _wrap(self._running, trainer, name, functools.partial(_evaluate, session))
+            wrap_method(self._running, trainer, name, functools.partial(_evaluate, session))
         load = functools.partial(self._load, folder) if folder else None
         loop.begin(lambda: original(args, state, control), saved_state, self._caller, load)
         if args.eval_on_start and (loop.is_restored or state.global_step):
@@ -97,7 +99,7 @@ class Training:
             setting.enter_context(mock.patch.object(args, "eval_on_start", False))
             loop.before_epochs = setting.close
         for owner, name, hook in loop.hooks():
-            _wrap(self._running, owner, name, hook)
+            wrap_method(self._running, owner, name, hook)
         return trainer.control
 
     def _find_folder(self) -> str | None:
@@ -117,9 +119,7 @@ class Training:
         own = {"model": trainer.model_wrapped, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler:
             own["scaler"] = trainer.accelerator.scaler
-        if clash := own.keys() & self._extra.keys():
-            raise ConfigError(f"`state` has the key {min(clash)!r}, which `attach` uses itself. Rename it.")
-        return ChainMap(self._extra, own)
+        return with_further(own, self._extra)
 
     def _finalize(self, original: Callable[..., Any], trial: Any, samples: int, start_time: float) -> Any:
         """Commit the last step's state, before the trainer replaces the weights with the best."""
@@ -127,13 +127,8 @@ class Training:
         assert loop
         self._running.close()
         if self._best.load_if_lost(self._location):
-            _wrap(self._patches, self._trainer, "_load_best_model", lambda original: None)
+            wrap_method(self._patches, self._trainer, "_load_best_model", lambda original: None)
         return original(trial, samples, min(start_time, time.time() - loop.seconds))
-
-
-def _wrap(until: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    """Have `hook` called in place of a method, with that method as its first argument."""
-    until.enter_context(mock.patch.object(owner, name, functools.partial(hook, getattr(owner, name))))
 
 
 def _evaluate(session: Session, original: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:

@@ -10,7 +10,7 @@ from reknit.state.inputs import input_of
 from reknit.state.inventory import State
 from reknit.transformers.support import attributes_set_by
 from reknit.worker.loops.members import attributes_of, is_own
-from reknit.worker.trainer_variables import Owner, TrainerVariables
+from reknit.worker.trainer_variables import Owner, TrainerVariables, settings_in
 
 _THE_SCRIPTS = {"model", "train_dataset", "data_collator", "compute_metrics", "compute_loss_func"}
 
@@ -19,7 +19,13 @@ def variables_of(trainer: Any, state: State, objects: dict[str, Any], caller: Fr
     transformers, torch = sys.modules["transformers"], sys.modules["torch"]
     # `TrainerCounters` has what counts of the base class's own attributes. The rest are settings and caches.
     skipped = (attributes_set_by(transformers.Trainer) - _THE_SCRIPTS) | set(dir(transformers.Trainer))
-    owners = {"trainer": Owner(trainer, skipped)}
+    owners = {
+        "trainer": Owner(trainer, skipped),
+        "args": settings_in(trainer.args),
+        "state": Owner(trainer.state, set(vars(trainer.state))),
+    }
+    if isinstance(config := getattr(trainer.model, "config", None), transformers.PreTrainedConfig):
+        owners["config"] = settings_in(config)
     callbacks, seen = trainer.callback_handler.callbacks, Counter[str]()
     for callback in callbacks:
         kind = type(callback)

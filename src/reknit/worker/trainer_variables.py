@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, cast
 
 from reknit.state.inventory import State
 from reknit.worker.loops.liveness import Live
-from reknit.worker.loops.members import attributes_of, is_own
+from reknit.worker.loops.members import ABSENT, attributes_of, is_own
 from reknit.worker.loops.scopes import Scope, scopes_of
 from reknit.worker.loops.variables import Records, Variables
 
 _CLOCKS = time.time, time.monotonic, time.perf_counter
+_SETTING = int, float, str, type(None)
 _NO_NAMES = Live(frozenset(), frozenset(), frozenset())
 
 
@@ -22,6 +23,24 @@ class Owner(NamedTuple):
 
     instance: Any
     skipped: Container[str] = ()
+    settings: Mapping[str, Any] = {}
+    """Plain values as they were made. Each is looked at only while it differs, since there are hundreds."""
+
+
+class _Unwatched:
+    """The private names, and some others."""
+
+    def __init__(self, names: Container[str]) -> None:
+        self._names = names
+
+    def __contains__(self, name: object) -> bool:
+        return not (isinstance(name, str) and name.isidentifier()) or name[0] == "_" or name in self._names
+
+
+def settings_in(instance: Any, *skipped: str) -> Owner:
+    """Watch a library's object only for its plain settings, and for the attributes that a hook adds."""
+    settings = {name: each for name, each in vars(instance).items() if isinstance(each, _SETTING)}
+    return Owner(instance, _Unwatched({*vars(instance).keys() - settings.keys(), *skipped}), settings)
 
 
 class _Attributes(Scope):
@@ -59,7 +78,8 @@ class TrainerVariables:
             for code in _methods_of(type(each.instance))
         ]
         self._clock_readings: dict[str, float] = {}
-        self._as_made = Variables(known, objects).record([self._attributes()], to_keep=True)
+        whole = {name: each._replace(settings={}) for name, each in owners.items()}
+        self._as_made = Variables(known, objects).record([self._attributes(whole)], to_keep=True)
         self._variables = Variables(known, objects)
         self._variables.enter_run(self._scopes())
         self._variables.enter_loop(self._scopes())
@@ -99,14 +119,14 @@ class TrainerVariables:
             self._variables.report(lost)
             self._as_made = {}
 
-    def _attributes(self) -> Scope:
-        names = frozenset(_attributes_of(self._owners))
+    def _attributes(self, owners: Mapping[str, Owner]) -> Scope:
+        names = frozenset(_attributes_of(owners))
         scope = _Attributes("trainer", self._caller, False, Live(names, names, frozenset()))
-        scope.owners = self._owners
+        scope.owners = owners
         return scope
 
     def _scopes(self) -> list[Scope]:
-        return [self._attributes(), *self._script, *self._methods]
+        return [self._attributes(self._owners), *self._script, *self._methods]
 
 
 def _attributes_of(owners: Mapping[str, Owner]) -> dict[str, Any]:
@@ -114,7 +134,7 @@ def _attributes_of(owners: Mapping[str, Owner]) -> dict[str, Any]:
         f"{name}.{attribute}": value
         for name, owner in owners.items()
         for attribute, value in attributes_of(owner.instance).items()
-        if attribute not in owner.skipped
+        if owner.settings.get(attribute, ABSENT) is not value and attribute not in owner.skipped
     }
 
 

@@ -1,4 +1,4 @@
-"""Wraps a method of one of Lightning's objects for a while."""
+"""Wraps a method of a trainer, or of one of its parts, for a while."""
 
 import functools
 from collections.abc import Callable
