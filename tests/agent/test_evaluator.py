@@ -71,6 +71,7 @@ def test_a_script_that_gives_it_nothing_to_do_is_told(launch, directory):
     assert "Pass `evaluate=`" in launch.run("--dir", directory, "--evaluator", script).finish()
 
 
+@pytest.mark.slow
 def test_it_reads_private_disks_and_its_scores_reach_them_all(hosts):
     outputs = hosts.train(*BEST, flags=["--evaluator"])
     assert all(scored(output)[-1] == 30 for output in outputs)
@@ -79,7 +80,9 @@ def test_it_reads_private_disks_and_its_scores_reach_them_all(hosts):
     )
 
 
-@pytest.mark.parametrize("trainers", [{"chief": [0]}, {"chief": [0], "worker": [1]}])
+@pytest.mark.parametrize(
+    "trainers", [pytest.param({"chief": [0]}, marks=pytest.mark.slow), {"chief": [0], "worker": [1]}]
+)
 def test_a_host_of_its_own_may_come_late_go_and_come_back(hosts, tmp_path, trainers):
     cluster, command = trainers | {"evaluator": [2]}, [COUNTER, "--at", 20, GATE, "--pause", 0.05]
     agents = [hosts.task(cluster, role, 0, *command) for role in trainers]
@@ -99,6 +102,7 @@ def test_a_host_of_its_own_may_come_late_go_and_come_back(hosts, tmp_path, train
     assert not (hosts.disks[2] / "packs").exists()
 
 
+@pytest.mark.slow
 def test_one_that_the_cluster_does_not_list_follows_the_directory(launch, directory):
     config = json.dumps({"cluster": {"chief": ["127.0.0.1:1"]}, "task": {"type": "evaluator", "index": 0}})
     evaluator = launch.run("--dir", directory, COUNTER, TF_CONFIG=config)
@@ -107,6 +111,7 @@ def test_one_that_the_cluster_does_not_list_follows_the_directory(launch, direct
     assert json.loads(launch.reknit("status", directory, "--json").finish())["state"] == "done"
 
 
+@pytest.mark.slow
 def test_a_pytorch_script_with_its_own_loop(launch, directory):
     script = launch.script("""
         import os, torch, reknit

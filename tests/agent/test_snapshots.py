@@ -356,7 +356,7 @@ HOLDS_TO_THE_END_OF_AN_EPOCH = """
     import os, reknit
     from reknit.worker import provisional_policy, snapshots
     from reknit.worker.loops.epochs import Epochs
-    snapshots.EVERY_STEP = pace = snapshots.Pace(4)
+    snapshots.EVERY_STEP = pace = snapshots.SnapshotPace(4)
     snapshots.PacePolicy.review = lambda *arguments, **options: pace
     snapshots.SHARE_OF_TIME, provisional_policy._LEAST_INTERVAL = 0, 10**6
     Epochs._is_validating = lambda self: os.environ["RANK"] == "0" and run.step >= 8

@@ -88,6 +88,7 @@ def test_an_import_that_starts_cuda_makes_restarts_cold(launch, directory):
     assert "Started warm" not in output
 
 
+@pytest.mark.slow
 def test_spawned_processes_and_a_trackers_variable_work_after_a_warm_restart(launch, directory):
     script = launch.script("""
         import multiprocessing, os, torch, reknit

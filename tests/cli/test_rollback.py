@@ -63,6 +63,7 @@ def test_a_stopped_run_goes_on_from_before_the_code_after_its_loop(command, dire
     assert train(directory, 8)[1] == train(tmp_path / "undisturbed", 8)[1]
 
 
+@pytest.mark.slow
 def test_the_best_of_a_bucket_and_back_again(command, bucket):
     with Checkpoints(bucket, keep=Keep(2, best="loss")) as saver:
         for step, loss in enumerate([3, 1, 2, 4], 1):

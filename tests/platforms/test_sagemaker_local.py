@@ -67,6 +67,7 @@ def test_two_hosts_under_the_toolkit_are_interrupted_and_resume(launch, project,
     assert "".join(f"#   {line}\n" for line in job.splitlines()) in sent
 
 
+@pytest.mark.slow
 def test_requirements_stay_out_of_this_python_and_a_failure_gives_its_reason(launch, project):
     (project.folder / "failing.py").write_text(
         "import os, tiny\n"

@@ -95,6 +95,7 @@ def test_standard_input_feeds_all_workers_in_equal_steps(launch, write):
     assert sequence_in(output) == list(range(25))
 
 
+@pytest.mark.slow
 def test_standard_input_resumes_when_the_pipeline_is_run_again(launch, write, directory):
     arguments = write("a.txt", LONG), "--dir", directory, launch.script(TRAIN), "-", 12
     assert "Run the whole pipeline again" in piped(launch, *arguments, 0).finish(1)

@@ -108,6 +108,7 @@ def test_a_file_that_changes_under_the_reader_is_named_and_costs_no_row(write):
     assert next(records) == ROWS
 
 
+@pytest.mark.slow
 def test_a_script_may_end_while_the_next_window_is_being_decoded(write):
     path = write("a.parquet", parquet({"n": np.arange(600_000)}, row_group_size=500))
     script = "import sys, reknit; records = reknit.Records(sys.argv[1], global_batch_size=1); next(records)"

@@ -130,6 +130,7 @@ def test_a_quiet_pipe_fails_the_iterator_by_name(tf, sagemaker):
         next(iter(dataset))
 
 
+@pytest.mark.slow
 def test_the_program_that_deadlocked_trains_from_a_pipe(tf, tmp_path, launch, sagemaker):
     with tf.io.TFRecordWriter(str(tmp_path / "waves")) as writer:
         for phase in range(320):

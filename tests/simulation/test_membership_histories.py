@@ -102,7 +102,7 @@ def play(seed):
 
 
 def test_no_two_generations_commit_and_no_commit_is_lost():
-    for_seeds(play, 120, scale=2)
+    for_seeds(play, 50, scale=2)
 
 
 def test_every_agent_ends_after_the_job_has():

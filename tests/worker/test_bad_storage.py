@@ -13,7 +13,7 @@ from support.disks import needs_mounts, on_small_disk
 from support.processes import SCRIPTS, wait_until
 
 
-@pytest.mark.parametrize("fault", ["down", "denied"])
+@pytest.mark.parametrize("fault", ["down", pytest.param("denied", marks=pytest.mark.slow)])
 def test_training_goes_on_through_an_outage_in_bounded_memory(bucket, proxy, fault, caplog):
     state, reader = {"w": noise(0, 5_000_000)}, Checkpoints(bucket)
     with gc_paused(), Run(state, directory=bucket, save_every=1) as run:  # A large heap is seldom collected.

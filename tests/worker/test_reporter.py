@@ -23,6 +23,7 @@ def test_stacks_are_sampled_with_the_collector_off_and_it_is_put_back(monkeypatc
         gc.enable()
 
 
+@pytest.mark.slow
 def test_status_names_the_rank_that_waits_for_its_input(launch, directory):
     script = launch.script("""
         import os, time, torch, reknit
