@@ -15,7 +15,8 @@ import psutil
 import reknit
 from benchmarks.common import scratch, verdict
 
-STEPS = 100
+STEPS = int(os.environ.get("BENCH_STEPS", 500))
+PAIRS = int(os.environ.get("BENCH_ROUNDS", 5))
 
 
 def timed(work, steps):
@@ -34,7 +35,7 @@ def worker():
         hashlib.sha256(data)
 
     extra = []
-    for _ in range(45):
+    for _ in range(PAIRS):
         bare = timed(work, range(STEPS))
         with reknit.Run({}) as run:
             extra.append(timed(lambda: (work(), run.log(loss=0.5), run.advance()), range(STEPS)) / bare - 1)

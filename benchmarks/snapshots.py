@@ -19,7 +19,7 @@ from benchmarks.common import scratch, verdict
 from benchmarks.launchers import ENVIRONMENT
 
 KILLS = int(os.environ.get("BENCH_KILLS", 100))
-STEP_SECONDS = float(os.environ.get("BENCH_STEP", 0.2))
+STEP_SECONDS = float(os.environ.get("BENCH_STEP", 0.6))
 REKNIT = [sys.executable, "-m", "reknit"]
 
 
@@ -79,7 +79,7 @@ def steps_redone():
     chance = random.Random(0)
     with running("small", 3, STEP_SECONDS) as job:
         for _ in range(KILLS):
-            job.kill_after(STEP_SECONDS * chance.uniform(3, 10), chance.randrange(3))
+            job.kill_after(STEP_SECONDS * chance.uniform(2, 5), chance.randrange(3))
         (job.folder / "enough").touch()
         results, lost = job.finish(), [each["steps_lost"] for each in job.failures()]
     with running("small", 3, 0, STEPS=results[0][1]) as calm:

@@ -123,7 +123,7 @@ def test_the_words_that_the_campaign_looks_for_are_still_in_use():
 @pytest.mark.parametrize(
     ("framework", "storage", "rescues"),
     [
-        ("torch", "disks", ""),
+        pytest.param("torch", "disks", "", marks=pytest.mark.slow),
         pytest.param("torch", "bucket", "rescues", marks=pytest.mark.slow),
         pytest.param("fit", "disks", "", marks=pytest.mark.slow),
         ("keras", "bucket", "rescues"),

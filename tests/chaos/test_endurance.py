@@ -50,6 +50,7 @@ SCRIPT = """
 
 @pytest.mark.timeout(300 + 10 * RESTARTS)
 @pytest.mark.parametrize(("restarts", "saves"), [(RESTARTS, 20), (0, 20 * RESTARTS)], ids=["agent", "worker"])
+@pytest.mark.slow
 def test_usage_stays_flat(launch, hosts, restarts, saves):
     script, both, quarter = launch.script(SCRIPT), (0, 1), RESTARTS // 4
     agents = [

@@ -3,6 +3,8 @@
 import re
 import signal
 
+import pytest
+
 from support.hosts import EVERY_SAVE
 from support.network import hosts_flag
 from support.processes import SCRIPTS, wait_until
@@ -30,6 +32,7 @@ def test_workers_get_the_interface_that_leads_to_their_peers(launch, machines):
         assert "eth0 =eth0" in agent.finish()
 
 
+@pytest.mark.slow
 def test_a_host_that_wakes_up_after_its_replacement_harms_nothing(network, machines):
     flags = ["run", hosts_flag(machines), "--dir", network.disk / "run", COUNTER, "--steps", 200]
     gate = network.folder / "gate"

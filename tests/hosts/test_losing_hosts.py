@@ -133,6 +133,7 @@ def test_a_wrong_secret_is_refused(machines, start):
         assert "Started" not in output
 
 
+@pytest.mark.slow
 def test_a_sharded_state_resumes_on_fewer_hosts_and_on_more(network, machines):
     def train(among):
         directory = network.disk / "run"

@@ -17,7 +17,7 @@ def newest_step(machine):
     return max((int(each.stem.rpartition("-")[2]) for each in manifests), default=0)
 
 
-@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_servers_host_is_lost_with_its_disk_and_no_bit_changes(network, lost):
     machines = [network.boot(index) for index in range(2)]
 
@@ -36,6 +36,7 @@ def test_a_servers_host_is_lost_with_its_disk_and_no_bit_changes(network, lost):
     agents[1].finish()
 
 
+@pytest.mark.slow
 def test_a_workers_host_vanishes_and_training_goes_on(network):
     machines = [network.boot(index) for index in range(4)]
     cluster = {"chief": ["node0:7700"], "worker": ["node1:7700", "node2:7700"], "ps": ["node3:7700"]}

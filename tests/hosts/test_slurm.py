@@ -46,6 +46,7 @@ def test_a_job_survives_a_killed_worker_a_killed_task_and_its_time_limit(slurm, 
     assert_no_step_lost(output)
 
 
+@pytest.mark.slow
 def test_stopping_commits_and_is_not_requeued(slurm, project):
     def submit(*flags, options=("--comment", "it's $HOME")):
         settings = {"options": ["=".join(options)], "setup": "echo set up", "python": sys.executable}

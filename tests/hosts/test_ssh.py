@@ -75,6 +75,7 @@ def test_a_job_outlives_its_submitter_and_its_hosts(network, sshd, hosts, projec
     wait_until(lambda: not pythons_on(*hosts))
 
 
+@pytest.mark.slow
 def test_stopping_commits_and_submitting_again_goes_on(hosts, project, submit):
     (project.folder / "stale.py").touch()
     assert "--follow" in submit("--detach", count=2).finish()

@@ -127,6 +127,7 @@ def google(network, project, tmp_path):
         yield google
 
 
+@pytest.mark.slow
 def test_two_hosts_run_the_package_stop_and_go_on(network, s3_server, google, project, tmp_path):
     machines, image = [network.boot(n).borrow(s3_server.port) for n in range(2)], Image(tmp_path / "image")
     follower = google.submit()

@@ -30,6 +30,7 @@ def state(output, when):
 
 
 @pytest.mark.parametrize(("keras", "parts"), [("keras", [0, 0]), ("tf_keras", [2, 3])])
+@pytest.mark.slow
 def test_two_servers_restore_into_three_into_mirrored_workers_and_into_one_process(launch, keras, parts):
     def run(*flags, parts=0):
         return launch.run("--dir", "run", "--cold", *flags, LOOP, "--keras", keras, "--parts", parts).finish()
@@ -43,6 +44,7 @@ def test_two_servers_restore_into_three_into_mirrored_workers_and_into_one_proce
     assert state(run(), "from") == saved
 
 
+@pytest.mark.slow
 def test_variables_never_pass_through_the_chief(launch, directory):
     command = ["--dir", directory, "--ps-per-host", 2, LOOP, "--rows", 500_000]  # 128 MB, and twice in slots.
     for steps in 1, 2:
@@ -54,6 +56,7 @@ def test_variables_never_pass_through_the_chief(launch, directory):
 
 
 @needs_mounts
+@pytest.mark.slow
 def test_a_server_without_room_for_its_scratch_file_costs_saves_and_not_steps(launch, tmp_path):
     command = ["run", "--dir", "run", "--ps-per-host", 1, "--max-restarts", 0, LOOP, "--rows", 100_000]
     command += ["--timeout", "8s"]
@@ -62,6 +65,7 @@ def test_a_server_without_room_for_its_scratch_file_costs_saves_and_not_steps(la
     assert "Step 20 could not be committed" in output
 
 
+@pytest.mark.slow
 def test_damage_that_a_server_finds_makes_all_fall_back(launch, directory):
     command = ["--dir", directory, "--cold", "--ps-per-host", 2, LOOP]
     launch.run(*command).finish()
@@ -104,6 +108,7 @@ def test_workers_are_replaced_alone_and_a_server_or_the_chief_with_all(launch, d
 
 
 @pytest.mark.parametrize(("keras", "parts"), [("keras", 0), ("tf_keras", 2)])
+@pytest.mark.slow
 def test_fit_counts_every_step_and_every_row(launch, tmp_path, keras, parts):
     fault = ["--at", 18, "restarts or die()"]
     script = [FIT, "--keras", keras, "--parts", parts, "--data", "dataset", "--dump", "result.json", *fault]

@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 from support.processes import SCRIPTS
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_in_fit_is_named_and_replaced(launch):
     hang = ["--at", 6, "rank and not restarts and time.sleep(10**6)"]
     output = launch.run(

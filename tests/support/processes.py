@@ -10,6 +10,7 @@ import sys
 import textwrap
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -27,16 +28,16 @@ def wait_until(condition, timeout=PATIENCE):
     return result
 
 
-_ports_given = set()
+# These lie below the range from which connections get theirs, and each of pytest's processes has its own.
+_first_port = 10_000 + 2000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 9)
+_ports = itertools.cycle(range(_first_port, _first_port + 2000))
 
 
 def free_port():
-    """Return a port that nothing listens on, and that no earlier call has returned."""
+    """Return a port that nothing listens on, and that neither the kernel nor another test will take."""
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            if (port := listener.getsockname()[1]) not in _ports_given:
-                _ports_given.add(port)
-                return port
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_ports))):
+            return port
 
 
 def is_gone(pid):
