@@ -25,6 +25,7 @@ def test_fsdp_saved_on_a_gpu_loads_on_cpus(launch, directory):
     assert f"restored {digest}" in launch.run("-n", 2, script, directory).finish()
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_example_exports_a_model_that_transformers_loads(launch, tmp_path, directory):
     from tokenizers import ByteLevelBPETokenizer
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast

@@ -21,7 +21,12 @@ def interrupted(launch, directory, kind, size, *flags, mode=()):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size"), [pytest.param("ddp", 3, marks=pytest.mark.slow), ("fsdp", 2), ("zero", 2)]
+    ("kind", "size"),
+    [
+        pytest.param("ddp", 3, marks=pytest.mark.slow),
+        ("fsdp", 2),
+        pytest.param("zero", 2, marks=pytest.mark.slow),
+    ],
 )
 def test_kills_anywhere_in_a_step_cost_no_step_and_change_no_bit(launch, directory, kind, size):
     said = interrupted(launch, directory, kind, size, "--snapshots", "every-step")

@@ -151,6 +151,7 @@ THAWED = """
 """
 
 
+@pytest.mark.slow
 def test_a_group_that_was_added_in_training_and_an_average_go_on_at_another_size(launch, directory):
     script = launch.script(THAWED)
     launch.run("--dir", directory, "-n", 2, "--cold", script, 4).finish()
@@ -160,6 +161,7 @@ def test_a_group_that_was_added_in_training_and_an_average_go_on_at_another_size
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_accelerate_is_exact_in_the_middle_of_an_accumulation(launch, tmp_path):
     expected, _ = result(launch, tmp_path / "bare", 2, "accelerate", "bare")
     killed, output = result(launch, tmp_path / "killed", 2, "accelerate", "kill")
