@@ -11,6 +11,8 @@ EXIT_INTERRUPTED = 130  # Ctrl-C, as in a shell
 class ReknitError(Exception):
     """The base of every reknit error. Its message says what failed, where, and what to do."""
 
+    _is_from_a_peer = False
+
 
 class Unrecoverable(ReknitError):
     """Marks the errors that would only come again if the job restarted."""

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from reknit.checkpoint.format import keys
 from reknit.checkpoint.format.manifest import Spread
 from reknit.checkpoint.replication.store import SpreadStore
-from reknit.checkpoint.repository.pack_index import PackIndex
+from reknit.checkpoint.repository.pack_index import is_stored
 from reknit.net.disks import Disks
 from reknit.storage import Location, RetryingStore, open_store, resolve
+from reknit.threads import map_all
+
+_AT_ONCE = 16
 
 
 class Placement(ABC):
@@ -17,12 +20,16 @@ class Placement(ABC):
     """What the manifest records, if the packs are spread over disks."""
 
     @abstractmethod
-    def writer_name(self, rank: int) -> str:
+    def writer_name(self, rank: int, host: int) -> str:
         """Return the part of a pack's key that names its writer. It may decide where the pack goes."""
 
-    @abstractmethod
     def not_durable(self, packs: Mapping[str, int]) -> set[str]:
         """Return those of these packs, given with their sizes, that a commit must not refer to."""
+        found = map_all(lambda key: self._is_stored(key, packs[key]), packs, threads=_AT_ONCE)
+        return {key for key, is_stored in zip(packs, found, strict=True) if not is_stored}
+
+    @abstractmethod
+    def _is_stored(self, key: str, size: int) -> bool: ...
 
 
 class OneLocation(Placement):
@@ -31,12 +38,11 @@ class OneLocation(Placement):
     def __init__(self, store: RetryingStore) -> None:
         self.store = store
 
-    def writer_name(self, rank: int) -> str:
-        return keys.writer(rank, None)
+    def writer_name(self, rank: int, host: int) -> str:
+        return keys.writer(rank, None, host)
 
-    def not_durable(self, packs: Mapping[str, int]) -> set[str]:
-        index = PackIndex(self.store)
-        return {key for key, size in packs.items() if index.first_missing({key: size})}
+    def _is_stored(self, key: str, size: int) -> bool:
+        return is_stored(self.store, key, size)
 
 
 class PrivateDisks(Placement):
@@ -47,16 +53,12 @@ class PrivateDisks(Placement):
         self.spread = Spread(disks.hosts, disks.replicas)
         self._disks = disks
 
-    def writer_name(self, rank: int) -> str:
-        return keys.writer(rank, self._disks.own)
+    def writer_name(self, rank: int, host: int) -> str:
+        return keys.writer(rank, self._disks.own, host)
 
-    def not_durable(self, packs: Mapping[str, int]) -> set[str]:
-        holdings = self.store.retry("list", lambda: self._disks.holdings(keys.PACKS))
-        return {
-            key
-            for key, size in packs.items()
-            if any(holdings[disk].get(key, 0) < size for disk in self._disks.holders(key))
-        }
+    def _is_stored(self, key: str, size: int) -> bool:
+        holders = [self._disks.disks[disk] for disk in self._disks.holders(key)]
+        return self.store.retry("read", lambda: all(is_stored(disk, key, size) for disk in holders))
 
 
 def open_placement(directory: Location, timeout: float, disks: Disks | None) -> Placement:

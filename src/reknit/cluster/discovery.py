@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from reknit import units
-from reknit.cluster.group import ControlGroup
+from reknit.cluster.group import ControlGroup, Host
 from reknit.cluster.kvstore import KVStore, RemoteKVStore
 from reknit.cluster.tf_config import current_cluster
 from reknit.errors import ConfigError, PeerError
@@ -47,14 +47,14 @@ def join_group(timeout: float) -> ControlGroup:
     if (context := current_context()) and context.world_size > 1:
         rank, size = context.rank, context.world_size
         connection = _connect(rank, size, lambda: RemoteKVStore(context.kvstore, "the agent"))
-        return ControlGroup(connection.kvstore, rank, size, str(next(connection.channels)))
+        host = Host(_host_name(), context.host_kvstore and RemoteKVStore(context.host_kvstore, "the agent"))
+        return ControlGroup(connection.kvstore, rank, size, str(next(connection.channels)), host=host)
     if framework := _torch() or _tensorflow():
         if framework.size == 1:
             return ControlGroup.solo()
         connection = _connect(framework.rank, framework.size, lambda: _open_kvstore(framework, timeout))
-        return ControlGroup(
-            connection.kvstore, framework.rank, framework.size, str(next(connection.channels)), serves=True
-        )
+        channel, host = str(next(connection.channels)), Host(_host_name())
+        return ControlGroup(connection.kvstore, framework.rank, framework.size, channel, serves=True, host=host)
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise ConfigError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, "
@@ -84,6 +84,11 @@ def is_evaluator() -> bool:
         return context.role == "evaluator"
     # A mistake in TF_CONFIG must not fail a script that has no use for it.
     return "evaluator" in os.environ.get("TF_CONFIG", "") and current_cluster().is_evaluator
+
+
+def _host_name() -> str:
+    """Name this rank's host. One machine may run several agents, which then count as several hosts."""
+    return f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
 
 
 def _connect(rank: int, size: int, open_kvstore: Callable[[], KVStore]) -> _Connection:

@@ -3,16 +3,16 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from reknit import units
 from reknit.cluster.kvstore import KVStore, MemoryKVStore
 from reknit.errors import PeerError, PeerLost, ReknitError
-from reknit.threads import spawn
+from reknit.threads import gc_paused, spawn
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,14 +39,27 @@ class _Envelope(msgspec.Struct, array_like=True):
     error: tuple[str, str] | None = None
 
 
+class Host(NamedTuple):
+    name: str = ""
+    """The same on all ranks of one host."""
+    kvstore: KVStore | None = None
+    """A store that only they use, so that their messages to each other stay on the host."""
+
+
 class ControlGroup:
     """All ranks go through the same rounds in the same order, one thread at a time."""
 
-    def __init__(self, kvstore: KVStore, rank: int, size: int, channel: str, *, serves: bool = False) -> None:
+    def __init__(
+        self, kvstore: KVStore, rank: int, size: int, channel: str, *, serves: bool = False, host: Host = Host()
+    ) -> None:
         self.kvstore = kvstore
         self.rank = rank
         self.size = size
         self.channel = channel
+        self.host = host
+        self._leases = kvstore
+        self._job_ranks: Sequence[int] = range(size)
+        """By which messages name the members."""
         self._serves = serves
         self._rounds = itertools.count()
         self._broken: PeerError | None = None
@@ -62,7 +75,26 @@ class ControlGroup:
 
     def subchannel(self, name: str) -> "ControlGroup":
         """Return a group of the same ranks, for rounds that run beside this group's."""
-        return ControlGroup(self.kvstore, self.rank, self.size, f"{self.channel}.{name}", serves=self._serves)
+        channel = f"{self.channel}.{name}"
+        return ControlGroup(self.kvstore, self.rank, self.size, channel, serves=self._serves, host=self.host)
+
+    def subgroup(self, name: str, ranks: list[int], *, is_on_one_host: bool = False) -> "ControlGroup":
+        """Return a group of some of the ranks, this one among them. The first of them leads it."""
+        kvstore = (is_on_one_host and self.host.kvstore) or self.kvstore
+        group = ControlGroup(kvstore, ranks.index(self.rank), len(ranks), f"{self.channel}.{name}")
+        group._leases, group._job_ranks = self._leases, ranks
+        return group
+
+    def outlast_the_others(self) -> None:
+        """Keep rank 0, if the store would end with it, until all have finished a round of a subgroup."""
+        if not self._serves:
+            return
+        prefix = f"{self.channel}/{next(self._rounds)}/seen"
+        with suppress(PeerError):
+            if self.is_chief:
+                self.kvstore.pop([f"{prefix}/{rank}" for rank in range(1, self.size)], _LAST_ANSWER_WITHIN)
+            else:
+                self.kvstore.set({f"{prefix}/{self.rank}": b""})
 
     @contextmanager
     def suspend_deadlines(self, lease: float) -> Iterator[None]:
@@ -133,22 +165,38 @@ class ControlGroup:
 
         If either raises, every rank raises. `activity` completes "rank 1 did not ...".
         """
+        # Rank 0 may arrive a timeout late, and then wait as long for another rank, which it will name.
+        return self.relay(kind, activity, report, lambda collect: decide(collect()), timeout, 2 * timeout)
+
+    def relay(
+        self,
+        kind: RoundType[T, R],
+        activity: str,
+        report: Callable[[], T],
+        lead: Callable[[Callable[[], list[T]]], list[R]],
+        timeout: float,
+        patience: float,
+    ) -> R:
+        """Like `gather_scatter`, but `lead` collects the reports itself, so it can pass their errors on.
+
+        The others wait `patience` seconds for it.
+        """
         if self.size == 1:
-            return decide([report()])[0]
+            return lead(lambda: [report()])[0]
         if self._broken:
             raise type(self._broken)(f"Cannot {activity}, since the ranks are out of step. {self._broken}")
         prefix = f"{self.channel}/{next(self._rounds)}"
         try:
             if self.is_chief:
-                return self._lead(kind, activity, prefix, report, decide, timeout)
-            return self._follow(kind, activity, prefix, report, timeout)
+                return self._lead(kind, activity, prefix, report, lead, timeout)
+            return self._follow(kind, activity, prefix, report, patience)
         except PeerError as error:
             self._broken = error
             raise
 
     def _lease(self, key: str, seconds: float) -> None:
         with suppress(PeerError):  # The next round will tell.
-            self.kvstore.lease(key, seconds)
+            self._leases.lease(key, seconds)
 
     def _follow(
         self, kind: RoundType[T, R], activity: str, prefix: str, report: Callable[[], T], timeout: float
@@ -157,17 +205,16 @@ class ControlGroup:
         try:
             envelope = _Envelope(activity, msgspec.msgpack.encode(report()))
         except Exception as error:  # noqa: BLE001
-            own_error, envelope = error, _Envelope(activity, error=_describe(error, self.rank))
+            own_error, envelope = error, _Envelope(activity, error=self._describe(error))
         self.kvstore.set({f"{prefix}/from/{self.rank}": msgspec.msgpack.encode(envelope)})
-        # Rank 0 may arrive a timeout late, and then wait as long for another rank, which it will name.
-        answers = self._await([f"{prefix}/to/{self.rank}"], 2 * timeout)
+        answers = self._await([f"{prefix}/to/{self.rank}"], timeout)
         if answers and self._serves:
             with suppress(PeerError):
                 self.kvstore.set({f"{prefix}/seen/{self.rank}": b""})
         if own_error:
             raise own_error
         if not answers:
-            raise PeerError(_absent([0], activity, 2 * timeout))
+            raise PeerError(_absent([self._job_ranks[0]], activity, timeout))
         answer = msgspec.msgpack.decode(answers.popitem()[1], type=_Envelope)
         if answer.error:
             raise _revive(*answer.error)
@@ -179,27 +226,27 @@ class ControlGroup:
         activity: str,
         prefix: str,
         report: Callable[[], T],
-        decide: Callable[[list[T]], list[R]],
+        lead: Callable[[Callable[[], list[T]]], list[R]],
         timeout: float,
     ) -> R:
         envelopes: dict[int, _Envelope] = {}
-        try:
+
+        def collect() -> list[T]:
             try:
                 own = report()
             finally:  # Even after a failure: the caller may clean up, and must know that the others are done.
                 found = self._await([f"{prefix}/from/{rank}" for rank in range(1, self.size)], timeout)
-                envelopes = {
-                    int(k.rpartition("/")[2]): msgspec.msgpack.decode(v, type=_Envelope)
-                    for k, v in found.items()
-                }
+                while found:
+                    key, data = found.popitem()
+                    envelopes[int(key.rpartition("/")[2])] = msgspec.msgpack.decode(data, type=_Envelope)
             self._check(envelopes, activity, timeout)
-            decisions = decide(
-                [own, *(kind.reports.decode(envelopes[rank].body) for rank in sorted(envelopes))]
-            )
+            with gc_paused():  # With many ranks, full collections would take most of the time.
+                return [own, *(kind.reports.decode(envelopes[rank].body) for rank in sorted(envelopes))]
+
+        try:
+            decisions = lead(collect)
         except Exception as error:
-            self._answer(
-                prefix, [_Envelope(activity, error=_describe(error, None))] * (self.size - 1), envelopes
-            )
+            self._answer(prefix, [_Envelope(activity, error=self._describe(error))] * (self.size - 1), envelopes)
             raise
         self._answer(
             prefix, [_Envelope(activity, msgspec.msgpack.encode(each)) for each in decisions[1:]], envelopes
@@ -208,13 +255,12 @@ class ControlGroup:
 
     def _await(self, keys: list[str], timeout: float) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
-        leases = [_MOVING_DATA, *(f"lease/{rank}" for rank in range(self.size))]
         deadline = time.monotonic() + timeout
         while True:
             found |= self.kvstore.pop(
                 [key for key in keys if key not in found], min(timeout / 4, _LOOK_FOR_LEASES_EVERY)
             )
-            if len(found) < len(keys) and self.kvstore.any_leased(leases):
+            if len(found) < len(keys) and self._leases.any_leased():
                 deadline = time.monotonic() + timeout
             if len(found) == len(keys) or time.monotonic() >= deadline:
                 return found
@@ -223,14 +269,22 @@ class ControlGroup:
         for rank, envelope in sorted(envelopes.items()):
             if envelope.activity != activity:
                 raise PeerError(
-                    f"Rank {rank} wants to {envelope.activity}, while rank 0 wants to {activity}. "
+                    f"Rank {self._job_ranks[rank]} wants to {envelope.activity}, "
+                    f"while rank {self._job_ranks[0]} wants to {activity}. "
                     "All ranks must make the same calls in the same order."
                 )
         for _, envelope in sorted(envelopes.items()):
             if envelope.error:
                 raise _revive(*envelope.error)
         if absent := set(range(1, self.size)) - envelopes.keys():
-            raise PeerError(_absent(sorted(absent), activity, timeout))
+            raise PeerError(_absent([self._job_ranks[rank] for rank in sorted(absent)], activity, timeout))
+
+    def _describe(self, error: Exception) -> tuple[str, str]:
+        """Return an error's type and message. The type decides whether a save is retried or a job restarts."""
+        rank, kind = self._job_ranks[self.rank], type(error).__name__
+        if not (isinstance(error, ReknitError) and type(error) in _error_types()):
+            return PeerLost.__name__, f"Rank {rank} failed with {kind}: {error}"
+        return kind, f"On rank {rank}: {error}" if rank and not error._is_from_a_peer else str(error)
 
     def _answer(self, prefix: str, answers: list[_Envelope], present: dict[int, _Envelope]) -> None:
         self.kvstore.set(
@@ -247,15 +301,10 @@ def _absent(ranks: list[int], activity: str, timeout: float) -> str:
     )
 
 
-def _describe(error: Exception, rank: int | None) -> tuple[str, str]:
-    """Return an error's type and message. The type decides whether a save is retried or a job restarts."""
-    if type(error) not in _error_types():
-        return PeerLost.__name__, f"Rank {rank or 0} failed with {type(error).__name__}: {error}"
-    return type(error).__name__, str(error) if rank is None else f"On rank {rank}: {error}"
-
-
 def _revive(name: str, message: str) -> ReknitError:
-    return next((kind for kind in _error_types() if kind.__name__ == name), ReknitError)(message)
+    error = next((kind for kind in _error_types() if kind.__name__ == name), ReknitError)(message)
+    error._is_from_a_peer = True  # Its message already says where it began.
+    return error
 
 
 def _error_types(base: type[ReknitError] = ReknitError) -> list[type[ReknitError]]:

@@ -29,7 +29,7 @@ class KVServer:
             for key, seconds in request.leases.items():
                 store.lease(key, seconds)
             await self._wait_for(request.pop, request.timeout)
-            held = {key: b"" for key in request.leased if store.any_leased([key])}
+            held = {"lease": b""} if request.asks_for_leases and store.any_leased() else {}
             await channel.send_message(store.pop(request.pop, 0) | held)
 
     async def _wait_for(self, keys: list[str], timeout: float) -> None:

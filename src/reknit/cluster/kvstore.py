@@ -26,17 +26,17 @@ class KVStore(Protocol):
     def lease(self, key: str, seconds: float) -> None:
         """Hold a lease for that long, by the store's own clock."""
 
-    def any_leased(self, keys: list[str]) -> bool: ...
+    def any_leased(self) -> bool: ...
 
 
 class KVRequest(msgspec.Struct, array_like=True):
-    """Answered by the entries that were popped, and an empty entry for each `leased` key that is held."""
+    """Answered by the entries that were popped. With `asks_for_leases`, by one entry if any is held."""
 
     entries: dict[str, bytes] = {}
     pop: list[str] = []
     timeout: float = 0
     leases: dict[str, float] = {}
-    leased: list[str] = []
+    asks_for_leases: bool = False
 
 
 class MemoryKVStore:
@@ -61,11 +61,14 @@ class MemoryKVStore:
         return key in self._entries
 
     def lease(self, key: str, seconds: float) -> None:
-        self._expiries[key] = time.monotonic() + seconds
+        with self._changed:
+            self._expiries[key] = time.monotonic() + seconds
 
-    def any_leased(self, keys: list[str]) -> bool:
-        now = time.monotonic()
-        return any(self._expiries.get(key, now) > now for key in keys)
+    def any_leased(self) -> bool:
+        with self._changed:
+            while self._expiries and next(reversed(self._expiries.values())) <= time.monotonic():
+                self._expiries.popitem()
+            return bool(self._expiries)
 
 
 class RemoteKVStore:
@@ -84,8 +87,8 @@ class RemoteKVStore:
     def lease(self, key: str, seconds: float) -> None:
         self._ask(KVRequest(leases={key: seconds}))
 
-    def any_leased(self, keys: list[str]) -> bool:
-        return bool(self._ask(KVRequest(leased=keys)))
+    def any_leased(self) -> bool:
+        return bool(self._ask(KVRequest(asks_for_leases=True)))
 
     def _ask(self, request: KVRequest) -> dict[str, bytes]:
         try:

@@ -47,6 +47,8 @@ class WorkerContext(msgspec.Struct, frozen=True):
     kvstore: Endpoint
     gpus: list[int]
     """This process's share for TensorFlow, as positions among the visible GPUs."""
+    host_kvstore: Endpoint | None = None
+    """For rounds among this host's ranks. None on the host that serves `kvstore`."""
     disks: Disks | None = None
     role: str = "worker"
     """`rank` counts among those of the role."""

@@ -1,9 +1,11 @@
 """Rectangular parts of a tensor."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import EllipsisType
 from typing import NamedTuple
+
+import numpy as np
 
 Shape = tuple[int, ...]
 
@@ -50,3 +52,36 @@ class Box(NamedTuple):
 
     def _stop(self) -> Iterator[int]:
         return map(int.__add__, self.start, self.shape)
+
+
+def coalesce(boxes: Iterable[tuple[Shape, Shape]]) -> tuple[Box, ...]:
+    """Join neighbours that make up a box. None of `boxes` may overlap another."""
+    joined: list[Box] = []
+    for box in map(Box._make, sorted(boxes)):
+        while joined and (both := _around([joined[-1], box])).volume == joined[-1].volume + box.volume:
+            joined.pop()
+            box = both
+        joined.append(box)
+    if len(joined) > 1 and (whole := _around(joined)).volume == sum(box.volume for box in joined):
+        return (whole,)
+    return tuple(joined)
+
+
+def is_covered(shape: Shape, boxes: Collection[Box]) -> bool:
+    """Return whether every element of a tensor lies in one of the boxes. They may overlap."""
+    edges = [
+        sorted({0, length}.union(*((box.start[axis], box.start[axis] + box.shape[axis]) for box in boxes)))
+        for axis, length in enumerate(shape)
+    ]
+    positions = [{edge: position for position, edge in enumerate(each)} for each in edges]
+    cells = np.zeros([len(each) - 1 for each in edges], bool)
+    for box in boxes:
+        spans = zip(positions, box.start, box.shape, strict=True)
+        cells[tuple(slice(at[start], at[start + length]) for at, start, length in spans)] = True
+    return bool(cells.all())
+
+
+def _around(boxes: list[Box]) -> Box:
+    start = tuple(map(min, *(box.start for box in boxes)))
+    stop = map(max, *(box._stop() for box in boxes))
+    return Box(start, tuple(map(int.__sub__, stop, start)))

@@ -13,7 +13,7 @@ from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.repository.repository import Step
 from reknit.checkpoint.repository.retention import DEFAULT_LAST, Keep
 from reknit.checkpoint.restore.selection import Patterns, Report, Selection
-from reknit.checkpoint.save.committer import Saved
+from reknit.checkpoint.save.messages import Saved
 from reknit.cluster.discovery import is_evaluator
 from reknit.errors import EXIT_FAILED, ReknitError
 from reknit.ipc.context import current_context

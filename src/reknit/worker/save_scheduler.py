@@ -16,7 +16,7 @@ from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Origin
 from reknit.checkpoint.manager import CheckpointManager
 from reknit.checkpoint.memory.restoring import FoundSnapshot
-from reknit.checkpoint.save.committer import Saved
+from reknit.checkpoint.save.messages import Saved
 from reknit.cluster.group import ControlGroup, RoundType
 from reknit.errors import ReknitError, StateError, StorageError, Unrecoverable
 from reknit.events import types

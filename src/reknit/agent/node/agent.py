@@ -13,14 +13,17 @@ from reknit.agent.node.pending_start import WAIT_FOR_STANDBYS, PendingStart
 from reknit.agent.node.replica_service import ReplicaService
 from reknit.agent.node.snapshot_service import SnapshotService
 from reknit.agent.output.console import STDERR, Console
-from reknit.agent.process.environment import kv_secret
+from reknit.agent.process.environment import HostServices, kv_secret
 from reknit.agent.process.manager import ProcessManager
 from reknit.agent.spec import WorkerSpec
 from reknit.agent.transport.join import JoinServer
 from reknit.agent.transport.queue import Arrival, EventQueue
 from reknit.cluster.kvserver import KVServer
 from reknit.net.addresses import free_ports
+from reknit.net.channel import Endpoint
 from reknit.threads import spawn
+
+_LOOPBACK = "127.0.0.1"
 
 
 class NodeAgent:
@@ -38,6 +41,7 @@ class NodeAgent:
         self._spec = spec
         self._console = console
         self._kv_server: KVServer | None = None
+        self._host_kvstore: Endpoint | None = None
         self._preparing: protocol.Prepare | None = None
         self._starting: PendingStart | None = None
         self._preloads_until: float | None = None
@@ -155,7 +159,8 @@ class NodeAgent:
     def _start_workers(self) -> None:
         pending, self._starting = self._starting, None
         if pending:
-            for event in self._processes.start(pending.command, self.replicas.disks, pending.snapshots):
+            services = HostServices(self.replicas.disks, pending.snapshots, self._host_kvstore)
+            for event in self._processes.start(pending.command, services):
                 self._queue.put(event)
 
     def _cancel_start(self, ranks: list[int], number: int) -> None:
@@ -174,15 +179,19 @@ class NodeAgent:
             )
         prepare, self._preparing = self._preparing, None
         self._close_kv_server()
+        secret, kv_port = kv_secret(self._spec, prepare.generation), 0
         if self.joins.info.standing is protocol.Standing.LEADING:
-            self._kv_server = KVServer(self.joins.ip, kv_secret(self._spec, prepare.generation))
+            self._kv_server = KVServer(self.joins.ip, secret)
+            kv_port = self._kv_server.port
+        elif prepare.processes > 1:
+            self._kv_server = KVServer(_LOOPBACK, secret)
+            self._host_kvstore = Endpoint(_LOOPBACK, self._kv_server.port, secret)
         snapshot_port = self._snapshots.serve(prepare.generation, self.joins.ip)
         # TensorFlow opens its ports only after a long import, so they are reserved.
         ports = free_ports(prepare.processes + 1, reserved=prepare.processes)
-        kv_port = self._kv_server.port if self._kv_server else 0
         self._queue.put(protocol.Prepared(prepare.generation, ports, kv_port, snapshot_port))
 
     def _close_kv_server(self) -> None:
         if self._kv_server:
             self._kv_server.close()
-        self._kv_server = None
+        self._kv_server = self._host_kvstore = None

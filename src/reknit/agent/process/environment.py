@@ -1,6 +1,7 @@
 """Builds what a process starts with: torchrun's variables, `TF_CONFIG`, and its context."""
 
 import os
+from typing import NamedTuple
 
 from reknit.agent.protocol import Start
 from reknit.agent.spec import WorkerSpec
@@ -18,12 +19,20 @@ from reknit.net.tasks import Cluster, Task
 _TOO_MANY_TASKS = "too many workers for one environment variable"
 
 
+class HostServices(NamedTuple):
+    """What this host's agent offers its workers."""
+
+    disks: Disks | None
+    snapshots: SnapshotHomes | None
+    kvstore: Endpoint | None
+
+
 def kv_secret(spec: WorkerSpec, generation: str) -> str:
     return derive(spec.nodes.secret, f"kvstore {generation}")
 
 
 def context_of(
-    spec: WorkerSpec, rank: int, start: Start, disks: Disks | None, snapshots: SnapshotHomes | None
+    spec: WorkerSpec, rank: int, start: Start, services: HostServices
 ) -> WorkerContext:
     ranks, membership = spec.ranks, start.membership
     return WorkerContext(
@@ -36,13 +45,14 @@ def context_of(
             membership.members[membership.leader].ip, start.kv_port, kv_secret(spec, membership.generation)
         ),
         gpus=[] if spec.hides_gpus(rank) else spec.gpus_of(rank, several=True),
-        disks=disks,
+        host_kvstore=services.kvstore,
+        disks=services.disks,
         role=ranks.role_of(rank),
         servers=len(ranks.with_role("ps")),
         has_evaluator=ranks.evaluator is not None,
         history=start.history,
         grace=spec.job.real_grace,
-        snapshots=None if ranks.is_auxiliary(rank) else snapshots,
+        snapshots=None if ranks.is_auxiliary(rank) else services.snapshots,
         full_world_size=spec.job.full_world_size(
             spec.nodes.meeting.size if spec.nodes.meeting else spec.nodes.size
         ),

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from reknit.agent.output.console import Console
 from reknit.agent.process.child import Child, python_command, scratch_dir
-from reknit.agent.process.environment import context_of, environment_of
+from reknit.agent.process.environment import HostServices, context_of, environment_of
 from reknit.agent.process.leftovers import Leftovers
 from reknit.agent.process.logs import LogWriter
 from reknit.agent.process.oom import oom_kills
@@ -73,7 +73,7 @@ class ProcessManager:
     def alive(self) -> list[int]:
         return [rank for rank, worker in self._workers.items() if worker.is_alive]
 
-    def start(self, start: Start, disks: Disks | None, snapshots: SnapshotHomes | None) -> list[Event]:
+    def start(self, start: Start, services: HostServices) -> list[Event]:
         """Start workers. Return `Started`, and then the failure of each that could not be started."""
         self._spec = replace(self._spec, ranks=start.membership.ranks)
         start = _with_own_directory(start, self._spec.job.dir)
@@ -84,7 +84,7 @@ class ProcessManager:
             if replaced := self._workers.pop(rank, None):
                 self._forget(replaced)
             try:
-                started.is_warm &= self._start(rank, start, disks, snapshots)
+                started.is_warm &= self._start(rank, start, services)
                 started.pids[rank] = self._workers[rank].pid or 0
             except OSError as error:
                 message = printable(self._explain(rank, error))
@@ -180,10 +180,10 @@ class ProcessManager:
         self._logs.close()
         self._reaper.finish()
 
-    def _start(self, rank: int, start: Start, disks: Disks | None, snapshots: SnapshotHomes | None) -> bool:
+    def _start(self, rank: int, start: Start, services: HostServices) -> bool:
         """Start one worker, and return whether it was forked from a standby."""
         spec = self._spec
-        context, command = context_of(spec, rank, start, disks, snapshots), spec.command(rank)
+        context, command = context_of(spec, rank, start, services), spec.command(rank)
         worker = WorkerProcess(
             self._runtime_dirs, rank, spec.ranks.name(rank), context, self._console, self._logs
         )

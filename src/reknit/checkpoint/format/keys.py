@@ -12,6 +12,7 @@ JOBS = "jobs"
 MANIFESTS = "manifests"
 PACKS = "packs"
 SEATS = "seats"
+SHARDS = "shards"
 PROBE = f"{ATTEMPTS}/probe-"
 """The start of keys that test a directory, and are deleted again."""
 LEASE = f"{JOBS}/lease-"
@@ -24,7 +25,8 @@ SCORING = ".scoring"
 SCORES = ".scores"
 
 LOGS = (EVENTS, TENSORBOARD)
-ON_EVERY_DISK = (ATTEMPTS, MANIFESTS, *LOGS)
+ON_EVERY_DISK = (ATTEMPTS, SHARDS, MANIFESTS, *LOGS)
+"""In the order in which to copy them, since a manifest needs its shards."""
 FOLDERS = (*ON_EVERY_DISK, JOBS, PACKS, SEATS)
 
 _NUMBER = r"([0-9]{6,19})"
@@ -33,6 +35,8 @@ _INDEX = re.compile(rf"{ATTEMPTS}/{_NUMBER}\.index")
 _TICKET = re.compile(rf"{JOBS}/{_NUMBER}")
 _MANIFEST = re.compile(rf"{MANIFESTS}/{_NUMBER}-{_NUMBER}-step-([0-9]{{1,19}})\.json")
 _PACK = re.compile(rf"{PACKS}/{_NUMBER}-{_NUMBER}-[a-z0-9]{{1,32}}-[0-9]{{6,19}}\.pack")
+_SHARD = re.compile(rf"{SHARDS}/{_NUMBER}-{_NUMBER}-{_NUMBER}\.jsonl")
+_HOST = re.compile(r"-s([0-9]+)r")
 _HOME = re.compile(r"h([0-9]+)-[0-9]+\.pack$")
 _LEFTOVER = re.compile(rf"(.*){re.escape(PARTIAL)}[0-9a-f]{{8}}")
 
@@ -62,6 +66,9 @@ class Commit(NamedTuple):
 
     def pack_key(self, writer: str, index: int) -> str:
         return f"{PACKS}/{self.attempt:06}-{self.sequence:06}-{writer}-{index:06}.pack"
+
+    def shard_key(self, host: int) -> str:
+        return f"{SHARDS}/{self.attempt:06}-{self.sequence:06}-{host:06}.jsonl"
 
 
 def attempt_key(number: int) -> str:
@@ -101,8 +108,17 @@ def parse_seat(key: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def writer(rank: int, disk: int | None) -> str:
-    return f"r{rank}" if disk is None else f"r{rank}h{disk}"
+def writer(rank: int, disk: int | None, host: int = 0) -> str:
+    name = f"r{rank}" if disk is None else f"r{rank}h{disk}"
+    return f"s{host}{name}" if host else name
+
+
+def host_of(key: str) -> int:
+    """Return the number of the only host whose shards may refer to a pack, or that wrote a shard."""
+    if shard := _SHARD.fullmatch(key):
+        return int(shard[3])
+    match = _HOST.search(key)
+    return int(match[1]) if match else 0
 
 
 def home_of(key: str) -> int:
@@ -114,7 +130,7 @@ def home_of(key: str) -> int:
 def is_lasting(key: str) -> bool:
     """Return whether a key is the format's own, and not a pack, a seat or a leftover."""
     is_log = re.fullmatch(rf"({EVENTS}/[\w-]+\.jsonl|{TENSORBOARD}/events\.out\.[\w.]+)", key, re.ASCII)
-    return bool(is_log or attempt_number(key) or Commit.parse(key) or noted_on(key))
+    return bool(is_log or attempt_number(key) or Commit.parse(key) or is_shard(key) or noted_on(key))
 
 
 def noted_on(key: str) -> Commit | None:
@@ -127,9 +143,13 @@ def is_pack(key: str) -> bool:
     return bool(_PACK.fullmatch(key))
 
 
+def is_shard(key: str) -> bool:
+    return bool(_SHARD.fullmatch(key))
+
+
 def written_by(key: str) -> Order | None:
-    """Return the save that wrote a pack, or that left a half-written pack or manifest behind."""
+    """Return the save that wrote a pack or a shard, or that left a half-written object behind."""
     leftover = _LEFTOVER.fullmatch(key)
     name = leftover[1] if leftover else key
-    match = _PACK.fullmatch(name) or (leftover and _MANIFEST.fullmatch(name))
+    match = _PACK.fullmatch(name) or _SHARD.fullmatch(name) or (leftover and _MANIFEST.fullmatch(name))
     return (int(match[1]), int(match[2])) if match else None

@@ -1,4 +1,4 @@
-"""The manifest: a checkpoint's table of contents, whose arrival is the commit."""
+"""The manifest: the small root of a checkpoint, which names its shards, and whose arrival is the commit."""
 
 import math
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ import xxhash
 
 from reknit.checkpoint.format import keys
 from reknit.errors import CheckpointError
-from reknit.state.box import Box
+from reknit.state.box import Box, Shape
 from reknit.state.dtypes import ITEMSIZES
 from reknit.state.holder import Kind
 from reknit.state.tensor import Placement
 from reknit.units import MIB
 
-VERSION = 1
+VERSION = 2
 LARGEST_MANIFEST = 256 * MIB
 PACK_BYTES = 16 * MIB
 
@@ -27,7 +27,7 @@ class Damage(CheckpointError):
     """A bad hash or a confirmed absence. Nothing else justifies falling back to an older checkpoint."""
 
 
-class Piece(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class Piece(msgspec.Struct, array_like=True, frozen=True, order=True, gc=False):
     start: tuple[Count, ...]
     shape: tuple[Count, ...]
     hash: str
@@ -53,16 +53,60 @@ class Item(msgspec.Struct, omit_defaults=True, gc=False):
     """The name of the dict that holds this plain value, and its encoded key."""
     is_statistic: bool = False
     """Whether one rank's variant serves for all, as a running mean does."""
+    mesh: Count = 0
+    """The lowest rank that shares a sharded tensor. Two meshes may hold two tensors of one name."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEMSIZES[self.dtype]
+
+    @property
+    def boxes(self) -> tuple[tuple[Shape, Shape], ...]:
+        """The start and the shape of each piece."""
+        return tuple((piece.start, piece.shape) for piece in self.pieces)
 
 
 class Pack(msgspec.Struct, gc=False):
     size: Count
     pieces: dict[str, tuple[Count, Count]]
     """Offset and length, by hash."""
+
+
+class Table(msgspec.Struct):
+    """Items, and where their pieces lie."""
+
+    items: dict[str, Annotated[list[Item], msgspec.Meta(min_length=1)]]
+    packs: dict[str, Pack]
+
+
+class Line(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A range of a shard."""
+
+    offset: Count
+    length: Count
+    hash: str
+
+
+Audience = tuple[tuple[Count, Count | None], ...]
+"""The hosts that hold a section's items, each with the mesh that it counts from if they are sharded."""
+
+
+class Section(msgspec.Struct, omit_defaults=True, gc=False):
+    audience: Count
+    """Its position among the manifest's."""
+    table: Line
+    regions: list[tuple[Shape, Box]] = []
+    """The shapes of its sharded tensors, each with a box that it has pieces of."""
+
+
+class Shard(msgspec.Struct, gc=False):
+    """What the manifest says of one host's part."""
+
+    key: str
+    ranks: Annotated[list[Count], msgspec.Meta(min_length=1)]
+    sections: list[Section]
+    packs: Line
+    """The last line, so that whoever reads it notices a shard that is cut short."""
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -117,8 +161,20 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     world_size: Count
     has_nan: bool
     notes: CommitMetadata
-    items: dict[str, Annotated[list[Item], msgspec.Meta(min_length=1)]]
-    packs: dict[str, Pack]
+    items: dict[str, Annotated[list[Item], msgspec.Meta(min_length=1)]] = {}
+    packs: dict[str, Pack] = {}
+    """Version 1 stores these two here. Otherwise they hold what a reader has fetched from the shards."""
+    shards: list[Shard] = []
+    audiences: list[Audience] = []
+    first_hosts: list[Count] = []
+    """The hosts that are the first to hold some name."""
+    varying: set[str] = set()
+    """The names that have several variants."""
+    partial: set[str] = set()
+    """The names that some ranks lack."""
+    nbytes: Count = 0
+    content: str = ""
+    """A hash of the state, apart from what a last evaluation changes."""
     spread: Spread | None = None
     retained: set[keys.Order] | None = None
     """The earlier commits that outlive this one's pruning. A disk that was away may hold others."""
@@ -167,9 +223,9 @@ def decode(data: bytes | memoryview, commit: keys.Commit, where: str) -> Manifes
     envelope = _open(data, where)
     try:
         version = msgspec.json.decode(envelope.manifest, type=_Versioned).version
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise CheckpointError(
-                f"{where} has format version {version}, and this reknit reads version {VERSION}. "
+                f"{where} has format version {version}, and this reknit reads up to version {VERSION}. "
                 "Upgrade reknit."
             )
         manifest = msgspec.json.decode(envelope.manifest, type=Manifest)
@@ -177,8 +233,12 @@ def decode(data: bytes | memoryview, commit: keys.Commit, where: str) -> Manifes
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         flaw = str(error)
     if flaw:
-        raise CheckpointError(f"{where} is not a valid manifest: {flaw}. Move it out of the directory.")
+        raise invalid(where, flaw)
     return manifest
+
+
+def invalid(where: str, flaw: str) -> CheckpointError:
+    return CheckpointError(f"{where} is not a valid manifest: {flaw}. Move it out of the directory.")
 
 
 def _open(data: bytes | memoryview, where: str) -> _Envelope:
@@ -195,15 +255,36 @@ def _flaws(manifest: Manifest, commit: keys.Commit) -> Iterator[str]:
     """Find what is invalid in a manifest, so that a reader can trust every key, range and box."""
     if manifest.commit != commit:
         yield f"it was renamed from {manifest.commit.key}"
+    if (manifest.version == 1) == bool(manifest.shards) or (manifest.shards and manifest.items):
+        yield f"its shards do not fit version {manifest.version}"
+    ranks = sorted(rank for shard in manifest.shards for rank in shard.ranks)
+    if ranks and (len(ranks) != manifest.world_size or ranks != list(range(len(ranks)))):
+        yield "its shards do not have each rank once"
+    hosts = [*manifest.first_hosts, *(host for each in manifest.audiences for host, _ in each)]
+    if hosts and max(hosts) >= len(manifest.shards):
+        yield "it names a host that has no shard"
+    for host, shard in enumerate(manifest.shards):
+        if not keys.is_shard(shard.key) or keys.host_of(shard.key) != host:
+            yield f"{shard.key!r} is not the name of a shard of host {host}"
+        lines = shard.packs, *(section.table for section in shard.sections)
+        if any(line.offset + line.length > LARGEST_MANIFEST for line in lines):
+            yield f"a line lies outside {shard.key}"
+        if any(section.audience >= len(manifest.audiences) for section in shard.sections):
+            yield f"a section of {shard.key} has no audience"
+    yield from table_flaws(Table(manifest.items, manifest.packs), is_whole=True)
+
+
+def table_flaws(table: Table, *, is_whole: bool) -> Iterator[str]:
+    """Find what is invalid in a table. Unless it `is_whole`, others may have more of a divided tensor."""
     lengths = {}
-    for key, pack in manifest.packs.items():
+    for key, pack in table.packs.items():
         if not keys.is_pack(key):
             yield f"{key!r} is not the name of a pack"
         for piece_hash, (offset, length) in pack.pieces.items():
             lengths[piece_hash] = length
             if not length or offset + length > min(pack.size, PACK_BYTES):
                 yield f"a piece lies outside {key}"
-    for name, variants in manifest.items.items():
+    for name, variants in table.items.items():
         for item in variants:
             if item.dtype not in ITEMSIZES or (item.kind != "tensor" and item.dtype != "uint8"):
                 yield f"{name!r} has the unknown dtype {item.dtype!r}"
@@ -212,7 +293,7 @@ def _flaws(manifest: Manifest, commit: keys.Commit) -> Iterator[str]:
                 covered += (volume := math.prod(piece.shape))
                 if lengths.get(piece.hash) != volume * itemsize or not _fits(piece, item.shape):
                     yield f"a piece of {name!r} does not fit"
-            if covered != math.prod(item.shape):
+            if covered != math.prod(item.shape) and (is_whole or item.placement == "per-rank"):
                 yield f"the pieces of {name!r} do not cover it"
 
 

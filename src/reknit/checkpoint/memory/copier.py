@@ -176,7 +176,7 @@ class CopyPlan:
             if len(reads := self._extents[first:]) > 1:
                 self._several[positions[identity]] = [Box(each.start, each.shape) for each in reads]
         return {
-            name: Entry(_item(each), extents[id(each.tensor)], is_split, each.tensor.mesh)
+            name: Entry(each.as_item(), extents[id(each.tensor)], is_split)
             for name, each in sources.items()
         }
 
@@ -228,16 +228,9 @@ def _signature(sources: dict[str, WriteItem], share: HostShare | None) -> list[o
     ]
 
 
-def _item(source: WriteItem) -> Item:
-    tensor, kind, owner, home = source
-    return Item(
-        tensor.dtype, tensor.shape, [], kind, tensor.placement, None, owner, home, tensor.is_statistic
-    )
-
-
 def _values(sources: dict[str, WriteItem]) -> dict[str, tuple[Item, bytes]]:
     return {
-        name: (_item(each), each.tensor.contiguous(each.tensor.box).tobytes())
+        name: (each.as_item(), each.tensor.contiguous(each.tensor.box).tobytes())
         for name, each in sources.items()
         if each.kind != "tensor"
     }

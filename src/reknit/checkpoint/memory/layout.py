@@ -114,7 +114,6 @@ class Entry(msgspec.Struct, array_like=True):
     """Their positions in the table."""
     is_split: bool = False
     """The other ranks of the host have the rest of it."""
-    mesh: int = 0
 
 
 class Table(msgspec.Struct, array_like=True):

@@ -114,9 +114,8 @@ class SnapshotRestore:
         reader, group, plans = source.reader(), self._group, list[LoadPlan]()
 
         def prepare() -> None:
-            plan = LoadPlan(
-                source.manifest, reader, self._inventory(), self._selection, group.rank, group.size
-            )
+            manifest, inventory = source.manifest, self._inventory()
+            plan = LoadPlan(manifest, reader, inventory, self._selection, group.rank, group.size)
             if refuses_nan:  # Not before the plan, which calls a `state_dict` that may need all ranks.
                 source.check_for_nan()
             plan.check(source.location)

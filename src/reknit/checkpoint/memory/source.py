@@ -1,6 +1,7 @@
 """Presents a snapshot as a checkpoint, so that the usual code restores it or commits it."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -40,7 +41,6 @@ class SnapshotSource:
     ) -> None:
         """With one of the `parts`, the manifest has only that rank's items. May raise `Damage`."""
         self.label = label = parts[0].trailer.label
-        self._meshes: dict[str, int] = {}
         self._pieces: dict[str, tuple[Read, int, str]] = {}
         self._packs: dict[str, Pack] = {}
         self._rescue = rescue
@@ -49,6 +49,7 @@ class SnapshotSource:
             items = {item_name: [item] for item_name, item in self._own_items(parts[0]).items()}
         else:
             items = planner.merge_items([self._to_merge(each) for each in parts], label.world_size)
+            _check_whole(items)
         for share in shares:
             for item_name, item in self._items(share, is_split=True):
                 if (first := items.setdefault(item_name, [item])[0]) is not item:
@@ -84,9 +85,7 @@ class SnapshotSource:
     def to_save(self) -> dict[str, WriteItem]:
         reader = self.reader()
         return {
-            name: WriteItem(
-                _KeptTensor(item, self._meshes.get(name, 0), reader), item.kind, item.owner, item.home
-            )
+            name: WriteItem(_KeptTensor(item, reader), item.kind, item.owner, item.home)
             for name, [item] in self.manifest.items.items()
         }
 
@@ -113,8 +112,7 @@ class SnapshotSource:
         for item in items.values():
             if item.placement == "replicated":  # The rank has its own copy, which may have drifted.
                 item.placement = "per-rank"
-        meshes = {name: self._meshes[name] for name, item in items.items() if item.placement == "sharded"}
-        return planner.Part(items, meshes, self.label.notes)
+        return planner.Part(items, self.label.notes)
 
     def _items(self, part: BufferContent, *, is_split: bool) -> Iterator[tuple[str, Item]]:
         for name, entry, extents in part.trailer.pieces():
@@ -127,7 +125,6 @@ class SnapshotSource:
                         read, (offset, found) = self._rescue.read, piece
                     entry.item.pieces.append(Piece(extent.start, extent.shape, found.hex()))
                     self._add(found.hex(), read, offset, extent.length, entry.item.dtype)
-                self._meshes[name] = entry.mesh
                 yield name, entry.item
 
     def _add(self, piece_hash: str, read: Read, offset: int, length: int, dtype: str) -> None:
@@ -138,9 +135,9 @@ class SnapshotSource:
 class _KeptTensor(Tensor):
     """This rank's part of a tensor, as a snapshot has it."""
 
-    def __init__(self, item: Item, mesh: int, reader: Reader) -> None:
+    def __init__(self, item: Item, reader: Reader) -> None:
         super().__init__(item.dtype, item.shape, item.placement)
-        self.mesh, self.is_statistic = mesh, item.is_statistic
+        self.mesh, self.is_statistic = item.mesh, item.is_statistic
         self._hashes = {piece.box: piece.hash for piece in sorted(item.pieces, key=lambda each: each.start)}
         self._reader = reader
 
@@ -161,6 +158,12 @@ class _KeptTensor(Tensor):
 
     def write(self, box: Box, data: Array) -> None:
         raise TypeError("A snapshot is only read.")
+
+
+def _check_whole(items: dict[str, list[Item]]) -> None:
+    for name, variants in items.items():
+        if any(sum(math.prod(p.shape) for p in each.pieces) != math.prod(each.shape) for each in variants):
+            raise Damage(f"the ranks' shards of {name} do not make up the whole tensor")
 
 
 def _slice(data: bytes, offset: int, length: int) -> bytes:

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import msgspec
 
-from reknit.checkpoint.format import keys, manifest
-from reknit.checkpoint.format.manifest import Damage, Manifest, Pack
+from reknit.checkpoint.format import keys, manifest, shards
+from reknit.checkpoint.format.manifest import Damage, Manifest, Pack, Shard
 from reknit.checkpoint.restore.reader import read_pack
 from reknit.storage import Missing, Store
 from reknit.threads import map_all
@@ -27,27 +27,37 @@ class Copier:
         self._target = target
         self._on_progress = on_progress
 
-    def copy_commit(self, commit: Manifest) -> str | None:
+    def copy_commit(self, root: Manifest) -> str | None:
         """Copy the packs, and then a manifest that stands alone. Return any damage that prevents it."""
-        if damage := self.copy_packs(commit.packs):
+        damages = [self.copy_packs(root.packs), *map(self.copy_shard, root.shards)]
+        if damage := next(filter(None, damages), None):
             return damage
         with suppress(Missing):
-            scores = commit.commit.key + keys.SCORES
+            scores = root.commit.key + keys.SCORES
             self._target.put(scores, self._source.read(scores, 0, MIB))
-        alone = msgspec.structs.replace(commit, spread=None, retained=None)
-        self._target.put(commit.commit.key, manifest.encode(alone))
+        alone = msgspec.structs.replace(root, spread=None, retained=None)
+        self._target.put(root.commit.key, manifest.encode(alone))
+        return None
+
+    def copy_shard(self, shard: Shard) -> str | None:
+        """Copy one host's packs, and then its shard. Return any damage that prevents it."""
+        try:
+            if damage := self.copy_packs(shards.read_packs(self._source, shard)):
+                return damage
+            self._target.put(shard.key, shards.read_bytes(self._source, shard))
+        except Damage as damage:
+            return str(damage)
         return None
 
     def copy_packs(self, packs: Mapping[str, Pack]) -> str | None:
         """Copy all the packs that are whole at the source, and return the first damage among the others."""
-        present = self._target.list(keys.PACKS)
         wanted = [key for key in packs if key not in self.copied]
-        damages = map_all(lambda key: self._copy(key, packs[key], key in present), wanted, threads=_COPIERS)
+        damages = map_all(lambda key: self._copy(key, packs[key]), wanted, threads=_COPIERS)
         return next(filter(None, damages), None)
 
-    def _copy(self, key: str, pack: Pack, is_present: bool) -> str | None:
+    def _copy(self, key: str, pack: Pack) -> str | None:
         try:
-            if not (is_present and self._is_whole_there(key, pack)):
+            if not self._is_whole_there(key, pack):
                 self._target.put(key, read_pack(self._source, key, pack))
         except Damage as damage:
             return str(damage)

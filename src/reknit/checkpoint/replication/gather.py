@@ -30,7 +30,8 @@ class Gathering:
 
     @property
     def nbytes(self) -> int:
-        return sum(largest([each.packs for each in self._repository.summaries(self.commits)]).values())
+        packs_of = PackIndex(self._source, {}).packs_of
+        return sum(largest(list(map(packs_of, self._repository.summaries(self.commits)))).values())
 
     def run(self) -> dict[Commit, str | None]:
         """Copy all commits, and return what each still lacks, if anything."""
@@ -55,7 +56,7 @@ class Gathering:
 
     def _copy_commit(self, commit: Commit) -> str | None:
         try:
-            found = self._repository.load(commit)
+            found = self._repository.root(commit)
         except Damage as damage:
             return str(damage)
         if not (problem := self._copier.copy_commit(found)):

@@ -15,7 +15,6 @@ from reknit.checkpoint.replication.store import Holdings, SpreadStore, largest
 from reknit.checkpoint.repository import fencing
 from reknit.checkpoint.repository.pack_index import PackIndex, seats_in
 from reknit.checkpoint.repository.repository import Repository
-from reknit.checkpoint.repository.retention import Summary
 from reknit.checkpoint.restore.reader import read_pack
 from reknit.errors import ConfigError
 from reknit.storage import Missing, Store
@@ -58,19 +57,17 @@ def reconcile(spread: SpreadStore, donors: int = 0, *, may_wait: bool = False) -
     for folder in keys.ON_EVERY_DISK:
         _sync_metadata(spread, folder)
     summaries = repository.summaries(commits)
-    wanted = {key: size for each in summaries for key, size in each.packs.items()}
     holdings = spread.holdings(keys.PACKS)
-    if (
-        may_wait
-        and summaries
-        and (needs := PackIndex(spread, largest(holdings)).required_disks(summaries[-1]))
-    ):
+    pack_index = PackIndex(spread, largest(holdings))
+    if may_wait and summaries and (needs := pack_index.required_disks(summaries[-1])):
         return Reconciliation([], [], needs)
+    packs = {each.commit: pack_index.packs_of(each) for each in summaries}
     if donors:
-        _hand_over(spread, repository, summaries, holdings[:keepers], largest(holdings[keepers:]))
+        _hand_over(spread, repository, packs, holdings[:keepers], largest(holdings[keepers:]))
+    wanted = largest(list(packs.values()))
     fetches = ring.plan_rereplication(wanted, holdings[:keepers], min(spread.replicas, keepers))
     newcomers = [index for index, had in enumerate(had_commits) if commits and not had]
-    return Reconciliation([_repair_plan(set(keys), summaries) for keys in fetches], newcomers)
+    return Reconciliation([_repair_plan(set(keys), packs) for keys in fetches], newcomers)
 
 
 def repair(source: Store, own: Store, plan: RepairPlan) -> list[int]:
@@ -101,9 +98,8 @@ def still_retained(repository: Repository, commits: list[Commit]) -> list[Commit
     """Return the commits without those that a disk kept only because it was away when they were pruned."""
     for newest in reversed(commits):
         with suppress(Damage):
-            if (retained := repository.load(newest).retained) is None:
-                break
-            return [commit for commit in commits if commit >= newest or commit.order in retained]
+            if (retained := repository.root(newest).retained) is not None:
+                return [commit for commit in commits if commit >= newest or commit.order in retained]
     return commits
 
 
@@ -129,19 +125,17 @@ def check_one_run(disks: Sequence[Store], hosts: Sequence[str]) -> None:
 def _hand_over(
     spread: SpreadStore,
     repository: Repository,
-    summaries: list[Summary],
+    needed: dict[Commit, dict[str, int]],
     kept: Holdings,
     donated: dict[str, int],
 ) -> None:
     """Give one copy of each pack that only donors have to a disk that stays, and note it in `kept`."""
     held = largest(kept)
     shares: list[dict[str, Pack]] = [{} for _ in kept]
-    for summary in summaries:
-        if lacking := [
-            key for key, size in summary.packs.items() if held.get(key, 0) < size <= donated.get(key, 0)
-        ]:
+    for commit, sizes in needed.items():
+        if lacking := [key for key, size in sizes.items() if held.get(key, 0) < size <= donated.get(key, 0)]:
             with suppress(Damage):
-                packs = repository.load(summary.commit).packs
+                packs = repository.load(commit).packs
                 for key in lacking:
                     share = shares[ring.order(key, len(kept))[0]]
                     share.setdefault(key, packs[key]).pieces.update(packs[key].pieces)
@@ -154,9 +148,9 @@ def _hand_over(
     for_each(copy, (disk for disk, share in enumerate(shares) if share), threads=_CHECKERS)
 
 
-def _repair_plan(fetch: set[str], summaries: list[Summary]) -> RepairPlan:
-    wanted = [each for each in summaries[:-1] if not fetch.isdisjoint(each.packs)]
-    return RepairPlan([each.commit for each in (*wanted, *summaries[-1:])], fetch)
+def _repair_plan(fetch: set[str], packs: dict[Commit, dict[str, int]]) -> RepairPlan:
+    newest = max(packs, default=None)
+    return RepairPlan([each for each in packs if each == newest or not fetch.isdisjoint(packs[each])], fetch)
 
 
 def _settle_claims(spread: SpreadStore) -> None:

@@ -38,7 +38,8 @@ class SpreadStore(Store):
         self.warn: Callable[[str], object] = lambda text: log.warning("%s", text)
         self.repairs = True
         """Whether `recover` writes good bytes over the damaged ones."""
-        self._holdings: dict[str, Holdings] = {}
+        self._attempts: set[int] = set()
+        """Those that have written through this store, and whose packs so lie just where it puts them."""
 
     @classmethod
     def open(cls, directory: str, layout: Disks) -> "SpreadStore":
@@ -59,6 +60,8 @@ class SpreadStore(Store):
         return SpreadStore(disks, self.hosts, self.own, self.replicas)
 
     def put(self, key: str, data: bytes | memoryview) -> None:
+        if keys.is_shard(key) and (order := keys.written_by(key)):
+            self._attempts.add(order[0])
         self._on(self.holders(key), lambda disk: disk.put(key, data))
 
     def create(self, key: str, data: bytes) -> bool:
@@ -113,18 +116,16 @@ class SpreadStore(Store):
 
     def holdings(self, folder: str) -> Holdings:
         """Return each disk's listing."""
-        found = self._holdings[folder] = self._on(range(len(self.disks)), lambda disk: disk.list(folder))
-        return found
+        return self._on(range(len(self.disks)), lambda disk: disk.list(folder))
 
     def holders(self, key: str) -> list[int]:
         """Return the disks that an object is written to."""
         return ring.order(key, len(self.disks))[: self.replicas if keys.is_pack(key) else None]
 
     def delete(self, key: str) -> None:
-        """Delete where the last listing saw the key, or else everywhere, which would not scale to packs."""
-        listed = enumerate(self._holdings.get(key.partition("/")[0], ()))
-        holders = [index for index, sizes in listed if key in sizes] or range(len(self.disks))
-        self._on(holders, lambda disk: disk.delete(key))
+        """Delete on all disks, unless it is known where a pack lies. Earlier ones may have been copied."""
+        is_own = (order := keys.written_by(key)) and order[0] in self._attempts
+        self._on(self.holders(key) if is_own else range(len(self.disks)), lambda disk: disk.delete(key))
 
     def _nearest_first(self, key: str) -> Iterable[int]:
         return dict.fromkeys([self.own, *ring.order(key, len(self.disks))])

@@ -10,6 +10,8 @@ from reknit.checkpoint.repository import fencing
 from reknit.storage import Missing, Store
 from reknit.units import MIB
 
+MOST_COMMITS = 256
+"""An index has only the newest. No listing lags by more."""
 _LARGEST = 16 * MIB
 _LOOK_BACK = 16  # Attempts that committed nothing, after the newest index that a listing shows.
 

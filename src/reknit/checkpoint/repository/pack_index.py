@@ -8,9 +8,11 @@ import msgspec
 
 from reknit import units
 from reknit.checkpoint.format import keys
-from reknit.checkpoint.format.manifest import Spread
+from reknit.checkpoint.format.keys import Commit
+from reknit.checkpoint.format.manifest import Damage, Spread
 from reknit.checkpoint.replication import ring
 from reknit.checkpoint.repository.retention import Summary
+from reknit.checkpoint.repository.roots import pack_sizes, read_root
 from reknit.storage import Missing, Store
 
 _MOST_NAMED = 8
@@ -22,33 +24,37 @@ class PackIndex:
     def __init__(self, store: Store, sizes: dict[str, int] | None = None) -> None:
         self.sizes = store.list(keys.PACKS) if sizes is None else sizes
         self._store = store
+        self._last_read: tuple[Commit, dict[str, int]] | None = None
+        self._unreadable: dict[Commit, str] = {}
 
-    def first_missing(self, wanted: Mapping[str, int]) -> str | None:
-        """Return the first pack that is confirmed to be absent or short. A listing alone may be stale."""
-        for key, size in wanted.items():
+    def packs_of(self, summary: Summary) -> dict[str, int]:
+        """Return the sizes of a commit's packs, or none if its manifest or a shard is damaged."""
+        if not (self._last_read and self._last_read[0] == summary.commit):
             try:
-                if self.sizes.get(key, 0) < size and not self._store.read(key, size - 1, 1):
-                    return key
-            except Missing:
-                return key
-        return None
+                self._last_read = summary.commit, pack_sizes(self._store, read_root(self._store, summary.commit))
+            except Damage as damage:
+                self._last_read, self._unreadable[summary.commit] = (summary.commit, {}), str(damage)
+        return self._last_read[1]
 
     def damage(self, summary: Summary) -> str | None:
-        """Name a pack that is neither here nor on an absent disk."""
+        """Name a damaged shard, or a pack that is neither here nor on an absent disk."""
         away = self.on_offline_disks(summary)
-        lost = self.first_missing({key: size for key, size in summary.packs.items() if key not in away})
-        return lost and self._missing(lost)
+        for key, size in self.packs_of(summary).items():
+            # The listing alone may be stale.
+            if self.sizes.get(key, 0) < size and key not in away and not is_stored(self._store, key, size):
+                return self._missing(key)
+        return self._unreadable.get(summary.commit)
 
     def lost_copy(self, summary: Summary) -> str | None:
         """Name a copy that this disk was given and no longer has, while another disk may."""
         for key, disks in self.on_offline_disks(summary).items():
             if summary.spread and disks != ring.holders(key, summary.spread):
                 return self._missing(key)
-        return None
+        return self._unreadable.get(summary.commit)
 
     def on_offline_disks(self, summary: Summary) -> dict[str, frozenset[int]]:
         """Return the packs that are not here but may be on absent disks, each with those disks."""
-        lacking = [key for key, size in summary.packs.items() if self.sizes.get(key, 0) < size]
+        lacking = [key for key, size in self.packs_of(summary).items() if self.sizes.get(key, 0) < size]
         if not (found := lacking and self.spread_of(summary)):
             return {}
         attempt, spread = found
@@ -86,6 +92,13 @@ class PackIndex:
 
     def _missing(self, key: str) -> str:
         return f"{self._store.location}/{key} is missing or truncated."
+
+
+def is_stored(store: Store, key: str, size: int) -> bool:
+    """Ask for a pack's last byte."""
+    with suppress(Missing):
+        return bool(store.read(key, size - 1, 1))
+    return False
 
 
 def seats_in(store: Store) -> list[tuple[int, int]]:

@@ -1,14 +1,22 @@
 """Deleting what is no longer kept. It is safe beside a job that is saving."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
+
+import msgspec
 
 from reknit.checkpoint.format import keys
 from reknit.checkpoint.format.keys import Commit, Order
+from reknit.checkpoint.format.manifest import Damage, Shard
 from reknit.checkpoint.repository.pack_index import PackIndex
+from reknit.checkpoint.repository.references import References
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.repository.retention import Keep, Summary, retained
+from reknit.storage import Store
 from reknit.threads import for_each
+
+_DELETERS = 8
 
 
 class Garbage(NamedTuple):
@@ -16,28 +24,70 @@ class Garbage(NamedTuple):
     objects: dict[str, int]
 
 
+class Cleanup(msgspec.Struct):
+    """One host's share of the pruning: what it deletes, unless a commit that is `kept` refers to it."""
+
+    kept: list[Commit] = []
+    shards: list[Shard] = []
+    """With their packs."""
+    objects: dict[str, int] = {}
+
+    def garbage(self, references: References) -> dict[str, int]:
+        objects = dict(self.objects)
+        for shard in self.shards:
+            objects |= references.objects_of(shard)
+        return references.unreferenced(objects, self.kept)
+
+
+class Pruning(NamedTuple):
+    dropped: list[Commit]
+    cleanups: list[Cleanup]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.dropped or any(each.objects for each in self.cleanups))
+
+
+def plan(
+    repository: Repository,
+    keep: Keep | None,
+    up_to: Order,
+    pinned: Collection[Order],
+    *,
+    hosts: int,
+    sweeps: bool,
+) -> Pruning:
+    """Choose what goes of the saves `up_to` that one. With no `keep`, every commit stays.
+
+    Only a sweep lists the packs. It finds what crashes have left behind, and commits that have lost a pack.
+    """
+    commits = [commit for commit in repository.commits() if commit.order <= up_to]
+    summaries = repository.summaries(commits) if keep else []
+    listed = dict(repository.beside_manifests)
+    if sweeps:
+        pack_index = PackIndex(repository.store)
+        repository.whole([each for each in summaries if each.commit.order not in pinned], pack_index)
+        listed |= pack_index.sizes | repository.store.list(keys.SHARDS)
+    kept = survivors(repository, keep, commits, summaries, pinned)
+    in_order, dropped = sorted(kept), [commit for commit in commits if commit not in kept]
+    cleanups, objects = [Cleanup(in_order) for _ in range(hosts)], _leftovers(listed, kept, up_to)
+    for commit in dropped:
+        with suppress(Damage):
+            root = repository.root(commit)
+            objects |= {key: pack.size for key, pack in root.packs.items()}
+            for host, shard in enumerate(root.shards):
+                cleanups[host % hosts].shards.append(shard)
+    for key, size in objects.items():
+        cleanups[keys.host_of(key) % hosts].objects[key] = size
+    return Pruning(dropped, cleanups)
+
+
 def find_garbage(
     repository: Repository, keep: Keep | None, up_to: Order, pinned: Collection[Order] = ()
 ) -> Garbage:
-    """Return what may be deleted of the saves `up_to` that one. With no `keep`, every commit stays."""
-    commits = [commit for commit in repository.commits() if commit.order <= up_to]
-    summaries = repository.summaries(commits)
-    pack_index = PackIndex(repository.store)
-    kept = survivors(repository, keep, commits, summaries, pack_index, pinned)
-    needed = {key for each in summaries if each.commit in kept for key in each.packs}
-    unreadable = {commit.order for commit in kept - {each.commit for each in summaries}}
-    beside_manifests = repository.store.list(keys.MANIFESTS)
-    objects = {
-        key: size
-        for key, size in (pack_index.sizes | beside_manifests).items()
-        if key not in needed
-        and (order := keys.written_by(key))
-        and order <= up_to
-        and order not in unreadable
-    }
-    notes = {key: about for key in beside_manifests if (about := keys.noted_on(key)) and about.order <= up_to}
-    objects |= {key: beside_manifests[key] for key, about in notes.items() if about not in kept}
-    return Garbage([commit for commit in commits if commit not in kept], objects)
+    """Return all that a sweep may delete, for a process that prunes alone."""
+    dropped, [cleanup] = plan(repository, keep, up_to, pinned, hosts=1, sweeps=True)
+    return Garbage(dropped, cleanup.garbage(References(repository.store)))
 
 
 def survivors(
@@ -45,10 +95,9 @@ def survivors(
     keep: Keep | None,
     commits: list[Commit],
     summaries: list[Summary],
-    pack_index: PackIndex,
     pinned: Collection[Order],
 ) -> set[Commit]:
-    if not (keep and (whole := repository.whole(summaries, pack_index))):
+    if not (keep and (whole := [each for each in summaries if each.commit not in repository.damaged])):
         return set(commits)
     # A damaged commit takes no place among the kept, but stays for repair until it is as old as they.
     oldest_recent = whole[-keep.last :][0].commit
@@ -63,12 +112,36 @@ def survivors(
 def remove(
     repository: Repository, garbage: Garbage, on_progress: Callable[[int], object] = lambda nbytes: None
 ) -> None:
-    def delete(key: str) -> None:
-        repository.store.delete(key)
-        on_progress(garbage.objects[key])
+    drop(repository, garbage.commits)
+    delete(repository.store, garbage.objects, on_progress)
 
-    # Manifests first, so that a crash leaves no commit without its packs.
-    for commit in garbage.commits:
+
+def drop(repository: Repository, commits: Sequence[Commit]) -> None:
+    """Delete manifests. That comes first, so that a crash leaves no commit without its packs."""
+    for commit in commits:
         repository.store.delete(commit.key)
         repository.forget(commit)
-    for_each(delete, garbage.objects, threads=8)
+
+
+def delete(
+    store: Store, objects: Mapping[str, int], on_progress: Callable[[int], object] = lambda nbytes: None
+) -> None:
+    def delete_one(key: str) -> None:
+        store.delete(key)
+        on_progress(objects[key])
+
+    for_each(delete_one, objects, threads=_DELETERS)
+
+
+def _leftovers(listed: dict[str, int], kept: set[Commit], up_to: Order) -> dict[str, int]:
+    """Return what belongs to saves that are not kept. A commit needs all that its own save has written."""
+    orders = {commit.order for commit in kept}
+
+    def is_left_over(key: str) -> bool:
+        if about := keys.noted_on(key):
+            return about.order <= up_to and about not in kept
+        if not (order := keys.written_by(key)) or order > up_to:
+            return False
+        return order not in orders or not (keys.is_pack(key) or keys.is_shard(key))
+
+    return {key: size for key, size in listed.items() if is_left_over(key)}

@@ -7,14 +7,19 @@ from typing import Literal
 import msgspec
 
 from reknit import units
-from reknit.checkpoint.format import keys, manifest
+from reknit.checkpoint.format import keys
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import LARGEST_MANIFEST, Damage, Manifest, Mode
 from reknit.checkpoint.repository import commit_index
-from reknit.checkpoint.repository.pack_index import PackIndex, seats_in
+from reknit.checkpoint.repository.assembly import Assembly
+from reknit.checkpoint.repository.pack_index import PackIndex, is_stored, seats_in
 from reknit.checkpoint.repository.retention import Summary, ranked
+from reknit.checkpoint.repository.roots import read_root
 from reknit.errors import CheckpointError
 from reknit.storage import Missing, Store
+from reknit.threads import for_each
+
+_READERS = 8
 
 Step = int | Literal["latest", "best"]
 
@@ -24,6 +29,8 @@ class Repository:
         self.store = store
         self.damaged: dict[Commit, str] = {}
         """What this process has found to be damaged, and how."""
+        self.beside_manifests: dict[str, int] = {}
+        """The other objects in the last listing of the manifests."""
         self._expects_scores = expects_scores
         self._notes: set[str] = set()
         self._scores: dict[Commit, dict[str, float]] = {}
@@ -42,11 +49,10 @@ class Repository:
             except Missing:
                 self.forget(commit)
         self._sizes.update(sizes)
-        self._notes = set(filter(keys.noted_on, listing))
+        self.beside_manifests = others = {key: size for key, size in listing.items() if not key.endswith(".json")}
+        self._notes = set(filter(keys.noted_on, others))
         newest = max(sizes, default=None)
-        begun = max(
-            filter(None, (Commit.parse(key.removesuffix(keys.GATHERING)) for key in listing)), default=None
-        )
+        begun = max(filter(None, (Commit.parse(key.removesuffix(keys.GATHERING)) for key in others)), default=None)
         self._awaited = begun if begun and not (newest and newest >= begun) else None
         return sorted(sizes)
 
@@ -62,24 +68,16 @@ class Repository:
         for known in self._sizes, self._summaries, self._scores:
             known.pop(commit, None)
 
-    def load(self, commit: Commit, size: int | None = None) -> Manifest:
-        where = f"{self.store.location}/{commit.key}"
-        size = self.size_of(commit) if size is None else size
-        if size > LARGEST_MANIFEST:
-            raise CheckpointError(
-                f"{where} has {units.size(size)}, and no manifest has over "
-                f"{LARGEST_MANIFEST // units.MIB} MiB. Move it out of the directory."
-            )
-        try:
-            data = self.store.read(commit.key, 0, size)
-        except Missing as error:
-            raise Damage(str(error)) from None
-        try:
-            return manifest.decode(data, commit, where)
-        except Damage:
-            if (copy := self.store.recover(commit.key, 0, size, manifest.is_intact)) is None:
-                raise
-        return manifest.decode(copy, commit, where)
+    def exists(self, commit: Commit) -> bool:
+        return is_stored(self.store, commit.key, 1)
+
+    def root(self, commit: Commit, size: int | None = None) -> Manifest:
+        """Return a commit's manifest as it is stored, without what its shards hold."""
+        return read_root(self.store, commit, (self.size_of(commit) if size is None else size) or LARGEST_MANIFEST)
+
+    def load(self, commit: Commit) -> Manifest:
+        """Return a commit's manifest with the items and packs of all ranks."""
+        return Assembly(self.store, self.root(commit)).read_all()
 
     def size_of(self, commit: Commit) -> int:
         return self._sizes.get(commit, 0)
@@ -90,14 +88,16 @@ class Repository:
 
     def summaries(self, commits: list[Commit]) -> list[Summary]:
         """Return the summaries of those commits whose manifest can be read."""
-        found = []
-        for commit in commits:
+        known = {commit: summary for commit in commits if (summary := self._summaries.get(commit))}
+
+        def read(commit: Commit) -> None:
             try:
-                summary = self._summaries.get(commit) or self.remember(self.load(commit))
-                found.append(self.with_scores(summary))
+                known[commit] = self.remember(self.root(commit))
             except Damage as damage:
                 self.damaged[commit] = str(damage)
-        return found
+
+        for_each(read, [commit for commit in commits if commit not in known], threads=_READERS)
+        return [self.with_scores(known[commit]) for commit in commits if commit in known]
 
     def with_scores(self, summary: Summary) -> Summary:
         """Add the scores of the last listing to a summary. They take the place of the save's own metrics."""

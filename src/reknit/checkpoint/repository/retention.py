@@ -47,7 +47,6 @@ class Summary(NamedTuple):
     world_size: int
     has_nan: bool
     notes: CommitMetadata
-    packs: dict[str, int]
     nbytes: int
     spread: Spread | None = None
     evaluation: Literal["awaited", "begun", "done"] | None = None
@@ -57,15 +56,13 @@ class Summary(NamedTuple):
 
     @classmethod
     def of(cls, found: Manifest) -> "Summary":
-        packs = {key: pack.size for key, pack in found.packs.items()}
-        nbytes = sum(length for pack in found.packs.values() for _, length in pack.pieces.values())
+        nbytes = found.nbytes or sum(size for pack in found.packs.values() for _, size in pack.pieces.values())
         return cls(
             found.commit,
             found.time,
             found.world_size,
             found.has_nan,
             found.notes,
-            packs,
             nbytes,
             found.spread,
             non_finite=found.non_finite,

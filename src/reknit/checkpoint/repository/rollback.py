@@ -17,7 +17,7 @@ from reknit.checkpoint.repository.retention import Keep, Summary
 
 def resume_point(repository: Repository, commit: Commit) -> Commit:
     """Return the commit of this step from before the code after a run's loop, which will run again."""
-    origin = repository.load(commit).notes.origin
+    origin = repository.root(commit).notes.origin
     before = origin and origin.resume_from
     return next((each for each in repository.commits() if each.order == before), commit)
 
@@ -33,13 +33,13 @@ def is_current(repository: Repository, target: Commit) -> bool:
 
 def roll_back(repository: Repository, target: Commit, last_attempt: int) -> Commit:
     """Commit `target` again, unless a job has claimed the directory since `last_attempt`, which has ended."""
-    store, source = repository.store, repository.load(target)
+    store, source = repository.store, repository.root(target)
     commits = repository.commits()
     # After the listing, so that a job's new commits cannot move the claim past that job's own.
     fencing.check_current(store, last_attempt)
     attempt = fencing.claim_after(store, max(last_attempt, commits[-1].attempt), purpose=target.key)
     record = _copy(repository, source, Commit(attempt, 1, target.step), commits)
-    index = [*commits, record.commit]
+    index = [*commits, record.commit][-commit_index.MOST_COMMITS :]
     # Before the check, so that a newer job either is seen here or learns of this commit.
     commit_index.write(store, attempt, CommitIndex(index))
     fencing.check_current(store, attempt)

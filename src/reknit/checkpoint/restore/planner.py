@@ -33,7 +33,10 @@ class LoadPlan:
         selection: Selection,
         rank: int,
         size: int,
+        variants_of: variants.VariantsOf | None = None,
     ) -> None:
+        """Give `variants_of` if the manifest does not have the items of all ranks."""
+        self._variants_of = variants_of or (lambda name: manifest.items.get(name, []))
         self.targets: dict[int, tuple[Item, Tensor]] = {}
         self.warnings: list[str] = []
         self.left_to_others: set[str] = set()
@@ -51,7 +54,7 @@ class LoadPlan:
         self._saved = self._own_variants()
 
         inventory.rename = selection.renamed
-        selection.check_used(manifest.items, [*inventory.tensors, *inventory.holders])
+        selection.check_used([*manifest.items, *manifest.partial], [*inventory.tensors, *inventory.holders])
         # Choosing a tensor inside an object, such as one slot, chooses the object too.
         owners = {
             i.owner and selection.renamed(i.owner) for n, i in self._saved.items() if selection.wants(n)
@@ -67,7 +70,7 @@ class LoadPlan:
             if selection.wants(name) or name in owners:
                 saved = decoded.get(name)
                 if holder.takes_all_ranks and name in wanted:
-                    items = manifest.items[self._origins[name]] if self._is_resized else [wanted[name]]
+                    items = self._variants_of(self._origins[name]) if self._is_resized else [wanted[name]]
                     saved = list(reader.values({str(n): each for n, each in enumerate(items)}).values())
                 self._match_holder(name, holder, saved)
         self._match_the_rest(wanted, decoded)
@@ -99,8 +102,8 @@ class LoadPlan:
             step()
         reseeded = self._generators() if self._is_resized and self._rank else {}
         for name, generator in reseeded.items():
-            saved = self._manifest.items[self._origins[name]]
-            if len(saved) > 1 or name in unlike_first_rank:
+            saved = self._manifest.items[origin := self._origins[name]]
+            if len(saved) > 1 or origin in self._manifest.varying or name in unlike_first_rank:
                 lineage = [name, self._rank, [piece.hash for piece in saved[0].pieces]]
                 generator.reseed(int(digest(msgspec.json.encode(lineage))[:7], 16))
         loaded = set(self._loaded)
@@ -193,8 +196,9 @@ class LoadPlan:
                 self._problems.append(f"{name}: absent from the state, {_describe(item)}")
 
     def _needs_all_ranks(self, name: str) -> bool:
-        differs = variants.needs_all_ranks(self._manifest, self._origins[name])
-        return differs and not self._selection.is_broadcast(name)
+        if self._selection.is_broadcast(name):
+            return False
+        return variants.needs_all_ranks(self._origins[name], self._saved[name], self._variants_of)
 
     def _generators(self) -> dict[str, Generator]:
         holders = self._inventory.holders

@@ -46,11 +46,8 @@ class Reader:
     def __init__(self, store: PackSource, manifest: Manifest) -> None:
         self.on_progress: Callable[[int], object] = lambda nbytes: None
         self._store = store
-        self._spans = {
-            piece_hash: _Span(key, offset, length, piece_hash)
-            for key, pack in manifest.packs.items()
-            for piece_hash, (offset, length) in pack.pieces.items()
-        }
+        self._packs = manifest.packs
+        self._spans: dict[str, _Span] = {}
 
     def fill(self, targets: Iterable[tuple[Item, Tensor]]) -> None:
         """Fill each tensor, reading only the pieces that overlap its own box."""
@@ -97,7 +94,14 @@ class Reader:
                 deliver(span.hash, data[span.offset - first : span.offset - first + span.length])
             self.on_progress(sum(span.length for span in run))
 
-        for_each(read, _runs(sorted(self._spans[each] for each in hashes)), threads=_READERS)
+        wanted = list(hashes)
+        if not all(each in self._spans for each in wanted):  # The manifest gains packs as its shards are read.
+            self._spans = {
+                piece_hash: _Span(key, offset, length, piece_hash)
+                for key, pack in self._packs.items()
+                for piece_hash, (offset, length) in pack.pieces.items()
+            }
+        for_each(read, _runs(sorted(self._spans[each] for each in wanted)), threads=_READERS)
 
 
 def read_pack(store: Store, key: str, pack: Pack) -> memoryview:

@@ -11,6 +11,7 @@ from reknit.checkpoint.deadlines import peer_timeout
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Damage, Manifest, Mode
 from reknit.checkpoint.ps.client import ParameterServerClient
+from reknit.checkpoint.repository.assembly import Assembly
 from reknit.checkpoint.repository.repository import Repository, Step
 from reknit.checkpoint.repository.retention import Summary
 from reknit.checkpoint.restore.planner import LoadPlan, cannot_resize
@@ -125,14 +126,18 @@ class Restore:
 
         def prepare() -> _Outcome:
             try:
-                manifest = repository.load(commit, size)
+                root = repository.root(commit, size)
             except Damage as damage:
                 return _Outcome(str(damage), sees_manifest=commit in repository.commits())
-            summary, reader = repository.remember(manifest), Reader(repository.store, manifest)
+            summary, assembly = repository.remember(root), Assembly(repository.store, root)
             if self._group.is_chief:
                 repository.check_is_here(summary)
-            plan = LoadPlan(manifest, reader, inventory(), selection, self._group.rank, self._group.size)
+            rank, ranks, state = self._group.rank, self._group.size, inventory()
+            manifest = assembly.read_for(rank, ranks)
+            reader = Reader(repository.store, manifest)
+            plan = LoadPlan(manifest, reader, state, selection, rank, ranks, assembly.variants_of)
             plan.check(repository.store.location)
+            assembly.cover(plan.targets.values())
             prepared.append((manifest, summary, reader, plan))
             return _Outcome(generators=plan.generator_states(), left_to_others=plan.left_to_others)
 

@@ -1,57 +1,35 @@
-"""Rank 0's part of a save: it plans the writing, commits, and prunes."""
+"""Rank 0's part of a save: it shares the items out among the hosts, commits, and chooses what to prune."""
 
 import dataclasses
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
-
-import msgspec
 
 from reknit import units
 from reknit.checkpoint.format import keys, manifest
 from reknit.checkpoint.format.keys import Commit, Order
-from reknit.checkpoint.format.manifest import CommitMetadata, Damage, Item, Manifest, Pack, Pins
+from reknit.checkpoint.format.manifest import CommitMetadata, Damage, Manifest, Pins
 from reknit.checkpoint.placement import Placement
 from reknit.checkpoint.repository import commit_index, fencing, pruning, retention
 from reknit.checkpoint.repository.pack_index import PackIndex
+from reknit.checkpoint.repository.pruning import Cleanup
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.repository.retention import Keep, Summary
 from reknit.checkpoint.save import planner
-from reknit.checkpoint.save.planner import Part
+from reknit.checkpoint.save.messages import Assignment, HostPart, HostWritten, Outcome, Saved
+from reknit.checkpoint.save.sharing import Sharing, share_out
 from reknit.errors import CheckpointError, ReknitError, StorageError
-from reknit.state.inventory import GLOBAL_GENERATORS, RUN_PARTS
+from reknit.threads import gc_paused
 
 log = logging.getLogger("reknit")
 
 
-class Saved(msgspec.Struct):
-    commit: Commit
-    nbytes: int
-    """What this save wrote, on all ranks."""
-    is_new: bool = True
-    """False if `commit` is an earlier one, which already had this state."""
-
-
-class WritePlan(msgspec.Struct):
-    """One rank's share of a save."""
-
-    to_write: set[str]
-    to_check: dict[str, Pack]
-    unchanged_since: Commit | None = None
-
-
-class Written(msgspec.Struct):
-    packs: dict[str, Pack]
-    non_finite: list[str]
-    has_nan: bool
-
-
 class _Draft(NamedTuple):
-    items: dict[str, list[Item]]
+    sharing: Sharing
     notes: CommitMetadata
-    reused: dict[str, Pack]
+    content: str
 
 
 class Committer:
@@ -67,46 +45,45 @@ class Committer:
         self._world_size = world_size
         self._was_ever_spread = False
         self._previous: Manifest | None = None
+        self._recent: list[Commit] = []
         self._draft: _Draft | None = None
+        self._is_swept = False
+        """Whether no save has failed since the packs were listed, so that nothing is left over."""
         self._may_have_committed = False
         self._has_read_index = False
         self._has_checked_metric = False
         self._has_told_of_room = False
 
-    def plan(self, step: int, parts: list[Part], *, only_if_changed: bool) -> list[WritePlan]:
-        """Return for each rank the pieces that it must write, and the reused packs that it must check."""
+    @gc_paused()
+    def plan(self, step: int, parts: list[HostPart], *, only_if_changed: bool) -> list[Assignment]:
         self._may_have_committed = False
-        items, previous = planner.merge_items(parts, self._world_size), self._find_previous()
-        if only_if_changed and previous and self._still_holds(previous, step, items):
-            return [WritePlan(set(), {}, previous.commit)] * len(parts)
-        needed = planner.hashes_in(items)
-        reused = self._still_stored(planner.reusable(previous.packs, needed) if previous else {})
-        notes = planner.merge_notes(parts)
-        if previous and previous.step == step and _is_alike(previous.items, items):
+        sharing = share_out([part.outline for part in parts], [part.ranks for part in parts])
+        notes, content = planner.merge_notes([part.notes for part in parts]), _joined(p.content for p in parts)
+        previous = self._find_previous()
+        if previous and previous.step == step and _content_of(previous) == content:
+            if only_if_changed and self._is_still_whole(previous):
+                return [Assignment(unchanged_since=previous.commit)] * len(parts)
             notes.metrics = previous.notes.metrics | notes.metrics  # They were measured on this very state.
-        self._draft = _Draft(items, notes, reused)
-        unwritten = needed.difference(*(pack.pieces for pack in reused.values()))
-        shares = planner.assign_writers(parts, unwritten), planner.assign_checkers(parts, reused)
-        return list(map(WritePlan, *shares))
+        self._draft = _Draft(sharing._replace(stored_for=[]), notes, content)
+        return [Assignment(each, previous.commit if previous else None) for each in sharing.stored_for]
 
-    def commit(self, commit: Commit, written: list[Written]) -> Saved:
+    def commit(self, commit: Commit, written: list[HostWritten]) -> list[Outcome]:
         """Write the manifest, unless a pack is missing or a newer job has claimed the directory."""
-        record = self._manifest_of(commit, written)
-        lost = min(self._placement.not_durable(_sizes(record.packs)), default=None)
-        earlier = [each for each in self._repository.commits() if each < commit]
-        summaries, own = self._summaries_of(earlier), self._repository.with_scores(Summary.of(record))
+        record, is_routine = self._manifest_of(commit, written), self._only_adds()
+        earlier = self._recent if is_routine else [each for each in self._repository.commits() if each < commit]
+        summaries, own = self._summaries_for_pins(earlier), self._repository.with_scores(Summary.of(record))
         record.pins = retention.pins_after(summaries, own, self._keep)
         pinned = retention.pinned_by(record.pins, summaries)
-        if self._was_ever_spread:
-            kept = pruning.survivors(
-                self._repository, self._keep, earlier, [*summaries, own], PackIndex(self._store), pinned
-            )
+        if self._was_ever_spread and not is_routine:
+            if self._keep and not self._is_swept:
+                self._repository.whole(summaries, PackIndex(self._store))
+            kept = pruning.survivors(self._repository, self._keep, earlier, [*summaries, own], pinned)
             record.retained = {each.order for each in kept}
-        data = manifest.encode(record)
+        data, recent = manifest.encode(record), [*earlier, commit][-commit_index.MOST_COMMITS :]
         # Before the check, so that a newer job either is seen here or learns of this commit.
-        commit_index.write(self._store, commit.attempt, commit_index.CommitIndex([*earlier, commit]))
+        commit_index.write(self._store, commit.attempt, commit_index.CommitIndex(recent))
         fencing.check_current(self._store, commit.attempt)
-        if lost:
+        if lost := next(filter(None, (each.lost for each in written)), None):
             raise StorageError(
                 f"{self._store.location}/{lost} has vanished. Is something else deleting there?"
             )
@@ -118,12 +95,10 @@ class Committer:
         self._repository.remember(record)
         if self._previous and not earlier:
             log.warning("The earlier checkpoints in %s are gone. Is it still mounted?", self._store.location)
-        self._previous, self._draft = record, None
-        try:
-            self._prune(commit, commit.order, self._keep, pinned)
-        except ReknitError as error:
-            log.warning("Step %d is committed, but older checkpoints were not pruned. %s", commit.step, error)
-        return Saved(commit, sum(pack.size for part in written for pack in part.packs.values()))
+        self._previous, self._recent, self._draft = record, recent, None
+        saved = Saved(commit, sum(each.new_bytes for each in written))
+        cleanups = None if is_routine else self._prune(commit, pinned, len(written))
+        return [Outcome(saved, each) for each in cleanups or [Cleanup()] * len(written)]
 
     def make_room(self, commit: Commit) -> bool:
         """Delete leftovers, or else the oldest of the `last` checkpoints. Returns whether there were any."""
@@ -134,7 +109,7 @@ class Committer:
         pinned |= {self._previous.commit.order} if self._previous else set()  # This save refers to its packs.
         counts = range(min(self._keep.last, len(summaries)), 0, -1) if self._keep else ()
         for keep in None, *(dataclasses.replace(self._keep or Keep(), last=count) for count in counts):
-            garbage = self._prune(commit, (commit.attempt, commit.sequence - 1), keep, pinned)
+            garbage = self._sweep_alone(commit, (commit.attempt, commit.sequence - 1), keep, pinned)
             if garbage.commits and not self._has_told_of_room:
                 self._has_told_of_room = True
                 log.warning(
@@ -148,10 +123,10 @@ class Committer:
 
     def abandon(self, commit: Commit) -> None:
         """Delete the packs of a save that failed, unless its manifest may have arrived."""
-        self._draft = None
+        self._draft, self._is_swept = None, False
         if not self._may_have_committed:
             with suppress(ReknitError), self._store.fail_fast():
-                self._prune(commit, commit.order, None, ())
+                self._sweep_alone(commit, commit.order, None, ())
 
     def set_closed(self, attempt: int, is_closed: bool) -> None:
         """Tell the commands on other machines whether this attempt has ended."""
@@ -169,53 +144,76 @@ class Committer:
         # Only the newest, since an older job's pruning may still be deleting the packs of any other.
         if self.has_restored and not self._previous and (commits := repository.commits()):
             with suppress(Damage):
-                self._previous = repository.load(commits[-1])
+                self._previous = repository.root(commits[-1])
         return None if self._previous and self._previous.commit in repository.damaged else self._previous
 
-    def _still_holds(self, previous: Manifest, step: int, items: dict[str, list[Item]]) -> bool:
-        if previous.step != step or not _is_alike(previous.items, items):
-            return False
+    def _is_still_whole(self, previous: Manifest) -> bool:
         # An outage now takes nothing away from that commit.
         with suppress(StorageError), self._store.fail_fast():
             return not PackIndex(self._store).damage(Summary.of(previous))
         return True
 
-    def _still_stored(self, packs: dict[str, Pack]) -> dict[str, Pack]:
-        gone = self._placement.not_durable(_sizes(packs)) if packs else set()
-        return {key: pack for key, pack in packs.items() if key not in gone}
+    def _only_adds(self) -> bool:
+        """Return whether this commit needs no listing, since all are kept and all is as it was left."""
+        return not self._keep and self._is_swept and self._repository.exists(self._recent[-1])
+
+    def _summaries_for_pins(self, earlier: list[Commit]) -> list[Summary]:
+        newest = self._summaries_of(earlier[-1:])
+        has_all_pins = not self._keep and newest and newest[0].pins and not newest[0].notes.best
+        return newest if has_all_pins else self._summaries_of(earlier)
 
     def _summaries_of(self, commits: list[Commit]) -> list[Summary]:
+        with suppress(CheckpointError):
+            return self._repository.summaries(commits)
         found = []
         for commit in commits:
             with suppress(CheckpointError):  # A manifest that is not valid stops pruning, but no commit.
                 found += self._repository.summaries([commit])
         return found
 
-    def _manifest_of(self, commit: Commit, written: list[Written]) -> Manifest:
+    def _manifest_of(self, commit: Commit, written: list[HostWritten]) -> Manifest:
         assert self._draft
-        items, notes, reused = self._draft
-        packs = reused | {key: pack for part in written for key, pack in part.packs.items()}
+        sharing, notes, content = self._draft
         return Manifest(
             manifest.VERSION,
             *commit,
             time.time(),
             self._world_size,
-            any(part.has_nan for part in written),
+            any(each.has_nan for each in written),
             notes,
-            items,
-            dict(sorted(packs.items())),
+            shards=[each.shard for each in written],
+            audiences=sharing.audiences,
+            first_hosts=sharing.first_hosts,
+            varying=sharing.varying,
+            partial=sharing.partial,
+            nbytes=sum(each.nbytes for each in written),
+            content=content,
             spread=self._placement.spread,
-            non_finite=sorted({name for part in written for name in part.non_finite}),
+            non_finite=sorted(set[str]().union(*(each.non_finite for each in written))),
         )
 
-    def _prune(
+    def _prune(self, commit: Commit, pinned: Collection[Order], hosts: int) -> list[Cleanup] | None:
+        """Delete the manifests that `commit` displaces, and return what each host must delete after them."""
+        sweeps, self._is_swept = not self._is_swept, False
+        try:
+            planned = pruning.plan(self._repository, self._keep, commit.order, pinned, hosts=hosts, sweeps=sweeps)
+            if self._keep and self._keep.best and planned.dropped:
+                self._check_metric(self._keep.best)
+            if not planned.is_empty:
+                fencing.check_current(self._store, commit.attempt)
+                pruning.drop(self._repository, planned.dropped)
+        except ReknitError as error:
+            log.warning("Step %d is committed, but older checkpoints were not pruned. %s", commit.step, error)
+            return None
+        self._is_swept = True
+        return planned.cleanups
+
+    def _sweep_alone(
         self, commit: Commit, up_to: Order, keep: Keep | None, pinned: Collection[Order]
     ) -> pruning.Garbage:
         if not self._has_read_index:  # The save failed before it could tell which commits there are.
             return pruning.Garbage([], {})
         garbage = pruning.find_garbage(self._repository, keep, up_to, pinned)
-        if keep and keep.best and garbage.commits:
-            self._check_metric(keep.best)
         if garbage.commits or garbage.objects:
             fencing.check_current(self._store, commit.attempt)
             pruning.remove(self._repository, garbage)
@@ -232,18 +230,9 @@ class Committer:
             log.warning("No checkpoint has the metric %r yet, so none is kept as the best.%s", metric, hint)
 
 
-def _sizes(packs: dict[str, Pack]) -> dict[str, int]:
-    return {key: pack.size for key, pack in packs.items()}
+def _content_of(root: Manifest) -> str:
+    return root.content or _joined([planner.content_of(root.items)])
 
 
-def _is_alike(old: dict[str, list[Item]], new: dict[str, list[Item]]) -> bool:
-    """Compare two states, apart from the generators and modes that a last evaluation changes."""
-    return all(
-        name.startswith((f"{GLOBAL_GENERATORS}/", f"{RUN_PARTS}/flags"))
-        or _content(old.get(name, [])) == _content(new.get(name, []))
-        for name in old.keys() | new.keys()
-    )
-
-
-def _content(variants: list[Item]) -> list[object]:
-    return [(each.dtype, each.shape, set(each.pieces)) for each in variants]
+def _joined(contents: Iterable[str]) -> str:
+    return manifest.digest("".join(contents).encode())

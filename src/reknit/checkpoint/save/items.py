@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from reknit.checkpoint.format.manifest import Item
 from reknit.errors import StateError
 from reknit.state import values
 from reknit.state.holder import Kind
@@ -17,6 +18,13 @@ class WriteItem(NamedTuple):
     kind: Kind = "tensor"
     owner: str | None = None
     home: tuple[str, Any] | None = None
+
+    def as_item(self) -> Item:
+        """Describe it, without its pieces."""
+        tensor, kind, owner, home = self
+        item = Item(tensor.dtype, tensor.shape, [], kind, tensor.placement, None, owner, home)
+        item.is_statistic, item.mesh = tensor.is_statistic, tensor.mesh if tensor.placement == "sharded" else 0
+        return item
 
 
 def collect(inventory: Inventory) -> dict[str, WriteItem]:

@@ -1,4 +1,4 @@
-"""Merges the ranks' parts into one checkpoint, and decides who writes what."""
+"""Merges the parts of a host's ranks, and decides which of them writes what."""
 
 import math
 from collections import defaultdict
@@ -6,10 +6,9 @@ from collections.abc import Hashable
 
 import msgspec
 
-from reknit import units
-from reknit.checkpoint.format.manifest import CommitMetadata, Item, Pack, Piece
-from reknit.errors import StateError
+from reknit.checkpoint.format.manifest import CommitMetadata, Item, Pack, Piece, digest
 from reknit.state.dtypes import ITEMSIZES
+from reknit.state.inventory import GLOBAL_GENERATORS, RUN_PARTS
 
 _WORTH_KEEPING = 0.25
 """A pack with less of it still in use is written anew, which bounds the stored size."""
@@ -17,7 +16,6 @@ _WORTH_KEEPING = 0.25
 
 class Part(msgspec.Struct):
     items: dict[str, Item]
-    meshes: dict[str, int]
     notes: CommitMetadata
 
 
@@ -26,24 +24,31 @@ def merge_items(parts: list[Part], world_size: int) -> dict[str, list[Item]]:
 
     Any parts beyond `world_size` come from the parameter servers of a lone rank.
     """
-    if len(parts) == 1 and not parts[0].meshes:
+    if len(parts) == 1:
         return {name: [item] for name, item in parts[0].items.items()}
     grouped: defaultdict[str, dict[Hashable, dict[int, Item]]] = defaultdict(dict)
     for rank, part in enumerate(parts):
         for name, item in part.items.items():
-            content = tuple(item.pieces) if item.placement == "per-rank" else part.meshes.get(name)
+            content = tuple(item.pieces) if item.placement == "per-rank" else item.mesh
             key = item.kind, item.placement, item.dtype, item.shape, content
             grouped[name].setdefault(key, {})[rank] = item
-    return {
-        name: [_join(name, each, world_size) for each in found.values()] for name, found in grouped.items()
-    }
+    return {name: [_join(each, world_size) for each in found.values()] for name, found in grouped.items()}
 
 
-def merge_notes(parts: list[Part]) -> CommitMetadata:
+def merge_notes(notes: list[CommitMetadata]) -> CommitMetadata:
     """Merge the ranks' metadata. The lowest rank that gives a metric decides its value."""
-    metrics = {name: value for part in reversed(parts) for name, value in part.notes.metrics.items()}
-    stopped = any(part.notes.stopped for part in parts)
-    return msgspec.structs.replace(parts[0].notes, metrics=metrics, stopped=stopped)
+    metrics = {name: value for each in reversed(notes) for name, value in each.metrics.items()}
+    return msgspec.structs.replace(notes[0], metrics=metrics, stopped=any(each.stopped for each in notes))
+
+
+def content_of(items: dict[str, list[Item]]) -> str:
+    """Return a hash of a state, apart from the generators and modes that a last evaluation changes."""
+    lasting = [
+        (name, [(each.dtype, each.shape, sorted(each.pieces)) for each in items[name]])
+        for name in sorted(items)
+        if not name.startswith((f"{GLOBAL_GENERATORS}/", f"{RUN_PARTS}/flags"))
+    ]
+    return digest(msgspec.msgpack.encode(lasting))
 
 
 def hashes_in(items: dict[str, list[Item]]) -> set[str]:
@@ -52,12 +57,17 @@ def hashes_in(items: dict[str, list[Item]]) -> set[str]:
 
 def reusable(previous: dict[str, Pack], needed: set[str]) -> dict[str, Pack]:
     """Return the previous commit's packs that are worth referring to, cut down to what is `needed`."""
-    kept = {}
-    for key, pack in previous.items():
-        live = {piece_hash: span for piece_hash, span in pack.pieces.items() if piece_hash in needed}
-        if sum(length for _, length in live.values()) >= _WORTH_KEEPING * pack.size:
-            kept[key] = Pack(pack.size, live)
-    return kept
+    return {
+        key: pack
+        for key, pack in cut_down(previous, needed).items()
+        if sum(length for _, length in pack.pieces.values()) >= _WORTH_KEEPING * pack.size
+    }
+
+
+def cut_down(packs: dict[str, Pack], needed: set[str]) -> dict[str, Pack]:
+    """Return the packs that have any of the `needed` pieces, with only those."""
+    live = ((key, {h: span for h, span in pack.pieces.items() if h in needed}) for key, pack in packs.items())
+    return {key: Pack(packs[key].size, pieces) for key, pieces in live if pieces}
 
 
 def assign_writers(parts: list[Part], unwritten: set[str]) -> list[set[str]]:
@@ -95,16 +105,11 @@ def assign_checkers(parts: list[Part], reused: dict[str, Pack]) -> list[dict[str
     return shares
 
 
-def _join(name: str, by_rank: dict[int, Item], world_size: int) -> Item:
+def _join(by_rank: dict[int, Item], world_size: int) -> Item:
     first = next(iter(by_rank.values()))
     pieces: dict[Hashable, Piece] = {}
     for item in by_rank.values():
         for piece in item.pieces:
             pieces.setdefault((piece.start, piece.shape), piece)
-    if sum(math.prod(piece.shape) for piece in pieces.values()) != math.prod(first.shape):
-        raise StateError(
-            f"Cannot save {name!r}: the shards on {units.ranks(by_rank)} do not make up the whole tensor. "
-            "Every rank that holds a shard must have it in its state, under the same name."
-        )
     ranks = None if len(by_rank) >= world_size else list(by_rank)
     return msgspec.structs.replace(first, pieces=list(pieces.values()), ranks=ranks)

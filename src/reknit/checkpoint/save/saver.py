@@ -19,13 +19,16 @@ from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.repository.retention import Keep
 from reknit.checkpoint.save import drift
 from reknit.checkpoint.save.arena import Arena
-from reknit.checkpoint.save.committer import Committer, Saved, WritePlan, Written
+from reknit.checkpoint.save.committer import Committer
+from reknit.checkpoint.save.host_committer import HostCommitter
 from reknit.checkpoint.save.items import WriteItem
+from reknit.checkpoint.save.messages import Assignment, HostPart, HostWritten, Outcome, Saved, WritePlan, Written
 from reknit.checkpoint.save.planner import Part
 from reknit.checkpoint.save.scrubber import Scrubber
 from reknit.checkpoint.save.snapshot import Snapshot
 from reknit.checkpoint.save.writer import PackWriter
 from reknit.cluster.group import ControlGroup, RoundType
+from reknit.cluster.host_tree import HostPlace, HostTree, places_of
 from reknit.errors import ConfigError, ReknitError, SupersededError
 from reknit.storage import Full, Unavailable
 from reknit.threads import gc_paused, in_background, spawn
@@ -36,12 +39,15 @@ log = logging.getLogger("reknit")
 
 Gather = Callable[[], dict[str, WriteItem]]
 
-_CLAIM: RoundType[None, int] = RoundType(None, int)
+_CLAIM: RoundType[str, tuple[int, HostPlace]] = RoundType(str, tuple[int, HostPlace])
 _SEE_CLAIM: RoundType[bool, None] = RoundType(bool, None)
 _BEGIN: RoundType[tuple[str, str], tuple[bool, bool]] = RoundType(tuple[str, str], tuple[bool, bool])
 _NAME_DRIFT: RoundType[dict[str, int], None] = RoundType(dict[str, int], None)
-_PLAN: RoundType[Part, WritePlan] = RoundType(Part, WritePlan)
-_COMMIT: RoundType[Written, Saved] = RoundType(Written, Saved)
+_DESCRIBE: RoundType[Part, Assignment] = RoundType(Part, Assignment)
+_SHARE_OUT: RoundType[HostPart, Assignment] = RoundType(HostPart, Assignment)
+_PLAN: RoundType[None, WritePlan] = RoundType(None, WritePlan)
+_WRITE: RoundType[Written, Outcome] = RoundType(Written, Outcome)
+_COMMIT: RoundType[HostWritten, Outcome] = RoundType(HostWritten, Outcome)
 _MAKE_ROOM: RoundType[None, bool] = RoundType(None, bool)
 
 
@@ -65,6 +71,7 @@ class Saver:
         self._placement = placement
         self._store = store = placement.store
         self._group = group
+        self._world_size = world_size
         self._on_commit = on_commit
         self._arena = Arena(ranks_on_host)
         self._scrubber = Scrubber(store, self._arena, group.size)
@@ -82,14 +89,21 @@ class Saver:
     def claim(self, job: JobId, *, wait_for_ranks: float = 0) -> None:
         """Begin an attempt, which fences off older ones, and check that all ranks see the same directory."""
         timeout = max(self._store.timeout, wait_for_ranks)
-        attempt = self._group.gather_broadcast(
-            _CLAIM, "start saving", lambda: None, lambda _: self._claim(job), timeout
+
+        def begin(hosts: list[str]) -> list[tuple[int, HostPlace]]:
+            attempt = self._claim(job)
+            return [(attempt, place) for place in places_of(hosts)]
+
+        attempt, place = self._group.gather_scatter(
+            _CLAIM, "start saving", lambda: self._group.host.name, begin, timeout
         )
         if self._group.size > 1:
             sees_it = functools.partial(fencing.exists, self._store, attempt)
             self._group.gather_broadcast(
                 _SEE_CLAIM, "look at the directory", sees_it, self._check_shared, timeout
             )
+        ranks = [rank for rank in place.ranks if rank < self._world_size]
+        self._tree, self._host = HostTree(self._group, place), HostCommitter(self._placement, place.number, ranks)
         self.attempt = attempt
 
     def start(
@@ -199,16 +213,18 @@ class Saver:
         self._set_closed(False)  # `Checkpoints` may save again after `close`.
         try:
             with self._store.observed(self._note_progress):
-                plan = self._group.gather_scatter(
-                    _PLAN,
+                assignment = self._tree.round(
+                    _DESCRIBE,
+                    _SHARE_OUT,
                     f"describe step {commit.step}",
-                    lambda: Part(*snapshot.describe(), notes),
-                    lambda parts: self.committer.plan(commit.step, parts, only_if_changed=only_if_changed),
                     peer_timeout(self._store.timeout),
+                    report=lambda: Part(snapshot.describe(), notes),
+                    summarize=self._host.describe,
+                    decide=lambda parts: self.committer.plan(commit.step, parts, only_if_changed=only_if_changed),
                 )
-                if plan.unchanged_since:
-                    return Saved(plan.unchanged_since, 0, is_new=False)
-                saved = self._write_and_commit(commit, snapshot, plan.to_write)
+                if assignment.unchanged_since:
+                    return Saved(assignment.unchanged_since, 0, is_new=False)
+                plan, outcome = self._write_and_commit(commit, snapshot, assignment)
         except ReknitError as error:
             # A write that was given up may still be reading the snapshot, and must not see the next one.
             self._arena.abandon()
@@ -220,21 +236,38 @@ class Saver:
         if self._group.is_chief:
             self._on_commit(commit.step)
         reused = {piece_hash for pack in plan.to_check.values() for piece_hash in pack.pieces}
-        self._scrubber.start(commit.attempt, plan.to_check, snapshot.offsets(reused))
-        return saved
+        self._scrubber.start(commit, plan.to_check, snapshot.offsets(reused))
+        if self._tree.host.is_chief:
+            with self._store.observed(self._note_progress):
+                self._host.finish(outcome)
+        return outcome.saved
 
-    def _write_and_commit(self, commit: Commit, snapshot: Snapshot, hashes: set[str]) -> Saved:
-        group, timeout = self._group, peer_timeout(self._store.timeout)
-        writer = PackWriter(self._placement, group.rank, commit, snapshot, hashes)
+    def _write_and_commit(
+        self, commit: Commit, snapshot: Snapshot, assignment: Assignment
+    ) -> tuple[WritePlan, Outcome]:
+        group, tree, timeout = self._group, self._tree, peer_timeout(self._store.timeout)
+
+        @functools.cache
+        def prepare() -> tuple[WritePlan, PackWriter]:
+            """Plan inside the round that commits, so that all hosts learn if one of them cannot."""
+            plan = tree.host.gather_scatter(
+                _PLAN, f"plan step {commit.step}", lambda: None, lambda _: self._host.plan(assignment), timeout
+            )
+            name = self._placement.writer_name(group.rank, tree.place.number)
+            return plan, PackWriter(self._store, name, commit, snapshot, plan.to_write)
+
         while True:
             try:
-                return group.gather_broadcast(
+                outcome = tree.round(
+                    _WRITE,
                     _COMMIT,
                     f"write its part of step {commit.step}",
-                    lambda: writer.write(self.on_progress),
-                    lambda written: self.committer.commit(commit, written),
                     timeout,
+                    report=lambda: prepare()[1].write(self.on_progress),
+                    summarize=lambda written: self._host.write_shard(commit, written),
+                    decide=lambda written: self.committer.commit(commit, written),
                 )
+                return prepare()[0], outcome
             except Full:
                 if not group.gather_broadcast(
                     _MAKE_ROOM, "make room", lambda: None, lambda _: self.committer.make_room(commit), timeout

@@ -8,8 +8,10 @@ import threading
 import time
 from contextlib import suppress
 
+from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Damage, Pack, digest
 from reknit.checkpoint.repository import fencing
+from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.restore.reader import read_pack
 from reknit.checkpoint.save.arena import Arena
 from reknit.errors import ReknitError
@@ -30,7 +32,7 @@ class Scrubber:
         self._store = store
         self._arena = arena
         self._rate = BYTES_PER_SECOND / ranks
-        self._attempt = 0
+        self._commit = Commit(0, 0, 0)
         self._packs: dict[str, Pack] = {}
         self._offsets: dict[str, int] = {}
         self._checked_at: dict[str, float] = {}
@@ -38,18 +40,16 @@ class Scrubber:
         self._stop = threading.Event()
         self._reading = threading.Lock()
 
-    def start(self, attempt: int, packs: dict[str, Pack], offsets: dict[str, int]) -> None:
+    def start(self, commit: Commit, packs: dict[str, Pack], offsets: dict[str, int]) -> None:
         """Check `packs` slowly in the background. `offsets` says where in the arena their pieces lie."""
         self.stop()
-        self._attempt, self._packs, self._offsets = attempt, packs, offsets
+        self._commit, self._packs, self._offsets = commit, packs, offsets
         self._checked_at = {key: self._checked_at.get(key, 0.0) for key in packs}
         if packs:
             self._stop = stop = threading.Event()
             oldest_first = sorted(packs, key=self._checked_at.__getitem__)
-            spawn(
-                "checking stored packs",
-                lambda: self._check_slowly({key: packs[key] for key in oldest_first}, stop),
-            )
+            in_turn = {key: packs[key] for key in oldest_first}
+            spawn("checking stored packs", lambda: self._check_slowly(commit, in_turn, stop))
 
     def stop(self) -> None:
         self._stop.set()
@@ -58,9 +58,9 @@ class Scrubber:
         """Check all packs at full speed. No save may be in flight."""
         self.stop()
         packs, self._packs = self._packs, {}
-        for_each(lambda key: self._check(self._store, key, packs[key]), packs, threads=_READERS)
+        for_each(lambda key: self._check(self._store, self._commit, key, packs[key]), packs, threads=_READERS)
 
-    def _check_slowly(self, packs: dict[str, Pack], stop: threading.Event) -> None:
+    def _check_slowly(self, commit: Commit, packs: dict[str, Pack], stop: threading.Event) -> None:
         store = self._store.for_background()
         with self._reading:  # On storage that hangs, each save would otherwise add a request.
             for key, pack in packs.items():
@@ -69,20 +69,20 @@ class Scrubber:
                 self._checked_at[key] = now = time.monotonic()
                 self._not_before = now + pack.size / self._rate
                 with suppress(ReknitError):  # The saves tell of storage that is down.
-                    self._check(store, key, pack, may_be_pruned=True)
+                    self._check(store, commit, key, pack)
 
-    def _check(self, store: Store, key: str, pack: Pack, *, may_be_pruned: bool = False) -> None:
+    def _check(self, store: Store, commit: Commit, key: str, pack: Pack) -> None:
         try:
             read_pack(store, key, pack)
         except Damage as damage:
             try:
                 stored = bytes(store.read(key, 0, pack.size))
             except Missing:
-                if may_be_pruned:  # If it was not, the next save writes its pieces anew.
+                if not Repository(store).exists(commit):  # Both were pruned.
                     return
                 stored = b""
             if repaired := self._patch(stored, pack):
-                fencing.check_current(store, self._attempt)
+                fencing.check_current(store, commit.attempt)
                 store.put(key, repaired)
                 log.warning("%s It has been written again from memory. Check that storage.", damage)
 

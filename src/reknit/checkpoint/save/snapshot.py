@@ -1,5 +1,6 @@
 """Snapshots: a copy of this rank's share of the state, laid out as the packs that it may become."""
 
+import heapq
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -92,21 +93,15 @@ class Snapshot:
         for device in devices:
             device.synchronize()
 
-    def describe(self) -> tuple[dict[str, Item], dict[str, int]]:
-        """Hash the copy. Returns this rank's items, and the mesh of each sharded one."""
+    def describe(self) -> dict[str, Item]:
+        """Hash the copy, and return this rank's items."""
         for_each(_hash, self.slots, threads=CORES)
-        items, meshes = {}, {}
-        for name, (tensor, kind, owner, home) in self._sources.items():
-            pieces = [Piece(*chunk.box, chunk.hash) for chunk in self._chunks[id(tensor)]]
-            placement = (
-                "per-rank" if tensor.placement == "replicated" and not self._is_split else tensor.placement
-            )
-            items[name] = Item(
-                tensor.dtype, tensor.shape, pieces, kind, placement, None, owner, home, tensor.is_statistic
-            )
-            if placement == "sharded":
-                meshes[name] = tensor.mesh
-        return items, meshes
+        items = {name: source.as_item() for name, source in self._sources.items()}
+        for item, source in zip(items.values(), self._sources.values(), strict=True):
+            item.pieces = [Piece(*chunk.box, chunk.hash) for chunk in self._chunks[id(source.tensor)]]
+            if item.placement == "replicated" and not self._is_split:
+                item.placement = "per-rank"
+        return items
 
     def non_finite(self) -> tuple[list[str], bool]:
         """Return the tensors in which `scan` found a NaN or an infinity, and whether any has a NaN."""
@@ -132,7 +127,7 @@ class Snapshot:
 def cut(sources: dict[str, WriteItem], rank: int, sharers: int) -> dict[int, list[Chunk]]:
     """Cut the tensors into chunks, by the tensor's id, since tied weights have several names."""
     chunks: dict[int, list[Chunk]] = {}
-    loads = [0] * sharers
+    loads = [(0, sharer) for sharer in range(sharers)]  # A heap.
     for name in sorted(sources):
         tensor = sources[name].tensor
         if id(tensor) in chunks:
@@ -140,8 +135,8 @@ def cut(sources: dict[str, WriteItem], rank: int, sharers: int) -> dict[int, lis
         mine = chunks[id(tensor)] = []
         for chunk in _pieces(tensor):
             if tensor.placement == "replicated" and sharers > 1:
-                writer = loads.index(min(loads))
-                loads[writer] += chunk.nbytes
+                load, writer = loads[0]
+                heapq.heapreplace(loads, (load + chunk.nbytes, writer))
                 if writer != rank:
                     continue
             mine.append(chunk)

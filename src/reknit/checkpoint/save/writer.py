@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Pack
-from reknit.checkpoint.placement import Placement
-from reknit.checkpoint.save.committer import Written
+from reknit.checkpoint.save.messages import Written
 from reknit.checkpoint.save.snapshot import Slot, Snapshot
+from reknit.storage import Store
 from reknit.threads import for_each
 
 _WRITERS = 8
@@ -14,10 +14,10 @@ _WRITERS = 8
 
 class PackWriter:
     def __init__(
-        self, placement: Placement, rank: int, commit: Commit, snapshot: Snapshot, hashes: set[str]
+        self, store: Store, name: str, commit: Commit, snapshot: Snapshot, hashes: set[str]
     ) -> None:
-        self._store = placement.store
-        self._name = placement.writer_name(rank)
+        self._store = store
+        self._name = name
         self._commit = commit
         self._snapshot = snapshot
         self._chunks = snapshot.first_chunks(hashes)

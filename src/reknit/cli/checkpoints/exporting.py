@@ -107,7 +107,8 @@ def _choose(manifest: Manifest, start: str, rank: int | None) -> dict[str, Item]
 def _check_alike(manifest: Manifest, used: list[Item]) -> None:
     ids = set(map(id, used))
     names = [name for name, items in manifest.items.items() if id(items[0]) in ids]
-    if unlike := [name for name in names if variants.needs_all_ranks(manifest, name)]:
+    every = manifest.items
+    if unlike := [n for n in names if variants.needs_all_ranks(n, every[n][0], lambda each: every.get(each, []))]:
         raise StateError(
             f"In step {manifest.step}, these tensors differ between the ranks:{units.bullets(unlike)}\n"
             "Export one rank's with --rank, or leave them out with --only or --skip."

@@ -112,8 +112,9 @@ def _entry(
 
 
 def _placement(pack_index: PackIndex, summary: Summary) -> dict[str, Any]:
-    away = sum(summary.packs[key] for key in pack_index.on_offline_disks(summary))
-    share = 1 - away / max(1, sum(summary.packs.values()))
+    packs = pack_index.packs_of(summary)
+    away = sum(packs[key] for key in pack_index.on_offline_disks(summary))
+    share = 1 - away / max(1, sum(packs.values()))
     spread = found[1] if (found := pack_index.spread_of(summary)) and (away or summary.spread) else None
     return {"spread": spread, "share_here": share, "needs": pack_index.required_disks(summary)}
 
