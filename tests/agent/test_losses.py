@@ -84,7 +84,7 @@ def test_a_job_that_has_seen_a_commit_never_starts_afresh(launch, directory):
 def test_it_goes_on_if_the_directory_comes_back(launch, directory, tmp_path):
     job = launch.run("--dir", directory, launch.script(LOSES_ITS_DIRECTORY), directory, "10m")
     job.expect("Waiting up to 30 s for it to come back")
-    for folder in "attempts", "packs", "manifests":
+    for folder in "attempts", "packs", "shards", "manifests":
         shutil.move(tmp_path / "away" / folder, directory)
     assert "from 3" in job.finish()
 

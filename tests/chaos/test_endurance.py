@@ -29,7 +29,8 @@ SCRIPT = """
 
     def disk():
         root = pathlib.Path(current_context().directory)
-        return sum(each.stat().st_size for name in ("packs", "manifests") for each in (root / name).iterdir())
+        folders = "packs", "shards", "manifests"
+        return sum(each.stat().st_size for name in folders for each in (root / name).iterdir())
 
     with reknit.Run(state, save_every=None) as run:
         for step in run.steps(run.step + saves):

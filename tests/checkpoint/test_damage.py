@@ -7,7 +7,7 @@ import pytest
 from reknit import CheckpointError, Checkpoints, StorageError
 from reknit.checkpoint.restore.reader import Reader
 
-from support.checkpoints import files, flip_bit, noise, restore, rewrite_manifest, save_steps
+from support.checkpoints import files, flip_bit, noise, restore, rewrite_manifest, rewrite_table, save_steps
 
 HARMS = {
     "flip": flip_bit,
@@ -17,7 +17,7 @@ HARMS = {
 
 
 @pytest.mark.parametrize("harm", HARMS)
-@pytest.mark.parametrize("folder", ["packs", "manifests"])
+@pytest.mark.parametrize("folder", ["packs", "shards", "manifests"])
 def test_damage_falls_back_with_a_warning(directory, folder, harm, caplog):
     save_steps(directory, [1, 2])
     HARMS[harm](damaged := files(directory, folder)[-1])
@@ -35,6 +35,17 @@ def test_no_flipped_bit_in_a_manifest_goes_unnoticed(directory):
         flip_bit(manifest, position)
         assert Checkpoints(directory).committed() == [1]
         flip_bit(manifest, position)
+
+
+def test_no_flipped_bit_in_a_shard_changes_what_is_restored(directory):
+    save_steps(directory, [1, 2])
+    shard, steps = files(directory, "shards")[-1], set()
+    for position in range(shard.stat().st_size):
+        flip_bit(shard, position)
+        steps.add(step := restore(directory, state := {"w": noise(0)}))
+        assert np.array_equal(state["w"], noise(step))
+        flip_bit(shard, position)
+    assert 1 in steps
 
 
 def test_with_all_damaged_the_state_is_undefined(directory):
@@ -89,26 +100,45 @@ def test_a_checkpoint_pruned_under_a_reader_is_not_damage(directory, monkeypatch
     assert not caplog.text
 
 
-def first_pack(manifest):
-    return next(iter(manifest["packs"].values()))
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(version=3, shards=None), "Upgrade reknit"),
+        (lambda m: m.update(step=9), "renamed"),
+        (lambda m: m.update(shards=[]), "do not fit version 2"),
+        (lambda m: m.update(world_size=2), "each rank once"),
+        (lambda m: m.update(first_hosts=[1]), "host that has no shard"),
+        (lambda m: m.update(audiences=[]), "has no audience"),
+        (lambda m: m["shards"][0].update(key="shards/../../secret"), "not the name of a shard"),
+        (lambda m: m["shards"][0]["packs"].__setitem__(1, 2**40), "lies outside"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused(directory, change, message):
+    save_steps(directory, [1, 2])
+    rewrite_manifest(files(directory, "manifests")[-1], change)
+    with pytest.raises(CheckpointError, match=message):
+        restore(directory, {"w": noise(0)})
+
+
+def first_pack(table):
+    return next(iter(table["packs"].values()))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2, items=None), "Upgrade reknit"),
+        (lambda m: m.update(packs={"packs/000001-000001-s1r1-000000.pack": first_pack(m)}), "of host 0"),
         (lambda m: m.update(packs={"packs/../../secret": first_pack(m)}), "not the name of a pack"),
         (lambda m: m.update(packs={"/etc/passwd": first_pack(m)}), "not the name of a pack"),
         (lambda m: m["items"]["w"][0].update(shape=[10**15]), "do not cover"),
         (lambda m: m["items"]["w"][0].update(dtype="object"), "unknown dtype"),
         (lambda m: m["items"]["w"][0]["pieces"][0].__setitem__(0, [-1]), "not a valid manifest"),
         (lambda m: first_pack(m).update(size=1), "outside"),
-        (lambda m: m.update(step=9), "renamed"),
     ],
 )
-def test_a_manifest_that_cannot_be_trusted_is_refused(directory, change, message):
+def test_a_shard_that_cannot_be_trusted_is_refused(directory, change, message):
     save_steps(directory, [1, 2])
-    rewrite_manifest(files(directory, "manifests")[-1], change)
+    rewrite_table(directory, change)
     with pytest.raises(CheckpointError, match=message):
         restore(directory, {"w": noise(0)})
 
@@ -122,7 +152,7 @@ def test_an_oversized_manifest_is_refused_unread(directory):
 
 def test_nothing_is_pruned_beside_a_newer_format(directory, caplog):
     save_steps(directory, [1])
-    rewrite_manifest(files(directory, "manifests")[0], lambda manifest: manifest.update(version=2))
+    rewrite_manifest(files(directory, "manifests")[0], lambda manifest: manifest.update(version=3))
     save_steps(directory, [2], keep=1)
     assert len(files(directory, "packs")) == 2
     assert "not pruned" in caplog.text

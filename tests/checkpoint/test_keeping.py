@@ -70,13 +70,19 @@ def test_each_rank_repairs_what_it_alone_holds(directory):
 def test_the_background_check_keeps_to_its_rate(directory, monkeypatch):
     reads, read = [], LocalStore.read
     monkeypatch.setattr("reknit.checkpoint.save.scrubber.BYTES_PER_SECOND", 1)
-    monkeypatch.setattr(LocalStore, "read", lambda *args: (reads.append(args[1]), read(*args))[1])
+
+    def counted(store, key, offset, length, *scratch):
+        if key.startswith("packs/") and length > 1:  # A save asks for one byte, to see that a pack is there.
+            reads.append(key)
+        return read(store, key, offset, length, *scratch)
+
+    monkeypatch.setattr(LocalStore, "read", counted)
     checkpoints = Checkpoints(directory)
     for step in range(6):
         checkpoints.save(step, adapter_state(step))
         checkpoints.wait()
-    wait_until(lambda: any(key.startswith("packs/") for key in reads))
-    assert sum(key.startswith("packs/") for key in reads) == 1
+    wait_until(lambda: reads)
+    assert len(reads) == 1
     checkpoints.close()
 
 

@@ -191,7 +191,7 @@ def test_only_what_the_loop_has_changed_and_will_read_is_saved(directory):
                     activations = rows + rate
                     total, _private = total + activations[0].item(), _private + 1
         results.append((total, _private))
-        assert not any(b"activations" in each.read_bytes() for each in directory.glob("manifests/*"))
+        assert not any(b"activations" in each.read_bytes() for each in directory.glob("shards/*"))
     assert results == [(2, 2), (22, 2)]
 
 

@@ -63,7 +63,11 @@ for limit in itertools.count():
             assert checkpoints.restore(restored, step=step) == step
             assert all(np.array_equal(restored[name], value) for name, value in state(step).items())
         checkpoints.save(4, {})
-    assert [len(list((scratch / folder).iterdir())) for folder in ("packs", "manifests")] == [0, 1]
+    assert [len(list((scratch / folder).iterdir())) for folder in ("packs", "shards", "manifests")] == [
+        0,
+        1,
+        1,
+    ]
     if status == 0:
         print(f"survived {limit} kills")
         break

@@ -38,7 +38,7 @@ class History:
     def __init__(self, seed):
         self.scheduler, self.store = Scheduler(seed), MemoryStore()
         self.chance = chance = self.scheduler.random
-        self.size, self.keep = chance.randint(1, 3), chance.randint(1, 2)
+        self.size, self.keep = chance.randint(1, 4), chance.randint(1, 2)
         self.failure_rate = chance.choice([0, 0, 0.01])
         if chance.random() < 0.3:
             self.store.capacity = chance.uniform(2, 4) * (3000 + 2500 * self.size)
@@ -47,8 +47,10 @@ class History:
     def start_job(self, name, ticket, delay):
         kvstore = SlowKVStore(self.scheduler, 0.05)
         for rank in range(self.size):
+            host = group.Host(self.chance.choice("ab"))
             context = JobContext(
-                JobId(name, False, ticket), partial(group.ControlGroup, kvstore, rank, self.size, name)
+                JobId(name, False, ticket),
+                partial(group.ControlGroup, kvstore, rank, self.size, name, host=host),
             )
             self.ranks[name, rank] = self.scheduler.spawn(
                 partial(self._train, context, rank, delay), (name, rank)
@@ -68,9 +70,10 @@ class History:
             return
         self._checked, repository = dict(self.store.objects), Repository(self.store)
         commits = repository.commits()
-        for summary in repository.summaries(commits):
-            assert summary.packs.keys() <= self.store.objects.keys(), f"{summary.commit} lacks a pack."
-        assert not repository.damaged
+        for commit in commits:
+            assert repository.load(commit).packs.keys() <= self.store.objects.keys(), (
+                f"{commit} lacks a pack."
+            )
         assert not self.acknowledged or max(self.acknowledged) <= commits[-1], "A commit is lost."
 
     def _train(self, context, rank, delay):

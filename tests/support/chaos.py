@@ -172,7 +172,8 @@ def fill_disk(job, host, random):
 def flip_bits(job, host, random):
     """In all of one host's packs and manifests, and then a restore has to read them."""
     job.signal_worker(host, "STOP")  # Or a new commit could take their place.
-    for file in [*job.disk(host).glob("run/packs/*.pack"), *job.disk(host).glob("run/manifests/*.json")]:
+    patterns = "run/packs/*.pack", "run/shards/*.jsonl", "run/manifests/*.json"
+    for file in [file for pattern in patterns for file in job.disk(host).glob(pattern)]:
         with suppress(FileNotFoundError):
             flip_bit(file, random.randrange(file.stat().st_size))
     return [*kill_worker(job, host, random), rf"was damaged on node{host}:7700, and is repaired"]

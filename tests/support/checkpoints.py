@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 import reknit
-from reknit.cluster.group import ControlGroup
+from reknit.cluster.group import ControlGroup, Host
 from reknit.cluster.kvstore import MemoryKVStore
 
 
@@ -60,13 +60,34 @@ def rewrite_manifest(path, change):
     path.write_text(f'{{"xxh3_128":"{xxhash.xxh3_128_hexdigest(body.encode())}","manifest":{body}}}')
 
 
-def on_ranks(size, work):
-    """Run `work(rank)` on threads that form a group. Returns each one's result or error."""
-    kvstore, local = MemoryKVStore(), threading.local()
+def rewrite_table(directory, change):
+    """Edit the one table of the newest commit, and give it valid hashes."""
+    path = files(directory, "shards")[-1]
+    table, sizes = path.read_bytes().splitlines(keepends=True)
+    change(table := json.loads(table))
+    line = f"{json.dumps(table)}\n".encode()
+    path.write_bytes(line + sizes)
+
+    def point_at_it(manifest):
+        [shard] = manifest["shards"]
+        shard["sections"][0]["table"] = [0, len(line), xxhash.xxh3_128_hexdigest(line)]
+        shard["packs"][0] = len(line)
+
+    rewrite_manifest(files(directory, "manifests")[-1], point_at_it)
+
+
+def on_ranks(ranks, work):
+    """Run `work(rank)` on threads that form a group. Returns each one's result or error.
+
+    `ranks` is their number, or a letter for each that names its host.
+    """
+    hosts = "a" * ranks if isinstance(ranks, int) else ranks
+    size, kvstore, local = len(hosts), MemoryKVStore(), threading.local()
+    places = {name: Host(name, MemoryKVStore()) for name in hosts}
 
     def join_group(timeout):
         local.channel += 1
-        return ControlGroup(kvstore, local.rank, size, str(local.channel))
+        return ControlGroup(kvstore, local.rank, size, str(local.channel), host=places[hosts[local.rank]])
 
     def run(rank):
         local.rank, local.channel = rank, 0

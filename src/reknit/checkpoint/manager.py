@@ -18,8 +18,8 @@ from reknit.checkpoint.repository.repository import Repository, Step
 from reknit.checkpoint.repository.retention import Keep
 from reknit.checkpoint.restore.restorer import Restore, Restored
 from reknit.checkpoint.restore.selection import Selection
-from reknit.checkpoint.save.messages import Saved
 from reknit.checkpoint.save.items import WriteItem, collect
+from reknit.checkpoint.save.messages import Saved
 from reknit.checkpoint.save.saver import Saver
 from reknit.cluster.group import ControlGroup
 from reknit.errors import CheckpointError, ConfigError, PeerError, StorageError

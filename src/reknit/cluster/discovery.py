@@ -47,14 +47,17 @@ def join_group(timeout: float) -> ControlGroup:
     if (context := current_context()) and context.world_size > 1:
         rank, size = context.rank, context.world_size
         connection = _connect(rank, size, lambda: RemoteKVStore(context.kvstore, "the agent"))
-        host = Host(_host_name(), context.host_kvstore and RemoteKVStore(context.host_kvstore, "the agent"))
+        nearby = RemoteKVStore(context.host_kvstore, "the agent") if context.host_kvstore else None
+        host = Host(_host_name(), nearby)
         return ControlGroup(connection.kvstore, rank, size, str(next(connection.channels)), host=host)
     if framework := _torch() or _tensorflow():
         if framework.size == 1:
             return ControlGroup.solo()
         connection = _connect(framework.rank, framework.size, lambda: _open_kvstore(framework, timeout))
         channel, host = str(next(connection.channels)), Host(_host_name())
-        return ControlGroup(connection.kvstore, framework.rank, framework.size, channel, serves=True, host=host)
+        return ControlGroup(
+            connection.kvstore, framework.rank, framework.size, channel, serves=True, host=host
+        )
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise ConfigError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, "

@@ -50,13 +50,20 @@ class ControlGroup:
     """All ranks go through the same rounds in the same order, one thread at a time."""
 
     def __init__(
-        self, kvstore: KVStore, rank: int, size: int, channel: str, *, serves: bool = False, host: Host = Host()
+        self,
+        kvstore: KVStore,
+        rank: int,
+        size: int,
+        channel: str,
+        *,
+        serves: bool = False,
+        host: Host | None = None,
     ) -> None:
         self.kvstore = kvstore
         self.rank = rank
         self.size = size
         self.channel = channel
-        self.host = host
+        self.host = host or Host()
         self._leases = kvstore
         self._job_ranks: Sequence[int] = range(size)
         """By which messages name the members."""
@@ -246,7 +253,9 @@ class ControlGroup:
         try:
             decisions = lead(collect)
         except Exception as error:
-            self._answer(prefix, [_Envelope(activity, error=self._describe(error))] * (self.size - 1), envelopes)
+            self._answer(
+                prefix, [_Envelope(activity, error=self._describe(error))] * (self.size - 1), envelopes
+            )
             raise
         self._answer(
             prefix, [_Envelope(activity, msgspec.msgpack.encode(each)) for each in decisions[1:]], envelopes
@@ -280,7 +289,7 @@ class ControlGroup:
             raise PeerError(_absent([self._job_ranks[rank] for rank in sorted(absent)], activity, timeout))
 
     def _describe(self, error: Exception) -> tuple[str, str]:
-        """Return an error's type and message. The type decides whether a save is retried or a job restarts."""
+        """Return an error's type, which decides on a retry or a restart, and its message."""
         rank, kind = self._job_ranks[self.rank], type(error).__name__
         if not (isinstance(error, ReknitError) and type(error) in _error_types()):
             return PeerLost.__name__, f"Rank {rank} failed with {kind}: {error}"

@@ -1,5 +1,6 @@
 """Rectangular parts of a tensor."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator
 from types import EllipsisType
@@ -57,7 +58,7 @@ class Box(NamedTuple):
 def coalesce(boxes: Iterable[tuple[Shape, Shape]]) -> tuple[Box, ...]:
     """Join neighbours that make up a box. None of `boxes` may overlap another."""
     joined: list[Box] = []
-    for box in map(Box._make, sorted(boxes)):
+    for box in itertools.starmap(Box, sorted(boxes)):
         while joined and (both := _around([joined[-1], box])).volume == joined[-1].volume + box.volume:
             joined.pop()
             box = both

@@ -31,9 +31,7 @@ def kv_secret(spec: WorkerSpec, generation: str) -> str:
     return derive(spec.nodes.secret, f"kvstore {generation}")
 
 
-def context_of(
-    spec: WorkerSpec, rank: int, start: Start, services: HostServices
-) -> WorkerContext:
+def context_of(spec: WorkerSpec, rank: int, start: Start, services: HostServices) -> WorkerContext:
     ranks, membership = spec.ranks, start.membership
     return WorkerContext(
         job_id=start.job_id,

@@ -29,8 +29,6 @@ from reknit.errors import EXIT_FAILED
 from reknit.events.types import Entered, Event
 from reknit.ipc import runtime_dir
 from reknit.ipc.messages import Imported, Raised, WorkerCommand
-from reknit.net.disks import Disks
-from reknit.net.snapshot_homes import SnapshotHomes
 from reknit.text import printable
 
 HEARTBEAT_EVERY = 0.5

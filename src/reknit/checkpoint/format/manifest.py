@@ -72,7 +72,7 @@ class Pack(msgspec.Struct, gc=False):
     """Offset and length, by hash."""
 
 
-class Table(msgspec.Struct):
+class ItemTable(msgspec.Struct):
     """Items, and where their pieces lie."""
 
     items: dict[str, Annotated[list[Item], msgspec.Meta(min_length=1)]]
@@ -91,7 +91,7 @@ Audience = tuple[tuple[Count, Count | None], ...]
 """The hosts that hold a section's items, each with the mesh that it counts from if they are sharded."""
 
 
-class Section(msgspec.Struct, omit_defaults=True, gc=False):
+class ShardSection(msgspec.Struct, omit_defaults=True, gc=False):
     audience: Count
     """Its position among the manifest's."""
     table: Line
@@ -104,7 +104,7 @@ class Shard(msgspec.Struct, gc=False):
 
     key: str
     ranks: Annotated[list[Count], msgspec.Meta(min_length=1)]
-    sections: list[Section]
+    sections: list[ShardSection]
     packs: Line
     """The last line, so that whoever reads it notices a shard that is cut short."""
 
@@ -271,10 +271,10 @@ def _flaws(manifest: Manifest, commit: keys.Commit) -> Iterator[str]:
             yield f"a line lies outside {shard.key}"
         if any(section.audience >= len(manifest.audiences) for section in shard.sections):
             yield f"a section of {shard.key} has no audience"
-    yield from table_flaws(Table(manifest.items, manifest.packs), is_whole=True)
+    yield from table_flaws(ItemTable(manifest.items, manifest.packs), is_whole=True)
 
 
-def table_flaws(table: Table, *, is_whole: bool) -> Iterator[str]:
+def table_flaws(table: ItemTable, *, is_whole: bool) -> Iterator[str]:
     """Find what is invalid in a table. Unless it `is_whole`, others may have more of a divided tensor."""
     lengths = {}
     for key, pack in table.packs.items():

@@ -6,7 +6,16 @@ from typing import TypeVar
 import msgspec
 
 from reknit.checkpoint.format import keys, manifest
-from reknit.checkpoint.format.manifest import LARGEST_MANIFEST, Count, Damage, Line, Pack, Section, Shard, Table
+from reknit.checkpoint.format.manifest import (
+    LARGEST_MANIFEST,
+    Count,
+    Damage,
+    ItemTable,
+    Line,
+    Pack,
+    Shard,
+    ShardSection,
+)
 from reknit.errors import CheckpointError
 from reknit.state.box import Box, Shape, coalesce
 from reknit.storage import Missing, Store
@@ -15,7 +24,7 @@ from reknit.units import MIB
 T = TypeVar("T")
 
 
-def encode(key: str, ranks: list[int], tables: dict[int, Table]) -> tuple[Shard, bytes]:
+def encode(key: str, ranks: list[int], tables: dict[int, ItemTable]) -> tuple[Shard, bytes]:
     """Return a shard's entry in the manifest, and its bytes. `tables` has one for each audience."""
     data = bytearray()
 
@@ -24,7 +33,7 @@ def encode(key: str, ranks: list[int], tables: dict[int, Table]) -> tuple[Shard,
         data.extend(line)
         return Line(offset, len(line), manifest.digest(line))
 
-    sections = [Section(audience, add(table), _regions(table)) for audience, table in tables.items()]
+    sections = [ShardSection(audience, add(table), _regions(table)) for audience, table in tables.items()]
     packs = add({name: pack.size for table in tables.values() for name, pack in table.packs.items()})
     if len(data) > LARGEST_MANIFEST:
         raise CheckpointError(
@@ -33,8 +42,8 @@ def encode(key: str, ranks: list[int], tables: dict[int, Table]) -> tuple[Shard,
     return Shard(key, ranks, sections, packs), bytes(data)
 
 
-def read_table(store: Store, shard: Shard, section: Section) -> Table:
-    table = _read(store, shard, section.table, Table)
+def read_table(store: Store, shard: Shard, section: ShardSection) -> ItemTable:
+    table = _read(store, shard, section.table, ItemTable)
     _check(store, shard, table.packs)
     if flaw := next(manifest.table_flaws(table, is_whole=False), None):
         raise manifest.invalid(f"{store.location}/{shard.key}", flaw)
@@ -94,7 +103,7 @@ def _check(store: Store, shard: Shard, packs: Iterable[str]) -> None:
             raise manifest.invalid(where, f"{key!r} is not the name of a pack of host {host}")
 
 
-def _regions(table: Table) -> list[tuple[Shape, Box]]:
+def _regions(table: ItemTable) -> list[tuple[Shape, Box]]:
     sharded = (item for variants in table.items.values() for item in variants if item.placement == "sharded")
     layouts = {(item.shape, item.boxes) for item in sharded}
     return sorted({(shape, box) for shape, boxes in layouts for box in coalesce(boxes)})

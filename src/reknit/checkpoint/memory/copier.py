@@ -176,8 +176,7 @@ class CopyPlan:
             if len(reads := self._extents[first:]) > 1:
                 self._several[positions[identity]] = [Box(each.start, each.shape) for each in reads]
         return {
-            name: Entry(each.as_item(), extents[id(each.tensor)], is_split)
-            for name, each in sources.items()
+            name: Entry(each.as_item(), extents[id(each.tensor)], is_split) for name, each in sources.items()
         }
 
     def _add_extent(self, chunk: Chunk, position: int, *, is_copied: bool) -> None:

@@ -22,8 +22,8 @@ from reknit.checkpoint.ps.client import HeldParts
 from reknit.checkpoint.repository.fencing import JobId
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.restore.reader import Reader
-from reknit.checkpoint.save.messages import Saved
 from reknit.checkpoint.save.items import WriteItem
+from reknit.checkpoint.save.messages import Saved
 from reknit.checkpoint.save.saver import Gather, Saver
 from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, ControlGroup, RoundType
 from reknit.cluster.kvstore import IDLE_WAIT, KVStore

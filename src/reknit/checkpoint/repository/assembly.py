@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from reknit.checkpoint.format import manifest, shards
-from reknit.checkpoint.format.manifest import Item, Manifest, Pack, Piece, Section, Shard, Table
+from reknit.checkpoint.format.manifest import Item, ItemTable, Manifest, Pack, Piece, Shard, ShardSection
 from reknit.state.box import Box, Shape
 from reknit.state.tensor import Tensor
 from reknit.storage import Store
@@ -64,7 +64,9 @@ class Assembly:
         overlapping = [
             (shard, section)
             for shard, section in (self._unread.values() if gaps else ())
-            if any(region.overlap(box) for shape, region in section.regions for box in by_shape.get(shape, ()))
+            if any(
+                region.overlap(box) for shape, region in section.regions for box in by_shape.get(shape, ())
+            )
         ]
         self._add(overlapping, None)
         names = {id(item): name for name, variants in self.manifest.items.items() for item in variants}
@@ -92,7 +94,7 @@ class Assembly:
         self._add([each for each in self._unread.values() if each[1].audience in audiences], hosts)
 
     @gc_paused()
-    def _add(self, sections: list[tuple[Shard, Section]], hosts: Collection[int] | None) -> None:
+    def _add(self, sections: list[tuple[Shard, ShardSection]], hosts: Collection[int] | None) -> None:
         """Read sections, as these `hosts` hold them. With None, they only add to variants that are known."""
         tables = map_all(lambda each: shards.read_table(self._store, *each), sections, threads=_READERS)
         meshes = {number: self._by_mesh(number, hosts) for number in {each.audience for _, each in sections}}
@@ -119,7 +121,7 @@ class Assembly:
                 members.setdefault(mesh or 0, []).append(host)
         return {mesh: tuple(each) for mesh, each in members.items()}
 
-    def _join(self, table: Table, first_mesh: int, hosts: tuple[int, ...]) -> None:
+    def _join(self, table: ItemTable, first_mesh: int, hosts: tuple[int, ...]) -> None:
         for name, items in table.items.items():
             for item in items:
                 mesh = first_mesh + item.mesh if item.placement == "sharded" else 0

@@ -1,6 +1,5 @@
 """Tells which packs a directory has, and which of the others may be on disks that are not here."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -31,7 +30,10 @@ class PackIndex:
         """Return the sizes of a commit's packs, or none if its manifest or a shard is damaged."""
         if not (self._last_read and self._last_read[0] == summary.commit):
             try:
-                self._last_read = summary.commit, pack_sizes(self._store, read_root(self._store, summary.commit))
+                self._last_read = (
+                    summary.commit,
+                    pack_sizes(self._store, read_root(self._store, summary.commit)),
+                )
             except Damage as damage:
                 self._last_read, self._unreadable[summary.commit] = (summary.commit, {}), str(damage)
         return self._last_read[1]

@@ -49,10 +49,14 @@ class Repository:
             except Missing:
                 self.forget(commit)
         self._sizes.update(sizes)
-        self.beside_manifests = others = {key: size for key, size in listing.items() if not key.endswith(".json")}
+        self.beside_manifests = others = {
+            key: size for key, size in listing.items() if not key.endswith(".json")
+        }
         self._notes = set(filter(keys.noted_on, others))
         newest = max(sizes, default=None)
-        begun = max(filter(None, (Commit.parse(key.removesuffix(keys.GATHERING)) for key in others)), default=None)
+        begun = max(
+            filter(None, (Commit.parse(key.removesuffix(keys.GATHERING)) for key in others)), default=None
+        )
         self._awaited = begun if begun and not (newest and newest >= begun) else None
         return sorted(sizes)
 
@@ -73,7 +77,9 @@ class Repository:
 
     def root(self, commit: Commit, size: int | None = None) -> Manifest:
         """Return a commit's manifest as it is stored, without what its shards hold."""
-        return read_root(self.store, commit, (self.size_of(commit) if size is None else size) or LARGEST_MANIFEST)
+        return read_root(
+            self.store, commit, (self.size_of(commit) if size is None else size) or LARGEST_MANIFEST
+        )
 
     def load(self, commit: Commit) -> Manifest:
         """Return a commit's manifest with the items and packs of all ranks."""

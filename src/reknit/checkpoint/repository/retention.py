@@ -56,7 +56,9 @@ class Summary(NamedTuple):
 
     @classmethod
     def of(cls, found: Manifest) -> "Summary":
-        nbytes = found.nbytes or sum(size for pack in found.packs.values() for _, size in pack.pieces.values())
+        nbytes = found.nbytes or sum(
+            size for pack in found.packs.values() for _, size in pack.pieces.values()
+        )
         return cls(
             found.commit,
             found.time,

@@ -18,7 +18,7 @@ from reknit.checkpoint.repository.pruning import Cleanup
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.repository.retention import Keep, Summary
 from reknit.checkpoint.save import planner
-from reknit.checkpoint.save.messages import Assignment, HostPart, HostWritten, Outcome, Saved
+from reknit.checkpoint.save.messages import Assignment, Committed, HostPart, HostWritten, Saved
 from reknit.checkpoint.save.sharing import Sharing, share_out
 from reknit.errors import CheckpointError, ReknitError, StorageError
 from reknit.threads import gc_paused
@@ -58,7 +58,10 @@ class Committer:
     def plan(self, step: int, parts: list[HostPart], *, only_if_changed: bool) -> list[Assignment]:
         self._may_have_committed = False
         sharing = share_out([part.outline for part in parts], [part.ranks for part in parts])
-        notes, content = planner.merge_notes([part.notes for part in parts]), _joined(p.content for p in parts)
+        notes, content = (
+            planner.merge_notes([part.notes for part in parts]),
+            _joined(p.content for p in parts),
+        )
         previous = self._find_previous()
         if previous and previous.step == step and _content_of(previous) == content:
             if only_if_changed and self._is_still_whole(previous):
@@ -67,10 +70,12 @@ class Committer:
         self._draft = _Draft(sharing._replace(stored_for=[]), notes, content)
         return [Assignment(each, previous.commit if previous else None) for each in sharing.stored_for]
 
-    def commit(self, commit: Commit, written: list[HostWritten]) -> list[Outcome]:
+    def commit(self, commit: Commit, written: list[HostWritten]) -> list[Committed]:
         """Write the manifest, unless a pack is missing or a newer job has claimed the directory."""
         record, is_routine = self._manifest_of(commit, written), self._only_adds()
-        earlier = self._recent if is_routine else [each for each in self._repository.commits() if each < commit]
+        earlier = (
+            self._recent if is_routine else [each for each in self._repository.commits() if each < commit]
+        )
         summaries, own = self._summaries_for_pins(earlier), self._repository.with_scores(Summary.of(record))
         record.pins = retention.pins_after(summaries, own, self._keep)
         pinned = retention.pinned_by(record.pins, summaries)
@@ -98,7 +103,7 @@ class Committer:
         self._previous, self._recent, self._draft = record, recent, None
         saved = Saved(commit, sum(each.new_bytes for each in written))
         cleanups = None if is_routine else self._prune(commit, pinned, len(written))
-        return [Outcome(saved, each) for each in cleanups or [Cleanup()] * len(written)]
+        return [Committed(saved, each) for each in cleanups or [Cleanup()] * len(written)]
 
     def make_room(self, commit: Commit) -> bool:
         """Delete leftovers, or else the oldest of the `last` checkpoints. Returns whether there were any."""
@@ -196,7 +201,9 @@ class Committer:
         """Delete the manifests that `commit` displaces, and return what each host must delete after them."""
         sweeps, self._is_swept = not self._is_swept, False
         try:
-            planned = pruning.plan(self._repository, self._keep, commit.order, pinned, hosts=hosts, sweeps=sweeps)
+            planned = pruning.plan(
+                self._repository, self._keep, commit.order, pinned, hosts=hosts, sweeps=sweeps
+            )
             if self._keep and self._keep.best and planned.dropped:
                 self._check_metric(self._keep.best)
             if not planned.is_empty:

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from reknit.checkpoint.format import shards
 from reknit.checkpoint.format.keys import Commit
-from reknit.checkpoint.format.manifest import Damage, Item, Pack, Table
+from reknit.checkpoint.format.manifest import Damage, Item, ItemTable, Pack
 from reknit.checkpoint.placement import Placement
 from reknit.checkpoint.repository import pruning
 from reknit.checkpoint.repository.references import References
 from reknit.checkpoint.repository.roots import read_root
 from reknit.checkpoint.save import planner, sharing
-from reknit.checkpoint.save.messages import Assignment, HostPart, HostWritten, Outcome, WritePlan, Written
+from reknit.checkpoint.save.messages import Assignment, Committed, HostPart, HostWritten, WritePlan, Written
 from reknit.checkpoint.save.planner import Part
 from reknit.errors import ReknitError
 from reknit.threads import gc_paused
@@ -67,7 +67,7 @@ class HostCommitter:
         new = {key: pack for part in written for key, pack in part.packs.items()}
         self._packs = packs = dict(sorted((self._packs | new).items()))
         tables = {
-            audience: Table(items, planner.cut_down(packs, planner.hashes_in(items)))
+            audience: ItemTable(items, planner.cut_down(packs, planner.hashes_in(items)))
             for audience, items in self._sections.items()
         }
         shard, data = shards.encode(commit.shard_key(self._host), self._ranks, tables)
@@ -82,7 +82,7 @@ class HostCommitter:
             min(self._placement.not_durable(_sample(_sizes(new), commit.sequence)), default=None),
         )
 
-    def finish(self, outcome: Outcome) -> None:
+    def finish(self, outcome: Committed) -> None:
         """Build on the commit that was made, and delete this host's share of what it has displaced."""
         commit = outcome.saved.commit
         self._previous, self._sections, self._packs = (commit, self._packs), {}, {}

@@ -23,7 +23,10 @@ class WriteItem(NamedTuple):
         """Describe it, without its pieces."""
         tensor, kind, owner, home = self
         item = Item(tensor.dtype, tensor.shape, [], kind, tensor.placement, None, owner, home)
-        item.is_statistic, item.mesh = tensor.is_statistic, tensor.mesh if tensor.placement == "sharded" else 0
+        item.is_statistic, item.mesh = (
+            tensor.is_statistic,
+            tensor.mesh if tensor.placement == "sharded" else 0,
+        )
         return item
 
 

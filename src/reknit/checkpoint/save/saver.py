@@ -22,7 +22,15 @@ from reknit.checkpoint.save.arena import Arena
 from reknit.checkpoint.save.committer import Committer
 from reknit.checkpoint.save.host_committer import HostCommitter
 from reknit.checkpoint.save.items import WriteItem
-from reknit.checkpoint.save.messages import Assignment, HostPart, HostWritten, Outcome, Saved, WritePlan, Written
+from reknit.checkpoint.save.messages import (
+    Assignment,
+    Committed,
+    HostPart,
+    HostWritten,
+    Saved,
+    WritePlan,
+    Written,
+)
 from reknit.checkpoint.save.planner import Part
 from reknit.checkpoint.save.scrubber import Scrubber
 from reknit.checkpoint.save.snapshot import Snapshot
@@ -46,8 +54,8 @@ _NAME_DRIFT: RoundType[dict[str, int], None] = RoundType(dict[str, int], None)
 _DESCRIBE: RoundType[Part, Assignment] = RoundType(Part, Assignment)
 _SHARE_OUT: RoundType[HostPart, Assignment] = RoundType(HostPart, Assignment)
 _PLAN: RoundType[None, WritePlan] = RoundType(None, WritePlan)
-_WRITE: RoundType[Written, Outcome] = RoundType(Written, Outcome)
-_COMMIT: RoundType[HostWritten, Outcome] = RoundType(HostWritten, Outcome)
+_WRITE: RoundType[Written, Committed] = RoundType(Written, Committed)
+_COMMIT: RoundType[HostWritten, Committed] = RoundType(HostWritten, Committed)
 _MAKE_ROOM: RoundType[None, bool] = RoundType(None, bool)
 
 
@@ -103,7 +111,10 @@ class Saver:
                 _SEE_CLAIM, "look at the directory", sees_it, self._check_shared, timeout
             )
         ranks = [rank for rank in place.ranks if rank < self._world_size]
-        self._tree, self._host = HostTree(self._group, place), HostCommitter(self._placement, place.number, ranks)
+        self._tree, self._host = (
+            HostTree(self._group, place),
+            HostCommitter(self._placement, place.number, ranks),
+        )
         self.attempt = attempt
 
     def start(
@@ -220,7 +231,9 @@ class Saver:
                     peer_timeout(self._store.timeout),
                     report=lambda: Part(snapshot.describe(), notes),
                     summarize=self._host.describe,
-                    decide=lambda parts: self.committer.plan(commit.step, parts, only_if_changed=only_if_changed),
+                    decide=lambda parts: self.committer.plan(
+                        commit.step, parts, only_if_changed=only_if_changed
+                    ),
                 )
                 if assignment.unchanged_since:
                     return Saved(assignment.unchanged_since, 0, is_new=False)
@@ -244,14 +257,18 @@ class Saver:
 
     def _write_and_commit(
         self, commit: Commit, snapshot: Snapshot, assignment: Assignment
-    ) -> tuple[WritePlan, Outcome]:
+    ) -> tuple[WritePlan, Committed]:
         group, tree, timeout = self._group, self._tree, peer_timeout(self._store.timeout)
 
         @functools.cache
         def prepare() -> tuple[WritePlan, PackWriter]:
             """Plan inside the round that commits, so that all hosts learn if one of them cannot."""
             plan = tree.host.gather_scatter(
-                _PLAN, f"plan step {commit.step}", lambda: None, lambda _: self._host.plan(assignment), timeout
+                _PLAN,
+                f"plan step {commit.step}",
+                lambda: None,
+                lambda _: self._host.plan(assignment),
+                timeout,
             )
             name = self._placement.writer_name(group.rank, tree.place.number)
             return plan, PackWriter(self._store, name, commit, snapshot, plan.to_write)

@@ -37,7 +37,7 @@ class Division(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """Among the host's ranks. None stands for all."""
 
 
-class Layout(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class HostLayout(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """How a host holds a name. Most names share theirs with many others."""
 
     divisions: tuple[Division, ...]
@@ -55,7 +55,7 @@ class Outline(msgspec.Struct, array_like=True):
     digests: list[bytes]
     layouts: list[int]
     """For each name, a position in `distinct_layouts`."""
-    distinct_layouts: list[Layout]
+    distinct_layouts: list[HostLayout]
 
 
 class Sharing(NamedTuple):
@@ -70,15 +70,15 @@ class Sharing(NamedTuple):
 def outline(items: dict[str, list[Item]], ranks: int) -> Outline:
     """Describe the items of a host that has so many `ranks`."""
     joined = functools.cache(coalesce)
-    distinct: dict[Layout, int] = {}
+    distinct: dict[HostLayout, int] = {}
     digests, layouts = [], []
     for variants in items.values():
         divisions = tuple(
-            Division(each.mesh, each.dtype, each.shape, joined(each.boxes), each.ranks and tuple(each.ranks))
+            Division(each.mesh, each.dtype, each.shape, joined(each.boxes), _positions(each))
             for each in variants
             if each.placement != "per-rank"
         )
-        layout = Layout(
+        layout = HostLayout(
             divisions,
             _lowest_mesh(variants),
             variants[0].placement == "replicated",
@@ -122,7 +122,7 @@ class _Facts(NamedTuple):
 class _Planner:
     def __init__(self, ranks: list[list[int]]) -> None:
         self._ranks = ranks
-        self._layouts: list[Layout] = []
+        self._layouts: list[HostLayout] = []
         self._audiences: dict[Audience, int] = {}
         self._facts = functools.cache(self._find_facts)
         self._twins = functools.cache(self._find_twins)
@@ -134,7 +134,7 @@ class _Planner:
             alike[each.names].append(host)
         names = {key: msgspec.msgpack.decode(zlib.decompress(key), type=list[str]) for key in alike}
         columns: defaultdict[str, list[_Column]] = defaultdict(list)
-        numbers: dict[Layout, int] = {}
+        numbers: dict[HostLayout, int] = {}
         for key, members in alike.items():
             hosts = tuple(members)
             digests = zip(*(outlines[host].digests for host in hosts), strict=True)
@@ -170,11 +170,14 @@ class _Planner:
             sharing.partial.add(name)
         if self._layouts[layouts[0]].is_replicated:  # Each host has copied other pieces, and all need all.
             everyone = self._audience_of_all(hosts)
-            choice = {n: everyone if self._layouts[n].divisions[0].boxes else NOT_STORED for n in set(layouts)}
+            choice = {
+                n: everyone if self._layouts[n].divisions[0].boxes else NOT_STORED for n in set(layouts)
+            }
             return [everyone, *map(choice.__getitem__, layouts[1:])]
 
         is_shared = contents == 1 or (facts.is_large and contents < len(hosts))
-        firsts = tuple(map({}.setdefault, digests, itertools.count())) if is_shared else None
+        seen: dict[bytes, int] = {}
+        firsts = tuple(map(seen.setdefault, digests, itertools.count())) if is_shared else None
         alone, groups = self._twins(hosts, layouts, firsts)
         chosen = list(alone)
         for audience, members in groups:
@@ -227,11 +230,15 @@ class _Planner:
         return self._audiences.setdefault(audience, len(self._audiences))
 
 
+def _positions(item: Item) -> tuple[int, ...] | None:
+    return None if item.ranks is None else tuple(item.ranks)
+
+
 def _lowest_mesh(variants: list[Item]) -> int | None:
     return min((each.mesh for each in variants if each.placement == "sharded"), default=None)
 
 
-def _renumbered(host: Outline, numbers: dict[Layout, int]) -> list[int]:
+def _renumbered(host: Outline, numbers: dict[HostLayout, int]) -> list[int]:
     """Return a host's layouts by their `numbers` among all hosts', and add those that are new."""
     own = [numbers.setdefault(layout, len(numbers)) for layout in host.distinct_layouts]
     return list(map(own.__getitem__, host.layouts))

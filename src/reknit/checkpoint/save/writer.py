@@ -13,9 +13,7 @@ _WRITERS = 8
 
 
 class PackWriter:
-    def __init__(
-        self, store: Store, name: str, commit: Commit, snapshot: Snapshot, hashes: set[str]
-    ) -> None:
+    def __init__(self, store: Store, name: str, commit: Commit, snapshot: Snapshot, hashes: set[str]) -> None:
         self._store = store
         self._name = name
         self._commit = commit

@@ -108,7 +108,9 @@ def _check_alike(manifest: Manifest, used: list[Item]) -> None:
     ids = set(map(id, used))
     names = [name for name, items in manifest.items.items() if id(items[0]) in ids]
     every = manifest.items
-    if unlike := [n for n in names if variants.needs_all_ranks(n, every[n][0], lambda each: every.get(each, []))]:
+    if unlike := [
+        n for n in names if variants.needs_all_ranks(n, every[n][0], lambda each: every.get(each, []))
+    ]:
         raise StateError(
             f"In step {manifest.step}, these tensors differ between the ranks:{units.bullets(unlike)}\n"
             "Export one rank's with --rank, or leave them out with --only or --skip."
