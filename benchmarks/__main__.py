@@ -23,6 +23,7 @@ NAMES = [
     "records",
     "formats",
     "growth",
+    "aging",
 ]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

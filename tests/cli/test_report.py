@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 import reknit
 from reknit.cli.charts import chart_of
 from reknit.events import types
-from reknit.events.tensorboard import encode_metrics, read_metrics
+from reknit.events.tensorboard import encode_metrics
 from reknit.events.timeline import Timeline
 from reknit.storage import LocalStore
 
 from support.checkpoints import files, save_steps
+from support.events import read_metrics
 from support.processes import SCRIPTS
 
 MARKUP = "<img src=x onerror=document.title='run'></pre></svg>"
@@ -88,7 +89,8 @@ def test_it_shows_a_stall_a_preemption_divergence_and_the_checkpoints(launch, tm
 
 @given(st.dictionaries(st.integers(0, 10**6), st.floats(width=32), min_size=1))
 def test_a_chart_hides_neither_an_extreme_nor_a_nan(points):
-    chart, finite = chart_of("loss", points, []), set(filter(math.isfinite, points.values()))
+    chart = chart_of("loss", *zip(*sorted(points.items()), strict=True), [])
+    finite = set(filter(math.isfinite, points.values()))
     heights = {y for line in chart.lines for _, y in line}
     assert {0, 100} <= heights if len(finite) > 1 else heights == {50 for _ in finite}
     assert bool(chart.gaps) == (not all(map(math.isfinite, points.values())))
@@ -96,7 +98,7 @@ def test_a_chart_hides_neither_an_extreme_nor_a_nan(points):
 
 def test_a_long_chart_keeps_a_spike_and_breaks_at_a_gap():
     points = dict.fromkeys(range(10_001), 1.0) | {1505: 1000.0} | dict.fromkeys(range(5000, 7500), math.nan)
-    chart = chart_of("loss", points, [])
+    chart = chart_of("loss", list(points), list(points.values()), [])
     assert (15.05, 0) in chart.lines[0]
     assert (len(chart.lines), chart.gaps) == (2, [(50, 74.99)])
     assert sum(map(len, chart.lines)) <= 802
@@ -128,7 +130,7 @@ def test_the_time_between_two_jobs_belongs_to_neither():
         types.JobEnded("done", time=101),
     ]
     expected = [("starting", 0, 2), ("training", 2, 5), ("recovering", 5, 6), ("training", 6, 9)]
-    assert Timeline.of(events).stretches == [*expected, ("starting", 100, 101)]
+    assert Timeline(events, uses_run=False).stretches == [*expected, ("starting", 100, 101)]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,7 @@ def test_the_time_between_two_jobs_belongs_to_neither():
 )
 def test_an_only_host_that_vanished_is_an_incident(names, ending, expected):
     first, second = (types.JobStarted([], 1, "a", names=names, time=time) for time in (0, 100))
-    timeline = Timeline.of([first, types.Alive(time=9), *ending, second])
+    timeline = Timeline([first, types.Alive(time=9), *ending, second], uses_run=False)
     assert [(each.failure.host, each.failure.time) for each in timeline.incidents] == expected
 
 

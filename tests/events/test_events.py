@@ -8,13 +8,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from reknit import Run
 from reknit.events import types
-from reknit.events.hosts import idle_stretches
 from reknit.events.journal import Journal
-from reknit.events.segments import SegmentWriter, read_events
-from reknit.events.status import summarize
-from reknit.events.tensorboard import read_metrics
+from reknit.events.segments import SegmentWriter
+from reknit.events.timeline import Timeline
 from reknit.storage import Full, LocalStore, open_store
 
+from support.events import read_events, read_metrics, summarize
 from support.processes import ROOT, wait_until
 
 
@@ -155,4 +154,4 @@ def test_who_trains_and_waits_holds_only_while_that_launch_does():
     assert summarize([started, assigned], now=2).training == ["a", "b"]
     assert summarize([started, assigned, types.Waiting("b is lost", time=2)], now=2).training == []
     later = [msgspec.structs.replace(started, time=5), types.Stepping(1, time=9)]
-    assert list(idle_stretches([started, assigned, *later])) == [(2, "waiting", 1, 5)]
+    assert Timeline([started, assigned, *later], uses_run=False).idle == [(2, "waiting", 1, 5)]

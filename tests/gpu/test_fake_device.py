@@ -10,13 +10,13 @@ import torch
 
 import reknit
 from reknit.checkpoint.save import arena
-from reknit.events.tensorboard import read_metrics
 from reknit.state import host_memory
 from reknit.state.torch_generators import gpu_generators
 from reknit.state.torch_tensors import wrap
 from reknit.storage import open_store
 from reknit.worker.bootstrap import gpu_forks
 
+from support.events import read_metrics
 from support.fake_cuda import FakeCuda
 from support.processes import ROOT, wait_until
 

@@ -5,11 +5,11 @@ import time
 import torch
 
 import reknit
-from reknit.events.tensorboard import read_metrics
 from reknit.storage import open_store
 from reknit.units import MIB
 
 from support.checkpoints import round_trip
+from support.events import read_metrics
 from support.processes import wait_until
 
 

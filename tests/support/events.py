@@ -1,8 +1,28 @@
 """What a job's event log says."""
 
+from contextlib import closing
+
 from reknit.events import types
-from reknit.events.segments import read_events
+from reknit.events.segments import read_log
+from reknit.events.series import MetricSeries
+from reknit.events.status import StatusBuilder
+from reknit.events.tensorboard import read_scalars
 from reknit.storage import open_store
+
+
+def read_events(store):
+    return read_log(store, lambda log: list(log.events()))
+
+
+def summarize(events, now):
+    builder = StatusBuilder()
+    builder.add_all(events)
+    return builder.finish(now)
+
+
+def read_metrics(store):
+    with closing(MetricSeries(read_scalars(store), most=1000)) as series:
+        return {name: dict(zip(*series.points(name), strict=True)) for name in series.kept}
 
 
 def events_in(directory, kind):

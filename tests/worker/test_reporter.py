@@ -6,9 +6,10 @@ import threading
 import pytest
 
 from reknit import Run
-from reknit.events.tensorboard import read_metrics
 from reknit.storage import open_store
 from reknit.worker.telemetry.metrics import stack_of
+
+from support.events import read_metrics
 
 
 @pytest.mark.parametrize("was_enabled", [True, False])

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 
 from reknit import units
-from reknit.checkpoint.repository.pack_index import PackIndex
+from reknit.checkpoint.repository.newest import NewestCommits
 from reknit.checkpoint.repository.repository import Repository
 from reknit.cli.display import AsJson, Directory, clock, open_existing, print_json, print_table
 from reknit.errors import ConfigError
 from reknit.events import types
-from reknit.events.segments import read_events
-from reknit.events.status import Status, summarize
+from reknit.events.rollups import read_status
+from reknit.events.status import Status
 
 _MOST_HOSTS = 16
 
@@ -19,24 +19,21 @@ _MOST_HOSTS = 16
 def status(directory: Directory, as_json: AsJson = False) -> None:
     """Say how a run is doing, or how it ended."""
     store = open_existing(directory)
-    summary = read_status(Repository(store), read_events(store))
+    summary = with_checkpoint(read_status(store, time.time()), NewestCommits(Repository(store)))
     if as_json:
         print_json(summary)
     else:
         print_table([*facts(summary, when=_with_age), *_history(summary)])
 
 
-def read_status(repository: Repository, events: list[types.Event]) -> Status:
-    """Return the summary of the events, with the newest whole checkpoint added."""
-    store = repository.store
-    summaries, pack_index = repository.summaries(repository.commits()), PackIndex(store)
-    checkpoints = repository.whole(summaries, pack_index)
-    if not events and not checkpoints:
-        raise ConfigError(f"{store.location} holds no run. Give the directory that the run saves to.")
-    summary = summarize(events, time.time())
-    if checkpoints:
-        summary.checkpoint_step, summary.checkpoint_time = checkpoints[-1].commit.step, checkpoints[-1].time
-        summary.checkpoint_needs = pack_index.required_disks(checkpoints[-1])
+def with_checkpoint(summary: Status, commits: NewestCommits) -> Status:
+    """Add the newest whole checkpoint to the summary of the events."""
+    if newest := commits.whole():
+        summary.checkpoint_step, summary.checkpoint_time = newest.commit.step, newest.time
+        summary.checkpoint_needs = commits.pack_index.required_disks(newest)
+    elif summary.updated is None:
+        location = commits.repository.store.location
+        raise ConfigError(f"{location} holds no run. Give the directory that the run saves to.")
     if summary.state == "silent":
         summary.lost_steps = max(0, (summary.step or 0) - (summary.checkpoint_step or 0))
     return summary

@@ -1,7 +1,6 @@
 """Works out from an event log which hosts trained when, in a job that can go on without some."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -40,25 +39,22 @@ class IdleStretch(NamedTuple):
     end: float
 
 
-def host_changes(events: Sequence[types.Event]) -> list[HostChange]:
-    changes: list[HostChange] = []
-    before: list[str] = []
-    for event in events:
+class HostChanges(msgspec.Struct):
+    found: list[HostChange] = []
+    training: list[str] = []
+
+    def add(self, event: types.Event) -> None:
         if isinstance(event, types.HostsAssigned):
-            now = [event.names[index] for index in event.training]
+            before, now = self.training, [event.names[index] for index in event.training]
             joined, left = sorted(set(now) - set(before)), sorted(set(before) - set(now))
             if before and (joined or left):
-                changes.append(HostChange(event.time, len(before), len(now), joined, left))
-            before = now
-        elif isinstance(event, types.Resumed) and changes and changes[-1].step is None:
-            changes[-1].step = event.step or 0
-    return changes
+                self.found.append(HostChange(event.time, len(before), len(now), joined, left))
+            self.training = now
+        elif isinstance(event, types.Resumed) and self.found and self.found[-1].step is None:
+            self.found[-1].step = event.step or 0
 
 
-def idle_stretches(events: Sequence[types.Event]) -> Iterator[IdleStretch]:
-    turns = [e for e in events if isinstance(e, types.HostsAssigned | types.JobStarted | types.JobEnded)]
-    for each, following in itertools.pairwise([*turns, *events[-1:]]):
-        if isinstance(each, types.HostsAssigned):
-            end = max(each.time, following.time)  # A new leader's clock may be behind.
-            for index in sorted(set(range(len(each.names))).difference(each.training)):
-                yield IdleStretch(index, "waiting" if index in each.waiting else "absent", each.time, end)
+def idle_stretches(assigned: types.HostsAssigned, until: float) -> Iterator[IdleStretch]:
+    end = max(assigned.time, until)  # A new leader's clock may be behind.
+    for index in sorted(set(range(len(assigned.names))).difference(assigned.training)):
+        yield IdleStretch(index, "waiting" if index in assigned.waiting else "absent", assigned.time, end)

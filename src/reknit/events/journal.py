@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 from reknit.errors import StorageError
 from reknit.events.backlog import Backlog
+from reknit.events.rollups import roll_up
 from reknit.events.segments import SegmentWriter
 from reknit.events.tensorboard import encode_metrics
-from reknit.events.types import Alive, Entered, Event, Measured, Pace, Phase, Resumed, Scored
+from reknit.events.types import HEARTBEAT, Alive, Entered, Event, Measured, Pace, Phase, Resumed, Scored
 from reknit.storage import Store, open_store
 from reknit.storage.mirror import MirroredStore
 from reknit.threads import in_background, spawn
 
-HEARTBEAT = 10.0
 _FLUSH_EVERY = 1.0
+_ROLL_UP_EVERY = 600.0
+_CATCH_UP_EVERY = 3.0  # A long log without a rollup is read in parts, so that the job does not feel it.
 _SLOWEST_METRICS_FLUSH = 120.0
 _REPORTS_IN_A_FILE = 10_000  # Many ranks fill a file before its time has come.
 _FLUSH_WITHIN = 3.0
@@ -46,6 +48,7 @@ class Journal:
         self._closing = threading.Event()
         self._lock = threading.Lock()
         self._writer = spawn("writing the event log", self._write)
+        self._roller = spawn("rolling up the event log", self._roll_up)
 
     def record(self, event: Event) -> None:
         if isinstance(event, Measured | Scored) or (isinstance(event, Resumed) and not event.rank):
@@ -62,8 +65,15 @@ class Journal:
 
     def close(self) -> None:
         self._closing.set()
-        if wait([self._writer], _CLOSE_WITHIN).done:
+        if self._writer in wait([self._writer, self._roller], _CLOSE_WITHIN).done:
             self._writer.result()
+
+    def _roll_up(self) -> None:
+        is_behind = True
+        while not self._closing.wait(_CATCH_UP_EVERY if is_behind else _ROLL_UP_EVERY):
+            is_behind = False
+            with suppress(StorageError):
+                is_behind = roll_up(self._opened.result().store)
 
     def _store_events(self) -> bool:
         segments = self._opened.result().segments

@@ -4,19 +4,25 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from reknit.events.types import AnyEvent, Event
 from reknit.storage import Missing, Store
 from reknit.threads import map_all
+from reknit.units import MIB
+
+T = TypeVar("T")
 
 EVENTS = "events"
 
 _SEGMENT = re.compile(rf"{EVENTS}/([0-9]+-[0-9a-f]+)-([0-9]+)-([0-9]+)\.jsonl")
 _MERGE_EVERY = (256, 16)
+_READERS = 16
+_READ_AT_ONCE = 4 * MIB
 
 
 class SegmentWriter:
@@ -46,29 +52,80 @@ class SegmentWriter:
             self._obsolete.pop()
 
 
-def read_events(store: Store) -> list[Event]:
-    """Return each writer's events in order, the earliest writer's first."""
+class Segment(NamedTuple):
+    key: str
+    size: int
+    writer: str
+    is_full: bool
+    """No later segment will take it in."""
+
+
+class LogListing:
+    """The log as of one listing."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.sizes = store.list(EVENTS)
+        self.segments = segments = list(_covering(self.sizes))
+        """Each writer's in order, the earliest writer's first."""
+        self.settled = len(segments)
+        """How many come before those that the last writer may yet merge."""
+        while self.settled and (last := segments[self.settled - 1]).writer == segments[-1].writer:
+            if last.is_full:
+                break
+            self.settled -= 1
+
+    def events(self, start: int = 0) -> Iterator[Event]:
+        """Yield the events from a segment on, with only a few segments in memory."""
+        # These are read first, or a running job would merge them during every long read.
+        newest = self._read(self.segments[self.settled :])
+        yield from self.events_in(self.segments[start : self.settled])
+        yield from _decoded(newest)
+
+    def events_in(self, segments: Sequence[Segment]) -> Iterator[Event]:
+        while segments:
+            count = count_within(segments, _READ_AT_ONCE)
+            yield from _decoded(self._read(segments[:count]))
+            segments = segments[count:]
+
+    def _read(self, segments: Sequence[Segment]) -> list[bytes]:
+        return map_all(
+            lambda each: bytes(self.store.read(each.key, 0, each.size)), segments, threads=_READERS
+        )
+
+
+def read_log(store: Store, read: Callable[[LogListing], T]) -> T:
+    """Return what `read` makes of the log. It starts again if a segment was merged after the listing."""
     while True:
-        with suppress(Missing):  # A segment was merged after the listing.
-            return _read(store)
+        with suppress(Missing):
+            return read(LogListing(store))
 
 
-def _read(store: Store) -> list[Event]:
-    sizes = store.list(EVENTS)
-    contents = map_all(lambda key: bytes(store.read(key, 0, sizes[key])), _covering(sizes), threads=8)
-    decoder = msgspec.json.Decoder(AnyEvent)
-    events: list[Event] = []
-    for line in (line for data in contents for line in data.splitlines()):
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):  # It is damaged, or from a newer release.
-            events.append(decoder.decode(line))
-    return events
+def count_within(segments: Sequence[Segment], nbytes: int) -> int:
+    """Return how many of the first segments it takes to reach `nbytes`, or the number of all."""
+    for count, segment in enumerate(segments, 1):
+        if (nbytes := nbytes - segment.size) <= 0:
+            return count
+    return len(segments)
 
 
-def _covering(sizes: dict[str, int]) -> Iterator[str]:
-    """Yield the keys of the segments, less those that a merged one repeats."""
+def _decoded(contents: list[bytes]) -> Iterator[Event]:
+    decode = msgspec.json.Decoder(AnyEvent).decode
+    for data in contents:
+        for line in data.splitlines():
+            try:
+                event = decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError):  # It is damaged, or from a newer release.
+                continue
+            yield event
+
+
+def _covering(sizes: dict[str, int]) -> Iterator[Segment]:
+    """Yield the segments, less those that a merged one repeats."""
     matches = filter(None, map(_SEGMENT.fullmatch, sizes))
     covered: defaultdict[str, int] = defaultdict(int)
     for match in sorted(matches, key=lambda match: (match[1], int(match[2]), -int(match[3]))):
-        if int(match[3]) > covered[match[1]]:
-            covered[match[1]] = int(match[3])
-            yield match[0]
+        key, writer, first, last = match[0], match[1], int(match[2]), int(match[3])
+        if last > covered[writer]:
+            covered[writer] = last
+            yield Segment(key, sizes[key], writer, is_full=last - first + 1 == _MERGE_EVERY[0])

@@ -1,18 +1,16 @@
 """Sums an event log up as the status of its job."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import msgspec
 
 from reknit.events import types
-from reknit.events.hosts import HostChange, host_changes
-from reknit.events.journal import HEARTBEAT
-from reknit.events.ledger import time_spent
+from reknit.events.hosts import HostChange, HostChanges
+from reknit.events.ledger import Ledger
 
 _RECENT_PACES = 12
-_SILENT_AFTER = 4 * HEARTBEAT
+_SILENT_AFTER = 4 * types.HEARTBEAT
 
 
 class Restart(msgspec.Struct):
@@ -79,27 +77,32 @@ class Status(msgspec.Struct):
         return self.state in ("starting", "running", "restarting", "waiting")
 
 
-def summarize(events: Sequence[types.Event], now: float) -> Status:
-    builder = _StatusBuilder()
-    for event in events:
-        builder.add(event)
-    status = builder.finish(now)
-    status.seconds, status.changes = time_spent(events), host_changes(events)
-    return status
+class StatusBuilder(msgspec.Struct):
+    """Takes a log one event at a time. It is stored in rollups, so a change needs a new `rollups.VERSION`."""
 
+    status: Status = msgspec.field(default_factory=Status)
+    ledger: Ledger = msgspec.field(default_factory=Ledger)
+    changes: HostChanges = msgspec.field(default_factory=HostChanges)
+    training: float = 0.0
+    """Seconds spent training, as of the last `Pace`."""
+    directory: str | None = None
+    paces: list[tuple[types.Pace, float]] = []
+    """The recent ones, each with the seconds of training that it covers."""
 
-class _StatusBuilder:
-    def __init__(self) -> None:
-        self._status = Status()
-        self._training = 0.0
-        """Seconds spent training, as of the last `Pace`."""
-        self._directory: str | None = None
-        self._paces: deque[tuple[types.Pace, float]] = deque(maxlen=_RECENT_PACES)
+    def add_all(self, events: Iterable[types.Event]) -> None:
+        for event in events:
+            self.add(event)
 
     def add(self, event: types.Event) -> None:
-        status = self._status
+        status = self.status
         status.updated = event.time
+        self.ledger.add(event)
+        self.changes.add(event)
         match event:
+            case types.Pace():
+                status.step, status.total, status.metrics = event.step, event.total, event.metrics
+                status.steps_per_second = event.steps_per_second or status.steps_per_second
+                self._note_pace(event)
             case types.JobStarted():
                 status.state, status.reason, status.phase = "starting", "", None
                 status.command, status.world_size = event.command, event.world_size
@@ -118,17 +121,13 @@ class _StatusBuilder:
                 status.state, status.reason = "running", ""
                 status.restarts += bool(event.restarts)
             case types.Entered():
-                if self._directory not in (None, event.directory):  # The script entered another `Run`.
+                if self.directory not in (None, event.directory):  # The script entered another `Run`.
                     status.step = None
-                self._directory = event.directory
+                self.directory = event.directory
             case types.Resumed():
-                status.step, self._training = event.step or 0, 0.0
+                status.step, self.training = event.step or 0, 0.0
                 if status.failures and event.steps_lost is not None:
                     status.failures[-1].note_resumed(event)
-            case types.Pace():
-                status.step, status.total, status.metrics = event.step, event.total, event.metrics
-                status.steps_per_second = event.steps_per_second or status.steps_per_second
-                self._note_pace(event)
             case types.Scored():
                 status.score = event.step, event.metrics
             case types.Stepping() | types.Left() | types.Committed():
@@ -148,7 +147,13 @@ class _StatusBuilder:
                 status.lost_steps = event.lost_steps
 
     def finish(self, now: float) -> Status:
-        status = self._status
+        self._note_worst_input()
+        status = msgspec.structs.replace(
+            self.status, seconds=self.ledger.time_spent(), changes=self.changes.found
+        )
+        if self.paces:
+            status.waits_for_input = self._mean(lambda pace: pace.input)
+            status.waits_for_ranks = self._mean(lambda pace: pace.waiting)
         if status.is_running and now - (status.updated or 0) > _SILENT_AFTER:
             host = "leading host" if status.training else "first host" if status.hosts > 1 else "host"
             status.state, status.reason = "silent", f"Its {host} is gone, or cannot write to this directory."
@@ -156,15 +161,16 @@ class _StatusBuilder:
 
     def _note_pace(self, pace: types.Pace) -> None:
         training = pace.spent.get("training", 0)
-        seconds, self._training = training - self._training, training
-        if not (pace.steps_per_second and seconds > 0):
-            return
-        self._paces.append((pace, seconds))
+        seconds, self.training = training - self.training, training
+        if pace.steps_per_second and seconds > 0:
+            if not pace.worst_input:  # Then the last that was reported stays.
+                self._note_worst_input()
+            self.paces.append((pace, seconds))
+            del self.paces[:-_RECENT_PACES]
 
-        def mean(share: Callable[[types.Pace], float]) -> float:
-            return sum(share(each) * weight for each, weight in self._paces) / sum(w for _, w in self._paces)
+    def _note_worst_input(self) -> None:
+        if self.paces and (worst := self.paces[-1][0].worst_input):
+            self.status.worst_input = worst[0], self._mean(lambda p: (p.worst_input or (0, p.input))[1])
 
-        status = self._status
-        status.waits_for_input, status.waits_for_ranks = mean(lambda p: p.input), mean(lambda p: p.waiting)
-        if pace.worst_input:
-            status.worst_input = pace.worst_input[0], mean(lambda p: (p.worst_input or (0, p.input))[1])
+    def _mean(self, share: Callable[[types.Pace], float]) -> float:
+        return sum(share(each) * weight for each, weight in self.paces) / sum(w for _, w in self.paces)

@@ -23,7 +23,7 @@ TENSORBOARD = "tensorboard"
 _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
 _SESSION_START = b"\x08\x01"
 _OURS = re.compile(rf"{TENSORBOARD}/events\.out\.tfevents\.[0-9]+\.[0-9]{{6}}\.[0-9a-f]{{8}}")
-_SCORE_PREFIX = "evaluator/"
+SCORE_PREFIX = "evaluator/"
 _BYTES_TO_DECODE = 20_000_000
 _RARE = 10
 """A call of `log` that a file holds fewer times than this is not thinned."""
@@ -36,22 +36,14 @@ def encode_metrics(events: list[Measured | Resumed | Scored]) -> tuple[str, byte
     return f"{TENSORBOARD}/events.out.tfevents.{events[0].time:.6f}.{secrets.token_hex(4)}", b"".join(records)
 
 
-def read_metrics(store: Store) -> dict[str, dict[int, float]]:
-    """Return each metric by step, thinned out in a long run. One that goes back drops its later steps."""
+def read_scalars(store: Store) -> Iterator[tuple[str, int, float]]:
+    """Yield each name, step and value in the order of their logging, thinned out in a long run."""
     sizes = store.list(TENSORBOARD)
     keys = sorted(filter(_OURS.fullmatch, sizes))
     stride = 1 + sum(sizes[key] for key in keys) // _BYTES_TO_DECODE
-    metrics: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for key in keys:
-        events = list(_intact_events(bytes(store.read(key, 0, sizes[key]))))
-        for event in _thinned(events, stride):
-            for name, step, value in _scalars(event):
-                points = metrics[name]
-                if not name.startswith(_SCORE_PREFIX):  # Scores come in any order.
-                    while points and next(reversed(points)) >= step:
-                        points.popitem()
-                points[step] = value
-    return metrics
+        for event in _thinned(list(_intact_events(bytes(store.read(key, 0, sizes[key])))), stride):
+            yield from _scalars(event)
 
 
 def _intact_events(data: bytes) -> Iterator[bytes]:
@@ -100,7 +92,7 @@ def _records(events: list[Measured | Resumed | Scored]) -> Iterator[bytes]:
         if isinstance(event, Resumed):  # This makes TensorBoard drop the steps that will be taken again.
             yield _event(event.time, event.step or 0, _SESSION_LOG, _SESSION_START)
         elif isinstance(event, Scored):
-            scores = (_scalar(_SCORE_PREFIX + name, number) for name, number in event.metrics.items())
+            scores = (_scalar(SCORE_PREFIX + name, number) for name, number in event.metrics.items())
             yield _event(event.time, event.step, _SUMMARY, b"".join(scores))
         else:
             suffix = f"/rank-{event.rank}" if event.rank else ""

@@ -12,6 +12,9 @@ import msgspec
 from reknit import units
 from reknit.text import printable
 
+HEARTBEAT = 10.0
+"""A running job writes to its log at least this often."""
+
 Ending = Literal["done", "stopped", "failed", "preempted", "interrupted"]
 
 

@@ -12,8 +12,7 @@ from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.repository.retention import Summary, unscored
 from reknit.cluster.discovery import is_evaluator
 from reknit.events import types
-from reknit.events.segments import read_events
-from reknit.events.status import summarize
+from reknit.events.rollups import read_status
 from reknit.ipc.context import current_context
 from reknit.ipc.messages import TrainingOver, on_command, send_report
 
@@ -69,6 +68,6 @@ def _watch_for_the_end(repository: Repository) -> Callable[[], bool]:
         if time.monotonic() - read_at < _READ_THE_LOG_EVERY:
             return False
         read_at = time.monotonic()
-        return summarize(read_events(repository.store), time.time()).state in ("done", "stopped", "failed")
+        return read_status(repository.store, time.time()).state in ("done", "stopped", "failed")
 
     return is_over

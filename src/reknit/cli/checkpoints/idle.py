@@ -6,9 +6,9 @@ import time
 from reknit import units
 from reknit.checkpoint.repository.liveness import Writer
 from reknit.errors import ConfigError
-from reknit.events.journal import HEARTBEAT
-from reknit.events.segments import EVENTS, read_events
-from reknit.events.status import summarize
+from reknit.events.rollups import read_status
+from reknit.events.segments import EVENTS
+from reknit.events.types import HEARTBEAT
 from reknit.storage import Store
 
 
@@ -27,11 +27,12 @@ def check_idle(store: Store, force: bool, remedy: str) -> int:
 
 def _is_logging(store: Store) -> bool:
     """Return whether a job still writes events, as a running one does even between attempts."""
-    before, deadline = store.list(EVENTS), time.monotonic() + 2 * HEARTBEAT
+    before = store.list(EVENTS)
     # At time 0 no job counts as silent, so the two machines' clocks play no part.
-    if not summarize(read_events(store), 0).is_running:
+    if not read_status(store, 0).is_running:
         return False
     print(f"Watching for up to {units.duration(2 * HEARTBEAT)} whether the last job runs.", file=sys.stderr)
+    deadline = time.monotonic() + 2 * HEARTBEAT
     while time.monotonic() < deadline:
         if store.list(EVENTS) != before:
             return True
