@@ -5,16 +5,19 @@ import re
 import signal
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from reknit.agent.controller.quorum import Electorate
 from reknit.agent.node.ballot_service import BallotService
 from reknit.agent.process.standby import relocated
-from reknit.agent.protocol import Vote
+from reknit.agent.protocol import Lease, Vote
+from reknit.checkpoint.format import keys
 from reknit.cluster.nodes import MeetingPoint, NodeList, open_seat
 from reknit.config.job import Job
 from reknit.ipc.messages import Imported
 from reknit.net.tasks import Task
+from reknit.storage import open_store
 
 from support.hosts import EVERY_SAVE, EVERY_SNAPSHOT, SECRET, await_size, has_deciding_vote, until
 from support.processes import SCRIPTS, free_port, wait_until
@@ -23,6 +26,12 @@ from support.processes import SCRIPTS, free_port, wait_until
 def kill(agent):
     agent.signal(signal.SIGKILL)
     agent.finish(-signal.SIGKILL)
+
+
+def leases_in(location):
+    store = open_store(location)
+    names = sorted(key for key in store.list(keys.JOBS) if key.startswith(keys.LEASE))
+    return [msgspec.json.decode(store.read(key, 0, 4096), type=Lease) for key in names]
 
 
 def test_private_disks_survive_the_leader_and_then_a_second_host_and_grow_again(hosts, tmp_path, launch):
@@ -43,7 +52,8 @@ def test_private_disks_survive_the_leader_and_then_a_second_host_and_grow_again(
     (tmp_path / "gate").touch()
     outputs = [agents[index].finish() for index in (0, 1, 3)]
     assert "Starting again" not in outputs[1]
-    committed = re.search(r"Changing the hosts(?s:.*?)Step (\d+) is committed", outputs[1])[1]
+    assert "Preempted" not in outputs[1]
+    committed = re.search(r"changing size, from 2 to 3 hosts(?s:.*?)Step (\d+) is committed", outputs[1])[1]
     assert f"Resumed from step {committed}." in outputs[0]
 
     status = hosts.ask(1, "status")
@@ -160,6 +170,79 @@ def test_what_private_disks_cannot_promise_is_refused(hosts, flags, reason):
     for output in hosts.train(flags=flags, status=2):
         assert reason in output
         assert "Started" not in output
+
+
+@pytest.mark.slow
+def test_a_minority_with_new_hosts_waits_until_a_launch_of_a_fixed_size_has_overruled_the_vote(hosts):
+    flags, among = ["--min-hosts", 2, "--replicas", 3], (0, 3, 4)
+    hosts.train("--steps", 2, flags=flags)
+    hosts.addresses[:3] = [f"127.0.0.1:{free_port()}" for _ in range(3)]  # The votes go with the disks.
+    assert "Resumed from step 2." in hosts.train("--steps", 5, flags=flags)[0]
+    hosts.addresses[0] = f"127.0.0.1:{free_port()}"
+    agents = hosts.start_all("--steps", 10, among=among, flags=flags)
+    agents[0].expect(rf"It lacks {hosts.addresses[1]}, {hosts.addresses[2]}\. If those are down for good")
+    for agent in agents:
+        kill(agent)
+        assert "Started" not in agent.output
+    assert "Resumed from step 5." in hosts.train("--steps", 10, among=among, flags=flags[2:])[0]
+    assert "Resumed from step 10." in hosts.train("--steps", 15, among=among, flags=flags)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 2])
+def test_on_a_bucket_each_generation_takes_a_lease_and_a_lone_host_goes_on(hosts, bucket, tmp_path, lost):
+    def start(index):
+        return hosts.start(index, *until(tmp_path / "gate"), flags=["--min-hosts", 1])
+
+    hosts.disks = [bucket] * 3
+    agents = [start(index) for index in range(3)]
+    await_size(agents, 3)
+    kill(agents[lost])
+    await_size([agents[1], agents[2 - lost]], 2)
+    kill(agents[2 - lost])
+    await_size([agents[1]], 1)
+    agents[lost] = start(lost)
+    assert await_size([agents[1], agents[lost]], 2) == [0, 1]
+    (tmp_path / "gate").touch()
+    assert len({re.search(r"ended at (\d+)", agents[index].finish())[1] for index in (1, lost)}) == 1
+    leases = leases_in(bucket)
+    assert [(each.number, each.exit_status) for each in leases] == [(1, None), (2, None), (3, None), (4, 0)]
+    assert {each.holder for each in leases[2:]} == {hosts.addresses[1]}
+    changes = hosts.ask(1, "status")["changes"]
+    assert [(each["before"], each["after"]) for each in changes] == [(3, 2), (2, 1), (1, 2)]
+
+
+@pytest.mark.slow
+def test_on_a_bucket_a_frozen_leader_loses_its_lease_and_comes_back_as_a_spare(hosts, bucket, tmp_path):
+    hosts.disks = [bucket] * 2
+    agents = hosts.start_all(*until(tmp_path / "gate"), among=(0, 1), flags=["--spares", 1])
+    await_size(agents[:1], 1)
+    wait_until(lambda: leases_in(bucket)[0].renewals)
+    agents[0].signal(signal.SIGSTOP)  # Its worker trains and commits on, until the spare's claim.
+    resumed = int(agents[1].expect(r"Resumed from step (\d+)")[1])
+    await_size(agents[1:], 1)
+    agents[0].signal(signal.SIGCONT)
+    agents[1].expect(r"Host 0 \S+ waits: it is a spare")
+    (tmp_path / "gate").touch()
+    outputs = [agent.finish() for agent in agents]
+    assert [each.holder for each in leases_in(bucket)] == hosts.addresses[:2]
+    assert "ended at" not in outputs[0]
+    ended = int(re.search(r"ended at (\d+)", outputs[1])[1])
+    assert hosts.ask(1, "status")["step"] == ended > resumed
+
+
+@pytest.mark.slow
+def test_a_steadily_slow_host_is_swapped_for_the_spare_and_no_step_is_lost(hosts, tmp_path):
+    is_slow = "run._session._worker.directory.endswith('disk1')"
+    lag = ["--at", "each", f"time.sleep(0.4 * {is_slow}); {MEET}"]
+    agents = hosts.start_all(*until(tmp_path / "gate"), *lag, flags=["--spares", 1])
+    agents[0].expect(r"Host 1 \S+ is steadily much slower than the rest. It is left out")
+    committed = agents[0].expect(r"The job is changing hosts(?s:.*?)Step (\d+) is committed")[1]
+    agents[0].expect(rf"Resumed from step {committed}\.")
+    assert await_size([agents[0], agents[2]], 2) == [0, 1]
+    (tmp_path / "gate").touch()
+    assert all("Preempted" not in agent.finish() for agent in agents)
+    assert hosts.ask(0, "status")["waiting"] == {hosts.addresses[1]: "left out, since it is slow"}
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from reknit.net.heartbeat import LOST_AFTER
 from reknit.net.tasks import Task
 
 from simulation.cluster import Cluster
+from simulation.storage import Disk
 from simulation.workers import TICK
 
 either_storage = pytest.mark.parametrize("shares_disk", [True, False])
@@ -341,6 +342,37 @@ def test_a_minority_that_is_given_other_hosts_names_those_that_it_lacks():
     cluster.run_for(60)
     assert len(cluster.generations) == 1
     assert "It lacks h2:7700, h3:7700, h4:7700" in str(cluster.reported(reports.Wait)[-1])
+
+
+@pytest.mark.parametrize("meets", [False, True])
+@pytest.mark.parametrize("newcomers", [1, 3])
+def test_a_minority_that_fills_every_seat_anew_does_not_commit_beside_the_majority(newcomers, meets):
+    cluster = training(hosts=5, min_hosts=2, shares_disk=False)
+    minority = [0, 2, *range(5, 5 + newcomers)]
+    cluster.sides.append(set(minority))
+    await_trainers(cluster, [1, 3, 4])
+    tasks = tuple(Task("host", seat, f"h{index}", 7700) for seat, index in enumerate(minority))
+    point = MeetingPoint(tasks[0], len(tasks)) if meets else None
+    cluster.nodes += [None] * newcomers
+    cluster.storage.disks += [Disk() for _ in range(newcomers)]
+    cluster.agents[0].exit(), cluster.agents[2].exit()
+    for seat, index in enumerate(minority):
+        cluster.nodes[index] = NodeList(tasks, seat, "secret", meeting=point)
+        cluster.indexes[tasks[seat].address] = index
+        cluster.boot(index)
+    committed = cluster.committed
+    cluster.run_for(60)
+    assert lineups(cluster)[1:] == [[1, 3, 4]]
+    assert cluster.committed > committed
+    assert "It lacks h1:7700, h3:7700, h4:7700" in str(cluster.reported(reports.Wait)[-1])
+
+
+def test_listed_hosts_that_are_all_here_go_on_although_most_have_lost_their_votes():
+    cluster = training(hosts=3, min_hosts=2, shares_disk=False)
+    for index in 1, 2:
+        cluster.storage.disks[index].ballot = None
+    relaunch(cluster, ["h0", "h1", "h2"], running=[0, 1, 2])
+    await_trainers(cluster, [0, 1, 2])
 
 
 @pytest.mark.parametrize(("last", "goes_on"), [([0, 2], True), ([1, 3], False)])

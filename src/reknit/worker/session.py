@@ -525,7 +525,8 @@ class Session:
         step = self.step if self._final_step is None else self._final_step
         lost = step - (saves.durable.commit.step if saves.durable else 0)
         if self._is_preempted:
-            sink.note(f"Preempted. Step {step} is committed.")
+            if not self._worker:  # An agent says it, since the signal may be its own, for a change of size.
+                sink.note(f"Preempted. Step {step} is committed.")
             sink.end(step, "preempted", "", lost)
         elif error is None:
             sink.end(step, "stopped" if self.is_stopped else "done", "", lost)

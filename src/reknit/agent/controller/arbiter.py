@@ -35,6 +35,16 @@ class Arbiter:
         """An open seat counts as an absent host, since one of an earlier meeting may be training."""
         return len(self._out.present) == self._nodes.size
 
+    @property
+    def _are_voters_hosts_here(self) -> bool:
+        """Then no voter can be training elsewhere, and those that are missed have had their disks emptied.
+
+        A meeting cannot show that, since a newcomer can take the seat of a host that lives on.
+        """
+        voters = {node for each in self.voting.known.electorates for node in each.trainers.values()}
+        is_listed = not self._nodes.meeting and voters.issubset(self._nodes.ids)
+        return is_listed and self._are_all_here and not self._scaling.unfit
+
     def is_shared(self, answers: dict[NodeId, protocol.GenerationReady]) -> bool:
         """Return whether the absent hosts can be taken to use the same storage as these."""
         if not self._job.dir or len({each.disk for each in answers.values()}) > 1:
@@ -61,13 +71,16 @@ class Arbiter:
 
     def count_votes(self) -> Blocked | None:
         nodes, absent, known = self._nodes, self._scaling.absent, self.voting.known
-        # At a meeting a newcomer can take the seat of a host that lives on elsewhere.
-        if self._are_all_here and not self._scaling.unfit and not (nodes.meeting and self._status.epoch):
+        if self._are_voters_hosts_here:
             return None
-        if missing := self.voting.outvoted_by():
+        # Hosts that share a disk must not vote for each other, so a disk counts only at a full launch.
+        if missing := self.voting.outvoted_by(counts_disks=self._are_all_here and not self._status.epoch):
             # The votes may be from a launch with another list of hosts.
             names = ", ".join(str(nodes.task(node)) if node in nodes.ids else node for node in missing[:8])
-            return Blocked(f"too few of the hosts that trained last are here. It lacks {names}")
+            return Blocked(
+                f"too few of the hosts that trained last are here. It lacks {names}. If those are down for "
+                "good, launch once with a fixed number of hosts and no spares"
+            )
         if not known.formed and len(absent) >= self._scaling.least:
             return Blocked("enough hosts are absent to train apart, and no shared directory would show it")
         return None

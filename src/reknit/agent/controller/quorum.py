@@ -33,6 +33,8 @@ class Ballot(msgspec.Struct, frozen=True):
     formed: Electorate | None = None
     proposed: list[Electorate] = []
     """Later ones, which may have been formed without this host's hearing of it."""
+    others_on_disk: list[str] = []
+    """The voters that this host was under earlier addresses, or that share its disk."""
 
     @property
     def electorates(self) -> list[Electorate]:

@@ -23,7 +23,6 @@ class Notice(enum.Enum):
     FOLLOWING = enum.auto()
     DECIDED = enum.auto()
     """This leader's hosts are the ones that go on."""
-    RESIZING = enum.auto()
     ENDED_ELSEWHERE = enum.auto()
 
 
@@ -153,6 +152,20 @@ class GoingOn(msgspec.Struct):
     failure: Failure
 
 
+class Resizing(msgspec.Struct):
+    """Other hosts are to train. The fields say how many."""
+
+    before: int
+    after: int
+
+
+class Drained(msgspec.Struct):
+    """The workers have committed a step, and exit as they were asked to."""
+
+    step: int
+    is_preempted: bool
+
+
 class NodesPreempted(msgspec.Struct):
     nodes: list[NodeId]
 
@@ -199,5 +212,6 @@ Report = (
     Notice | Wait | AllJoined | DisksReconciled | RepairFailed | Repaired | WorkersStarted | StepReached
     | Straggling | Slow | Draining | GivingGrace | GraceOver | Unkillable | FailureSeen | FailureInherited
     | GoingOn | NodesPreempted | AuxiliaryFailed | AuxiliaryNodeLeft | EvaluatorSilent | JobOver
-    | FollowerSignalled | FollowerGaveUp | HostsChanged | HostLeftOut | HostCleared | HostUnfit
+    | FollowerSignalled | FollowerGaveUp | HostsChanged | HostLeftOut | HostCleared | HostUnfit | Resizing
+    | Drained
 )  # fmt: skip

@@ -138,7 +138,7 @@ class ScalingPolicy:
                 return None
         elif self.awaited():
             return None
-        trainers = self._choose() if self.is_elastic else None
+        trainers = self.choose() if self.is_elastic else None
         return assign_roles(
             self._nodes, job.workers_per_host, job.ps_per_host, evaluator=job.evaluator, trainers=trainers
         )
@@ -158,7 +158,7 @@ class ScalingPolicy:
 
     def wants_change(self) -> bool:
         """Return whether other hosts should train, and are ready to."""
-        chosen, now = set(self._choose()), self._out.now
+        chosen, now = set(self.choose()), self._out.now
         if chosen == set(self._roster.trainers) or chosen & self.warming:
             self._ready_since = math.inf
             return False
@@ -181,8 +181,8 @@ class ScalingPolicy:
 
         return {node: why(node) for node in (*self.staying, *sorted(self.unfit)) if node not in trainers}
 
-    def _choose(self) -> list[NodeId]:
-        """A newcomer takes the place of a host that is gone, so that the others keep their ranks."""
+    def choose(self) -> list[NodeId]:
+        """Return who should train. A newcomer takes a gone host's place, so that others keep their ranks."""
         before, staying = self._roster.trainers, self.staying
         ranked = sorted(
             staying,
@@ -255,7 +255,7 @@ class ScalingPolicy:
             self._out.emit(reports.HostCleared(cleared[0], node))
         else:
             roster.left_out[node] = verdict
-            self._out.emit(reports.HostLeftOut(node, is_slow, is_needed=node in self._choose()))
+            self._out.emit(reports.HostLeftOut(node, is_slow, is_needed=node in self.choose()))
 
     def _place_of(self, node: NodeId) -> int | None:
         trainers = self._roster.trainers

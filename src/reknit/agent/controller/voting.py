@@ -2,6 +2,8 @@
 
 from collections.abc import Container
 
+from msgspec.structs import replace
+
 from reknit.agent import protocol
 from reknit.agent.controller.effects import Outbox
 from reknit.agent.controller.quorum import Ballot, Electorate, merged
@@ -32,9 +34,12 @@ class Voting:
     def cancel(self) -> None:
         self._proposal, self.awaited = None, set()
 
-    def outvoted_by(self) -> list[NodeId]:
-        """Return the hosts that may have gone on without those that are here."""
-        voters = {each.voter for node, each in self._ballots.items() if node not in self._abstaining}
+    def outvoted_by(self, *, counts_disks: bool = False) -> list[NodeId]:
+        """Return the hosts that may have gone on without those that are here, or whose disks are."""
+        ballots = [each for node, each in self._ballots.items() if node not in self._abstaining]
+        voters = {each.voter for each in ballots}
+        if counts_disks:
+            voters.update(*(each.others_on_disk for each in ballots))
         lost = next((each for each in self.known.electorates if not each.has_quorum(voters)), None)
         return [node for voter, node in lost.trainers.items() if voter not in voters] if lost else []
 
@@ -67,5 +72,5 @@ class Voting:
 
     def _tell(self, vote: protocol.Vote, nodes: list[NodeId]) -> None:
         for node in nodes:
-            self._ballots[node] = Ballot(self._ballots[node].voter, vote.formed, vote.proposed)
+            self._ballots[node] = replace(self._ballots[node], formed=vote.formed, proposed=vote.proposed)
         self._out.send(vote, nodes)

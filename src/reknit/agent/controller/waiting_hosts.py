@@ -69,7 +69,7 @@ class WaitingHosts:
         self._scaling.forget_old_departures()
         self._update()
         if self._imports and self._group.is_steady and self._scaling.wants_change():
-            out.emit(reports.Notice.RESIZING)
+            out.emit(reports.Resizing(len(self._keeper.status.roster.trainers), len(self._scaling.choose())))
             self._group.resize()
         # A host that returns knows only the meeting point, which may be gone, so the job calls on it.
         if self._nodes.meeting and out.now >= self._calls_at and (absent := self._scaling.absent):

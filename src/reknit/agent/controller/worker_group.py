@@ -205,6 +205,8 @@ class WorkerGroup:
                 worker.rescue_within = event.seconds
             case types.Left():
                 worker.state, worker.ending = WorkerState.LEFT, event.ending
+                if rank == 0 and event.ending == "preempted":  # A worker cannot tell why it was signalled.
+                    self._out.emit(reports.Drained(event.step, bool(self._request) or not self.is_resizing))
             case types.Committed():
                 self.auxiliary.note_result("worker")
         if isinstance(event, types.AnyEvent):

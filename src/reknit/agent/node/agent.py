@@ -89,6 +89,7 @@ class NodeAgent:
                 self._preparing = command
                 self._answer_prepare()
             case protocol.Start():
+                self._ballots.note_start()
                 self._start_workers()
                 homes = self._snapshots.homes(command.membership)
                 self._starting = PendingStart(command, self._spec.nodes.own_id, homes)

@@ -27,7 +27,9 @@ UNSAFE_SETTINGS = {
     ),
 }
 
-HostReport = reports.HostsChanged | reports.HostLeftOut | reports.HostCleared | reports.HostUnfit
+HostReport = (
+    reports.HostsChanged | reports.HostLeftOut | reports.HostCleared | reports.HostUnfit | reports.Resizing
+)
 
 
 class HostMessages:
@@ -40,6 +42,10 @@ class HostMessages:
         match report:
             case reports.HostsChanged():
                 yield from self._render_change(report)
+            case reports.Resizing(before, after):
+                what = "hosts" if before == after else f"size, from {before} to {units.count(after, 'host')}"
+                yield types.Resizing()
+                yield types.Noted(f"The job is changing {what}. The workers commit a step first.")
             case reports.HostLeftOut(node, is_slow, is_needed):
                 fault = (
                     "is steadily much slower than the rest"

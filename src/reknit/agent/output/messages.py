@@ -68,7 +68,7 @@ class Messages:
             case reports.HostsChanged():
                 self._ranks = report.ranks
                 yield from self._hosts.render(report)
-            case reports.HostLeftOut() | reports.HostCleared() | reports.HostUnfit():
+            case reports.HostLeftOut() | reports.HostCleared() | reports.HostUnfit() | reports.Resizing():
                 yield from self._hosts.render(report)
             case reports.DisksReconciled(empty):
                 for node in empty:
@@ -94,6 +94,8 @@ class Messages:
                 yield _warning(f"{problem}. {verdict(diagnosis)}.")
             case reports.Draining():
                 yield from self._render_signal(report)
+            case reports.Drained(step, is_preempted):
+                yield types.Noted(f"{'Preempted. ' if is_preempted else ''}Step {step} is committed.")
             case reports.GivingGrace(ranks, after_worker_failure):
                 giving = f"Giving {units.ranks(ranks)} up to {grace} to stop."
                 yield Say(f"A worker has failed. {giving}" if after_worker_failure else giving)
@@ -234,11 +236,6 @@ class Messages:
                 yield Say("Waiting for the evaluator to score the last checkpoint.")
             case reports.Notice.EVALUATOR_LOST:
                 yield _warning("The evaluator's host was lost before it scored the last checkpoint.")
-            case reports.Notice.RESIZING:
-                yield types.Resizing()
-                yield Say(
-                    "Changing the hosts that train. The workers commit a step first, as for a preemption."
-                )
             case reports.Notice.ENDED_ELSEWHERE:
                 yield Say("The other hosts have ended the job, while these were cut off from them.")
             case reports.Notice.SUPERSEDED:
