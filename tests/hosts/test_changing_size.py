@@ -234,7 +234,8 @@ def test_on_a_bucket_a_frozen_leader_loses_its_lease_and_comes_back_as_a_spare(h
 @pytest.mark.slow
 def test_a_steadily_slow_host_is_swapped_for_the_spare_and_no_step_is_lost(hosts, tmp_path):
     is_slow = "run._session._worker.directory.endswith('disk1')"
-    lag = ["--at", "each", f"time.sleep(0.4 * {is_slow}); {MEET}"]
+    collective = "assert run._session._manager.group.try_to_meet(f'step/{step}', 60)"
+    lag = ["--at", "each", f"time.sleep(0.4 * {is_slow}); {collective}"]
     agents = hosts.start_all(*until(tmp_path / "gate"), *lag, flags=["--spares", 1])
     agents[0].expect(r"Host 1 \S+ is steadily much slower than the rest. It is left out")
     committed = agents[0].expect(r"The job is changing hosts(?s:.*?)Step (\d+) is committed")[1]
