@@ -57,6 +57,7 @@ def __getattr__(name: str) -> Any:
     if name in _FRAMEWORKS:
         return importlib.import_module(f"reknit.{name}")
     if name in _HOMES:
+        importlib.import_module("numpy")  # A warm worker has the rest already, and NumPy hidden.
         return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'reknit' has no attribute {name!r}")
 

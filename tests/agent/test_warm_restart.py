@@ -1,8 +1,19 @@
 """A warm restart must not change what a script does. A small package named `keras` shows what it saw."""
 
+import gzip
 import re
+import socket
+import sys
+import time
+import zipfile
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
+
+from reknit.worker.bootstrap import torch_store
+
+from support.processes import free_port
 
 FRAMEWORK = """
     import os
@@ -65,6 +76,55 @@ def test_an_edited_module_is_read_anew(restart_twice, launch):
 def test_an_edited_framework_starts_cold(restart_twice, launch):
     edit = lambda: launch.script(FRAMEWORK + "    MODE = 'edited'", "keras.py")  # noqa: E731
     assert restart_twice(edit=edit)[2] == "edited old cold"
+
+
+def test_a_preempted_warm_worker_finalizes_the_scripts_objects_and_not_the_libraries(launch, tmp_path):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "keras.py").write_text("class Slow:\n def __del__(self): print('taken apart')\nslow = Slow()")
+    launch.script("import zipfile; archive = zipfile.ZipFile('kept.zip', 'a')", "helper.py")
+    script = launch.script("""
+        import atexit, gzip, os, sys
+        sys.path.append("site-packages")
+        import numpy, keras, reknit
+        held = sys.modules.pop("keras").__dict__
+        with reknit.Run({}) as run:
+            run.advance()
+            if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                os.kill(os.getpid(), 9)
+            import helper
+            helper.archive.writestr("name", "zipped")
+            (packed := gzip.open("kept.gz", "wt")).write("packed")
+            held.setdefault("file", open("kept.txt", "w")).write("held")
+            atexit.register(print, "handler ran")
+            os.kill(os.getppid(), 15)
+            while run.advance():
+                pass
+    """)
+    output = launch.run("--dir", "run", script).finish(75)
+    assert re.search(r"Started warm(?s:.*)handler ran", output)
+    assert "taken apart" not in output
+    assert gzip.decompress((tmp_path / "kept.gz").read_bytes()) == b"packed"
+    assert zipfile.Path(tmp_path / "kept.zip", "name").read_text() == "zipped"
+    assert (tmp_path / "kept.txt").read_text() == "held"
+
+
+def test_a_warm_worker_calls_on_pytorchs_store_only_once_that_listens(monkeypatch):
+    port, calls = free_port(), []
+    rendezvous = SimpleNamespace(
+        _create_c10d_store=lambda *arguments: calls.append((arguments[2], len(opened)))
+    )
+    monkeypatch.setitem(sys.modules, "torch.distributed.rendezvous", rendezvous)
+    with ExitStack() as held:
+        opened = []
+
+        def open_store(seconds):
+            opened.append(held.enter_context(socket.create_server(("127.0.0.1", port))))
+
+        monkeypatch.setattr(torch_store, "time", SimpleNamespace(monotonic=time.monotonic, sleep=open_store))
+        torch_store.connect_promptly()
+        for rank in 0, 1:
+            rendezvous._create_c10d_store("127.0.0.1", port, rank, 2, None)
+    assert calls == [(0, 0), (1, 1)]
 
 
 def test_an_import_that_starts_cuda_makes_restarts_cold(launch, directory):

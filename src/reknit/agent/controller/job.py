@@ -100,6 +100,8 @@ class JobController:
                 self.rendezvous.topology.on_repair_done(node, event)
             case protocol.StandbysReady():
                 self._scaling.warming.discard(node)
+                if self._waiting and self.state is JobState.RUNNING:
+                    self._waiting.resize_if_due()
             case protocol.Superseded() if is_meeting:
                 self._out.emit(reports.Notice.SUPERSEDED)
                 self._part(Shutdown(None), Exit(EXIT_FAILED))

@@ -152,7 +152,7 @@ class GoingOn(msgspec.Struct):
     failure: Failure
 
 
-class Resizing(msgspec.Struct):
+class ChangingHosts(msgspec.Struct):
     """Other hosts are to train. The fields say how many."""
 
     before: int
@@ -212,6 +212,6 @@ Report = (
     Notice | Wait | AllJoined | DisksReconciled | RepairFailed | Repaired | WorkersStarted | StepReached
     | Straggling | Slow | Draining | GivingGrace | GraceOver | Unkillable | FailureSeen | FailureInherited
     | GoingOn | NodesPreempted | AuxiliaryFailed | AuxiliaryNodeLeft | EvaluatorSilent | JobOver
-    | FollowerSignalled | FollowerGaveUp | HostsChanged | HostLeftOut | HostCleared | HostUnfit | Resizing
+    | FollowerSignalled | FollowerGaveUp | HostsChanged | HostLeftOut | HostCleared | HostUnfit | ChangingHosts
     | Drained
 )  # fmt: skip

@@ -64,13 +64,17 @@ class WaitingHosts:
             case protocol.Heartbeat() if node == self._out.own:
                 self._tick()
 
+    def resize_if_due(self) -> None:
+        scaling, trainers = self._scaling, self._keeper.status.roster.trainers
+        if self._imports and self._group.is_steady and scaling.wants_change():
+            self._out.emit(reports.ChangingHosts(len(trainers), len(scaling.choose())))
+            self._group.resize()
+
     def _tick(self) -> None:
         out = self._out
         self._scaling.forget_old_departures()
         self._update()
-        if self._imports and self._group.is_steady and self._scaling.wants_change():
-            out.emit(reports.Resizing(len(self._keeper.status.roster.trainers), len(self._scaling.choose())))
-            self._group.resize()
+        self.resize_if_due()
         # A host that returns knows only the meeting point, which may be gone, so the job calls on it.
         if self._nodes.meeting and out.now >= self._calls_at and (absent := self._scaling.absent):
             self._calls_at = math.inf

@@ -28,7 +28,11 @@ UNSAFE_SETTINGS = {
 }
 
 HostReport = (
-    reports.HostsChanged | reports.HostLeftOut | reports.HostCleared | reports.HostUnfit | reports.Resizing
+    reports.HostsChanged
+    | reports.HostLeftOut
+    | reports.HostCleared
+    | reports.HostUnfit
+    | reports.ChangingHosts
 )
 
 
@@ -42,7 +46,7 @@ class HostMessages:
         match report:
             case reports.HostsChanged():
                 yield from self._render_change(report)
-            case reports.Resizing(before, after):
+            case reports.ChangingHosts(before, after):
                 what = "hosts" if before == after else f"size, from {before} to {units.count(after, 'host')}"
                 yield types.Resizing()
                 yield types.Noted(f"The job is changing {what}. The workers commit a step first.")

@@ -68,7 +68,9 @@ class Messages:
             case reports.HostsChanged():
                 self._ranks = report.ranks
                 yield from self._hosts.render(report)
-            case reports.HostLeftOut() | reports.HostCleared() | reports.HostUnfit() | reports.Resizing():
+            case (
+                reports.HostLeftOut() | reports.HostCleared() | reports.HostUnfit() | reports.ChangingHosts()
+            ):
                 yield from self._hosts.render(report)
             case reports.DisksReconciled(empty):
                 for node in empty:

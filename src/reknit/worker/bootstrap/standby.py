@@ -12,21 +12,26 @@ from typing import Any
 from reknit.ipc import runtime_dir
 from reknit.ipc.runtime_dir import Tag
 from reknit.worker.bootstrap import main as boot
+from reknit.worker.bootstrap.fork_exit import ForkExit
 from reknit.worker.bootstrap.gpu_forks import can_fork_use_cuda
 from reknit.worker.bootstrap.preload import Preloaded, PreloadedImporter
 from reknit.worker.bootstrap.script import keras_config
+from reknit.worker.bootstrap.torch_store import connect_promptly
 
 
 def main() -> None:
     boot.attach()
     folder, agent, at_launch = os.environ[runtime_dir.RUNTIME_DIR], os.getppid(), dict(os.environ)
-    path, cwd = list(sys.path), os.getcwd()
+    path, cwd, fork_exit = list(sys.path), os.getcwd(), ForkExit()
     with open(os.path.join(folder, "requests"), "rb") as requests:
         requests.readline()
         preloaded = [Preloaded(**each) for each in _read(folder, "imports")]
         gc.disable()  # Its passes would take a tenth of the imports' time.
         for each in preloaded:
             each.load(at_launch)
+        if "numpy" in sys.modules:  # Otherwise this would load it, and not under the script's settings.
+            importlib.import_module("reknit.worker.run")
+        connect_promptly()
         gc.enable()
         if threading.active_count() > 1 or not can_fork_use_cuda():
             return  # Neither threads nor CUDA survive a fork, so restarts are cold.
@@ -41,7 +46,8 @@ def main() -> None:
                 break
     sys.path[:] = path
     os.chdir(cwd)
-    _become_worker(request, preloaded)
+    with fork_exit.watching():
+        _become_worker(request, preloaded)
 
 
 def _read(folder: str, name: str) -> Any:
