@@ -212,6 +212,6 @@ Report = (
     Notice | Wait | AllJoined | DisksReconciled | RepairFailed | Repaired | WorkersStarted | StepReached
     | Straggling | Slow | Draining | GivingGrace | GraceOver | Unkillable | FailureSeen | FailureInherited
     | GoingOn | NodesPreempted | AuxiliaryFailed | AuxiliaryNodeLeft | EvaluatorSilent | JobOver
-    | FollowerSignalled | FollowerGaveUp | HostsChanged | HostLeftOut | HostCleared | HostUnfit | ChangingHosts
-    | Drained
+    | FollowerSignalled | FollowerGaveUp | HostsChanged | HostLeftOut | HostCleared | HostUnfit
+    | ChangingHosts | Drained
 )  # fmt: skip
