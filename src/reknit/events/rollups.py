@@ -13,7 +13,7 @@ import msgspec
 import xxhash
 
 from reknit.events import types
-from reknit.events.segments import EVENTS, LogListing, Segment, count_within, read_log
+from reknit.events.segments import EVENTS, LogListing, LogSegment, count_within, read_log
 from reknit.events.status import Status, StatusBuilder
 from reknit.storage import Missing, Store
 from reknit.units import KIB, MIB
@@ -77,7 +77,7 @@ def _newest(log: LogListing) -> tuple[int, StatusBuilder]:
     return 0, StatusBuilder()
 
 
-def _key_of(segments: Sequence[Segment]) -> str:
+def _key_of(segments: Sequence[LogSegment]) -> str:
     # A release that knows other events or fields would have made another rollup of the same segments.
     known = [each.__struct_fields__ for each in (Status, *get_args(types.AnyEvent))]
     covered = msgspec.json.encode([VERSION, known, segments])

@@ -52,7 +52,7 @@ class SegmentWriter:
             self._obsolete.pop()
 
 
-class Segment(NamedTuple):
+class LogSegment(NamedTuple):
     key: str
     size: int
     writer: str
@@ -82,13 +82,13 @@ class LogListing:
         yield from self.events_in(self.segments[start : self.settled])
         yield from _decoded(newest)
 
-    def events_in(self, segments: Sequence[Segment]) -> Iterator[Event]:
+    def events_in(self, segments: Sequence[LogSegment]) -> Iterator[Event]:
         while segments:
             count = count_within(segments, _READ_AT_ONCE)
             yield from _decoded(self._read(segments[:count]))
             segments = segments[count:]
 
-    def _read(self, segments: Sequence[Segment]) -> list[bytes]:
+    def _read(self, segments: Sequence[LogSegment]) -> list[bytes]:
         return map_all(
             lambda each: bytes(self.store.read(each.key, 0, each.size)), segments, threads=_READERS
         )
@@ -101,7 +101,7 @@ def read_log(store: Store, read: Callable[[LogListing], T]) -> T:
             return read(LogListing(store))
 
 
-def count_within(segments: Sequence[Segment], nbytes: int) -> int:
+def count_within(segments: Sequence[LogSegment], nbytes: int) -> int:
     """Return how many of the first segments it takes to reach `nbytes`, or the number of all."""
     for count, segment in enumerate(segments, 1):
         if (nbytes := nbytes - segment.size) <= 0:
@@ -120,7 +120,7 @@ def _decoded(contents: list[bytes]) -> Iterator[Event]:
             yield event
 
 
-def _covering(sizes: dict[str, int]) -> Iterator[Segment]:
+def _covering(sizes: dict[str, int]) -> Iterator[LogSegment]:
     """Yield the segments, less those that a merged one repeats."""
     matches = filter(None, map(_SEGMENT.fullmatch, sizes))
     covered: defaultdict[str, int] = defaultdict(int)
@@ -128,4 +128,4 @@ def _covering(sizes: dict[str, int]) -> Iterator[Segment]:
         key, writer, first, last = match[0], match[1], int(match[2]), int(match[3])
         if last > covered[writer]:
             covered[writer] = last
-            yield Segment(key, sizes[key], writer, is_full=last - first + 1 == _MERGE_EVERY[0])
+            yield LogSegment(key, sizes[key], writer, is_full=last - first + 1 == _MERGE_EVERY[0])

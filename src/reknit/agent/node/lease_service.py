@@ -16,6 +16,7 @@ from reknit.agent.protocol import Lease
 from reknit.agent.spec import WorkerSpec
 from reknit.checkpoint.format import keys
 from reknit.checkpoint.format.manifest import digest
+from reknit.checkpoint.repository.fencing import RECENT
 from reknit.cluster.nodes import NodeList
 from reknit.errors import StorageError
 from reknit.storage import Missing, Store, open_store
@@ -25,12 +26,18 @@ from reknit.units import KIB
 
 _PATIENCE = 10.0
 _END_WITHIN = 3.0
+_KEEP_EVERY = 100
+"""These leases are never deleted. Each proves, by its name, that the numbers before it have been taken."""
 
 
 def lease_prefix(nodes: NodeList) -> str:
     """Return how the keys of these hosts' leases start. A job on other hosts must not wait for them."""
     hosts = [nodes.ids[0], str(nodes.meeting.terms)] if nodes.meeting else nodes.ids
     return f"{keys.LEASE}{digest(json.dumps(hosts).encode())[:12]}-"
+
+
+def _next_kept(number: int) -> int:
+    return (number // _KEEP_EVERY + 1) * _KEEP_EVERY
 
 
 class LeaseService:
@@ -72,7 +79,7 @@ class LeaseService:
     def _hold(self, command: protocol.TakeLease, released: threading.Event) -> None:
         lease = Lease(command.number, self._own, command.job_id)
         try:
-            if not (lease.number and self._store.create(self._key(lease.number), msgspec.json.encode(lease))):
+            if not (lease.number and self._create(lease)):
                 self._report(protocol.LeaseAnswer(command.generation, self._newest(lease.number)))
                 return
         except StorageError as error:
@@ -80,18 +87,38 @@ class LeaseService:
             return
         self._held = lease
         self._report(protocol.LeaseAnswer(command.generation, lease, is_granted=True))
+        spawn("deleting old leases", lambda: self._prune(command.number))
         while not released.wait(RENEW_EVERY):
             self._write(lease := msgspec.structs.replace(lease, renewals=lease.renewals + 1), released)
             with suppress(StorageError):
-                if self._read(lease.number + 1) and not released.is_set():
+                if self._later(lease.number) and not released.is_set():
                     self._report(protocol.LeaseLost())
                     return
 
+    def _create(self, lease: Lease) -> bool:
+        """Take a number. Hosts that were away for long may create one again that was deleted."""
+        is_new = self._store.create(self._key(lease.number), msgspec.json.encode(lease))
+        return is_new and not self._read(_next_kept(lease.number))
+
+    def _prune(self, newest: int) -> None:
+        if (kept := (newest - RECENT) // _KEEP_EVERY * _KEEP_EVERY) > 0:
+            with suppress(StorageError):
+                for number in self._listed():
+                    if number < kept and number % _KEEP_EVERY and self._read(_next_kept(number)):
+                        self._store.delete(self._key(number))
+
+    def _listed(self) -> list[int]:
+        names = (key.removeprefix(self._prefix) for key in self._store.list(keys.JOBS))
+        return [int(each) for each in names if each.isdecimal()]
+
+    def _later(self, number: int) -> int | None:
+        """Return a higher number that has been taken. It asks by name, since a listing may lag."""
+        return next(filter(self._read, (number + 1, _next_kept(number))), None)
+
     def _newest(self, number: int) -> Lease:
-        listed = (key.removeprefix(self._prefix) for key in self._store.list(keys.JOBS))
-        number = max([number, *(int(each) for each in listed if each.isdecimal())])
-        while self._read(number + 1):  # By name, since a listing may lag.
-            number += 1
+        number = max([number, *self._listed()])
+        while later := self._later(number):
+            number = later
         return self._read(number) or Lease(number)
 
     def _read(self, number: int) -> Lease | None:

@@ -31,6 +31,7 @@ FOLDERS = (*ON_EVERY_DISK, JOBS, PACKS, SEATS)
 
 _NUMBER = r"([0-9]{6,19})"
 _ATTEMPT = re.compile(rf"{ATTEMPTS}/{_NUMBER}\.json")
+_ARCHIVE = re.compile(rf"{ATTEMPTS}/{_NUMBER}-{_NUMBER}\.jsonl")
 _INDEX = re.compile(rf"{ATTEMPTS}/{_NUMBER}\.index")
 _TICKET = re.compile(rf"{JOBS}/{_NUMBER}")
 _MANIFEST = re.compile(rf"{MANIFESTS}/{_NUMBER}-{_NUMBER}-step-([0-9]{{1,19}})\.json")
@@ -78,6 +79,10 @@ def attempt_key(number: int) -> str:
 def attempt_number(key: str) -> int | None:
     match = _ATTEMPT.fullmatch(key)
     return int(match[1]) if match else None
+
+
+def archive_key(attempts: range) -> str:
+    return f"{ATTEMPTS}/{attempts[0]:06}-{attempts[-1]:06}.jsonl"
 
 
 def index_key(attempt: int) -> str:
@@ -130,7 +135,8 @@ def home_of(key: str) -> int:
 def is_lasting(key: str) -> bool:
     """Return whether a key is the format's own, and not a pack, a seat or a leftover."""
     is_log = re.fullmatch(rf"({EVENTS}/[\w-]+\.jsonl|{TENSORBOARD}/events\.out\.[\w.]+)", key, re.ASCII)
-    return bool(is_log or attempt_number(key) or Commit.parse(key) or is_shard(key) or noted_on(key))
+    is_claim = attempt_number(key) or _ARCHIVE.fullmatch(key)
+    return bool(is_log or is_claim or Commit.parse(key) or is_shard(key) or noted_on(key))
 
 
 def noted_on(key: str) -> Commit | None:

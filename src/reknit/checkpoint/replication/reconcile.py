@@ -15,6 +15,7 @@ from reknit.checkpoint.replication.store import Holdings, SpreadStore, largest
 from reknit.checkpoint.repository import fencing
 from reknit.checkpoint.repository.pack_index import PackIndex, seats_in
 from reknit.checkpoint.repository.repository import Repository
+from reknit.checkpoint.repository.retention import Summary
 from reknit.checkpoint.restore.reader import read_pack
 from reknit.errors import ConfigError
 from reknit.storage import Missing, Store
@@ -57,6 +58,7 @@ def reconcile(spread: SpreadStore, donors: int = 0, *, may_wait: bool = False) -
     for folder in keys.ON_EVERY_DISK:
         _sync_metadata(spread, folder)
     summaries = repository.summaries(commits)
+    for_each(lambda disk: _prune_seats(disk, commits, summaries), spread.disks, threads=_AT_ONCE)
     holdings = spread.holdings(keys.PACKS)
     pack_index = PackIndex(spread, largest(holdings))
     if may_wait and summaries and (needs := pack_index.required_disks(summaries[-1])):
@@ -162,8 +164,21 @@ def _settle_claims(spread: SpreadStore) -> None:
         for disk, nonce in zip(spread.disks, nonces, strict=True):
             if nonce and nonces[owner] and nonce != nonces[owner]:
                 seats = [keys.seat_key(*seat) for seat in seats_in(disk) if seat[0] == attempt]
-                for key in (*seats, keys.attempt_key(attempt)):
+                for key in (*seats, keys.attempt_key(attempt), fencing.archive_key(attempt)):
                     disk.delete(key)
+
+
+def _prune_seats(disk: Store, commits: list[Commit], summaries: list[Summary]) -> None:
+    """Delete the old seats by which `PackIndex` finds the disks of no commit."""
+    seats = seats_in(disk)
+    attempts = sorted({attempt for attempt, _ in seats})
+    needed = {*attempts[-fencing.RECENT :], *(commit.attempt for commit in commits)}
+    for each in summaries:
+        written_in, _ = each.notes.copy_of or each.commit.order
+        needed.update([written_in] if each.spread else [n for n in attempts if n > written_in][:1])
+    for seat in seats:
+        if seat[0] not in needed:
+            disk.delete(keys.seat_key(*seat))
 
 
 def _sync_metadata(spread: SpreadStore, folder: str) -> None:

@@ -1,4 +1,8 @@
-"""Numbered claims on a directory, called attempts, by which a newer job fences off an older one."""
+"""Numbered claims on a directory, called attempts, by which a newer job fences off an older one.
+
+Old claims move into archives. An archive is stored before its claims are deleted and is never deleted, so
+whoever asks for a claim and then for its archive learns of it, whatever a listing says.
+"""
 
 import os
 import secrets
@@ -14,9 +18,13 @@ from reknit.checkpoint.format.manifest import digest
 from reknit.checkpoint.repository.process_id import ProcessId
 from reknit.errors import SupersededError
 from reknit.storage import Missing, Store
-from reknit.threads import map_all
-from reknit.units import KIB
+from reknit.threads import for_each, map_all
+from reknit.units import KIB, MIB
 
+ARCHIVE_SIZE = 100
+"""The claims in one archive. It is part of the format, since archives are asked for by name."""
+RECENT = 16
+"""So many of the last attempts are never pruned."""
 _AT_ONCE = 16
 
 
@@ -63,8 +71,9 @@ def claim(store: Store, job: JobId) -> int:
         if other.ticket > ticket and not (job.name and other.job == job.name):
             raise _superseded(store, newest)
         number += 1
-        if store.create(keys.attempt_key(number), msgspec.json.encode(mine)):
+        if _take(store, number, mine):
             return number
+        number = latest(store, number)
 
 
 def claim_after(store: Store, last: int, purpose: str) -> int:
@@ -77,16 +86,20 @@ def claim_after(store: Store, last: int, purpose: str) -> int:
     nonce = digest(f"{before.nonce} {purpose}".encode())[:16]
     pid = os.getpid()
     mine = AttemptRecord("", socket.gethostname(), pid, time.time(), nonce, before.ticket, ProcessId.of(pid))
-    if not store.create(keys.attempt_key(last + 1), msgspec.json.encode(mine)):
+    if not _take(store, last + 1, mine):
         raise _superseded(store, last + 1)
     return last + 1
 
 
 def latest(store: Store, at_least: int = 0) -> int:
     number = max([at_least, *filter(None, map(keys.attempt_number, store.list(keys.ATTEMPTS)))])
-    while exists(store, number + 1):  # By name, since NFS may serve a listing from its cache.
-        number += 1
-    return number
+    while True:  # By name, since NFS may serve a listing from its cache.
+        if _is_stored(store, keys.attempt_key(number + 1)):
+            number += 1
+        elif _is_stored(store, archive_key(number + 1)):
+            number = _block_of(number + 1)[-1]
+        else:
+            return number
 
 
 def newest_claim(store: Store, up_to: int) -> tuple[int, AttemptRecord]:
@@ -100,10 +113,32 @@ def check_current(store: Store, attempt: int) -> None:
 
 
 def exists(store: Store, number: int) -> bool:
-    try:
-        store.read(keys.attempt_key(number), 0, 1)
-    except Missing:
+    return _is_stored(store, keys.attempt_key(number)) or _is_stored(store, archive_key(number))
+
+
+def archive_key(number: int) -> str:
+    return keys.archive_key(_block_of(number))
+
+
+def archive_oldest(store: Store, attempt: int) -> bool:
+    """Archive a block of claims, and delete them, their indexes and the tickets before theirs.
+
+    `attempt` must have an index. Return whether there was a block, and so may be more.
+    """
+    if attempt < ARCHIVE_SIZE + RECENT:
         return False
+    listed = {key: keys.attempt_number(key) or keys.index_number(key) for key in store.list(keys.ATTEMPTS)}
+    block = _block_of(min(filter(None, listed.values()), default=attempt))
+    if block[-1] + RECENT > attempt:
+        return False
+    claims = _read_all(store, block)  # Whoever reads them gets the same, so even a late write is right.
+    if not _is_stored(store, key := keys.archive_key(block)):
+        store.put(key, msgspec.json.Encoder().encode_lines(claims))
+    # A new ticket is above the newest claim's, so none of these is given out again to a later job.
+    last_ticket = max(each.ticket for each in claims)
+    tickets = [key for key in store.list(keys.JOBS) if 0 < (keys.ticket_number(key) or 0) < last_ticket]
+    archived = [key for key, number in listed.items() if number and number in block]
+    for_each(store.delete, [*tickets, *archived], threads=_AT_ONCE)
     return True
 
 
@@ -119,6 +154,25 @@ def is_intact(data: bytes | memoryview) -> bool:
     return bool(_decode(data).nonce)
 
 
+def _take(store: Store, number: int, record: AttemptRecord) -> bool:
+    """Create a claim. A process that was paused may create one again that was deleted, which is no claim."""
+    is_new = store.create(keys.attempt_key(number), msgspec.json.encode(record))
+    return is_new and not _is_stored(store, archive_key(number))
+
+
+def _block_of(number: int) -> range:
+    first = number - (number - 1) % ARCHIVE_SIZE
+    return range(first, first + ARCHIVE_SIZE)
+
+
+def _is_stored(store: Store, key: str) -> bool:
+    try:
+        store.read(key, 0, 1)
+    except Missing:
+        return False
+    return True
+
+
 def _next_ticket(store: Store, attempt: int) -> int:
     taken = filter(None, map(keys.ticket_number, store.list(keys.JOBS)))
     return max([newest_claim(store, attempt)[1].ticket, *taken]) + 1
@@ -126,12 +180,36 @@ def _next_ticket(store: Store, attempt: int) -> int:
 
 def _newest_first(store: Store, up_to: int) -> Iterator[tuple[int, AttemptRecord]]:
     """Yield the claims. Nearly always only the first is wanted, so that one is read alone."""
-    numbers = range(up_to, 0, -1)
-    for batch in (numbers[:1], *(numbers[at : at + _AT_ONCE] for at in range(1, up_to, _AT_ONCE))):
-        yield from map_all(lambda number: (number, _read(store, number)), batch, threads=_AT_ONCE)
+    if up_to:
+        yield up_to, _read(store, up_to)
+    while up_to > 1:
+        numbers = range(up_to - 1, _block_of(up_to - 1).start - 1, -1)
+        yield from zip(numbers, _archived(store, numbers) or _read_all(store, numbers), strict=True)
+        up_to = numbers[-1]
 
 
 def _read(store: Store, number: int) -> AttemptRecord:
+    return _read_all(store, range(number, number + 1))[0]
+
+
+def _read_all(store: Store, numbers: range) -> list[AttemptRecord]:
+    """Return claims of one block. Its archive is read last and wins, since they may go or be made again."""
+    claims = map_all(lambda number: _read_unarchived(store, number), numbers, threads=_AT_ONCE)
+    return _archived(store, numbers) or claims
+
+
+def _archived(store: Store, numbers: range) -> list[AttemptRecord] | None:
+    block = _block_of(numbers.start)
+    try:
+        lines = dict(
+            zip(block, bytes(store.read(keys.archive_key(block), 0, MIB)).split(b"\n"), strict=False)
+        )
+    except Missing:
+        return None
+    return [_decode(lines.get(number, b"")) for number in numbers]
+
+
+def _read_unarchived(store: Store, number: int) -> AttemptRecord:
     try:
         return _decode(store.read(keys.attempt_key(number), 0, 4 * KIB))
     except Missing:

@@ -50,6 +50,7 @@ class Committer:
         self._is_swept = False
         """Whether no save has failed since the packs were listed, so that nothing is left over."""
         self._may_have_committed = False
+        self._has_old_claims = True
         self._has_read_index = False
         self._has_checked_metric = False
         self._has_told_of_room = False
@@ -103,6 +104,9 @@ class Committer:
         self._previous, self._recent, self._draft = record, recent, None
         saved = Saved(commit, sum(each.new_bytes for each in written))
         cleanups = None if is_routine else self._prune(commit, pinned, len(written))
+        if self._has_old_claims:
+            with suppress(StorageError), self._store.fail_fast():
+                self._has_old_claims = fencing.archive_oldest(self._store, commit.attempt)
         return [Committed(saved, each) for each in cleanups or [Cleanup()] * len(written)]
 
     def make_room(self, commit: Commit) -> bool:
