@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,22 +10,12 @@ from hypothesis import strategies as st
 
 from reknit import Checkpoints, ConfigError, PeerError, StateError
 from reknit.state.box import Box
-from reknit.state.inventory import Inventory
 from reknit.state.tensor import ArrayTensor
 from reknit.storage import LocalStore, Refused
 
 from support.checkpoints import files, flip_bit, noise, on_ranks, restore, save, stored_bytes
 
-
-@pytest.fixture(autouse=True, scope="module")
-def _states_may_hold_the_engines_own_tensors():
-    add = Inventory._add
-
-    def add_or_put(inventory, name, value, replace):
-        inventory.put(name, value) if isinstance(value, ArrayTensor) else add(inventory, name, value, replace)
-
-    with mock.patch.object(Inventory, "_add", add_or_put):
-        yield
+pytestmark = pytest.mark.usefixtures("engine_tensors")
 
 
 def restored_on(size, directory, make, **options):

@@ -26,7 +26,6 @@ def history(saves):
             1,
             has_nan,
             CommitMetadata({} if m is None else {"m": m}),
-            {},
             0,
         )
         for index, (has_nan, m) in enumerate(saves, 1)

@@ -96,8 +96,8 @@ def test_it_ends_as_without_reknit(directory, make, step):
 
 def test_gradients_that_a_step_has_used_are_not_saved(directory):
     loop(two_layers, plain)(lambda state: reknit.Run(state, directory=directory), lambda: None)
-    [manifest] = directory.glob("shards/*")
-    assert b"gradients/model" not in manifest.read_bytes()
+    [shard] = directory.glob("shards/*")
+    assert b"gradients/model" not in shard.read_bytes()
 
 
 SCHEDULES = {

@@ -10,6 +10,7 @@ import numpy as np
 from reknit import CheckpointError, ReknitError, StorageError, SupersededError, threads
 from reknit.checkpoint.manager import CheckpointManager, JobContext
 from reknit.checkpoint.placement import OneLocation
+from reknit.checkpoint.repository import fencing
 from reknit.checkpoint.repository.fencing import JobId
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.restore.selection import Selection
@@ -43,6 +44,7 @@ class History:
         if chance.random() < 0.3:
             self.store.capacity = chance.uniform(2, 4) * (3000 + 2500 * self.size)
         self.acknowledged, self.ranks, self.resumed_from, self._checked = {}, {}, {}, {}
+        self._is_late = {}
 
     def start_job(self, name, ticket, delay):
         kvstore = SlowKVStore(self.scheduler, 0.05)
@@ -70,7 +72,13 @@ class History:
             return
         self._checked, repository = dict(self.store.objects), Repository(self.store)
         commits = repository.commits()
+        newest_claim = fencing.latest(self.store)
         for commit in commits:
+            # A manifest that arrives after its job was superseded counts only if the newer job has taken it.
+            is_late = self._is_late.setdefault(commit, commit.attempt < newest_claim)
+            if is_late and commit not in self.resumed_from.values():
+                assert commit not in self.acknowledged
+                continue
             assert repository.load(commit).packs.keys() <= self.store.objects.keys(), (
                 f"{commit} lacks a pack."
             )

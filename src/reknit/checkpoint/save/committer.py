@@ -18,7 +18,7 @@ from reknit.checkpoint.repository.pruning import Cleanup
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.repository.retention import Keep, Summary
 from reknit.checkpoint.save import planner
-from reknit.checkpoint.save.messages import Assignment, Committed, HostPart, HostWritten, Saved
+from reknit.checkpoint.save.messages import Assignment, CommitResult, HostPart, HostWritten, Saved
 from reknit.checkpoint.save.sharing import Sharing, share_out
 from reknit.errors import CheckpointError, ReknitError, StorageError
 from reknit.threads import gc_paused
@@ -71,12 +71,14 @@ class Committer:
         self._draft = _Draft(sharing._replace(stored_for=[]), notes, content)
         return [Assignment(each, previous.commit if previous else None) for each in sharing.stored_for]
 
-    def commit(self, commit: Commit, written: list[HostWritten]) -> list[Committed]:
+    def commit(self, commit: Commit, written: list[HostWritten]) -> list[CommitResult]:
         """Write the manifest, unless a pack is missing or a newer job has claimed the directory."""
         record, is_routine = self._manifest_of(commit, written), self._only_adds()
         earlier = (
             self._recent if is_routine else [each for each in self._repository.commits() if each < commit]
         )
+        if not set(earlier[-len(self._recent) :]).issubset(self._recent):
+            self._is_swept = False  # A superseded job's manifest has come late, perhaps without its packs.
         summaries, own = self._summaries_for_pins(earlier), self._repository.with_scores(Summary.of(record))
         record.pins = retention.pins_after(summaries, own, self._keep)
         pinned = retention.pinned_by(record.pins, summaries)
@@ -107,7 +109,7 @@ class Committer:
         if self._has_old_claims:
             with suppress(StorageError), self._store.fail_fast():
                 self._has_old_claims = fencing.archive_oldest(self._store, commit.attempt)
-        return [Committed(saved, each) for each in cleanups or [Cleanup()] * len(written)]
+        return [CommitResult(saved, each) for each in cleanups or [Cleanup()] * len(written)]
 
     def make_room(self, commit: Commit) -> bool:
         """Delete leftovers, or else the oldest of the `last` checkpoints. Returns whether there were any."""

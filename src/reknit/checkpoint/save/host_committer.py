@@ -12,7 +12,14 @@ from reknit.checkpoint.repository import pruning
 from reknit.checkpoint.repository.references import References
 from reknit.checkpoint.repository.roots import read_root
 from reknit.checkpoint.save import planner, sharing
-from reknit.checkpoint.save.messages import Assignment, Committed, HostPart, HostWritten, WritePlan, Written
+from reknit.checkpoint.save.messages import (
+    Assignment,
+    CommitResult,
+    HostPart,
+    HostWritten,
+    WritePlan,
+    Written,
+)
 from reknit.checkpoint.save.planner import Part
 from reknit.errors import ReknitError
 from reknit.threads import gc_paused
@@ -82,7 +89,7 @@ class HostCommitter:
             min(self._placement.not_durable(_sample(_sizes(new), commit.sequence)), default=None),
         )
 
-    def finish(self, outcome: Committed) -> None:
+    def finish(self, outcome: CommitResult) -> None:
         """Build on the commit that was made, and delete this host's share of what it has displaced."""
         commit = outcome.saved.commit
         self._previous, self._sections, self._packs = (commit, self._packs), {}, {}

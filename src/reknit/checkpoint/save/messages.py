@@ -59,6 +59,6 @@ class Saved(msgspec.Struct):
     """False if `commit` is an earlier one, which already had this state."""
 
 
-class Committed(msgspec.Struct):
+class CommitResult(msgspec.Struct):
     saved: Saved
     cleanup: Cleanup

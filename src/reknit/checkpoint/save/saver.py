@@ -24,7 +24,7 @@ from reknit.checkpoint.save.host_committer import HostCommitter
 from reknit.checkpoint.save.items import WriteItem
 from reknit.checkpoint.save.messages import (
     Assignment,
-    Committed,
+    CommitResult,
     HostPart,
     HostWritten,
     Saved,
@@ -54,8 +54,8 @@ _NAME_DRIFT: RoundType[dict[str, int], None] = RoundType(dict[str, int], None)
 _DESCRIBE: RoundType[Part, Assignment] = RoundType(Part, Assignment)
 _SHARE_OUT: RoundType[HostPart, Assignment] = RoundType(HostPart, Assignment)
 _PLAN: RoundType[None, WritePlan] = RoundType(None, WritePlan)
-_WRITE: RoundType[Written, Committed] = RoundType(Written, Committed)
-_COMMIT: RoundType[HostWritten, Committed] = RoundType(HostWritten, Committed)
+_WRITE: RoundType[Written, CommitResult] = RoundType(Written, CommitResult)
+_COMMIT: RoundType[HostWritten, CommitResult] = RoundType(HostWritten, CommitResult)
 _MAKE_ROOM: RoundType[None, bool] = RoundType(None, bool)
 
 
@@ -257,7 +257,7 @@ class Saver:
 
     def _write_and_commit(
         self, commit: Commit, snapshot: Snapshot, assignment: Assignment
-    ) -> tuple[WritePlan, Committed]:
+    ) -> tuple[WritePlan, CommitResult]:
         group, tree, timeout = self._group, self._tree, peer_timeout(self._store.timeout)
 
         @functools.cache
