@@ -24,6 +24,7 @@ NAMES = [
     "formats",
     "growth",
     "aging",
+    "control_plane",
 ]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
