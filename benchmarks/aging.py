@@ -1,11 +1,12 @@
-"""`reknit status` and `reknit report` on a run of 30 days: a generated log, metrics and kept checkpoints."""
+"""`reknit status`, `reknit report` and a save on a run of 30 days, with a generated log and checkpoints."""
 
+import functools
 import os
 import random
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import msgspec
@@ -19,6 +20,8 @@ from reknit.events.tensorboard import encode_metrics
 from reknit.storage import LocalStore
 
 DAYS = float(os.environ.get("BENCH_DAYS", 30))
+KEPT = int(DAYS * 100)
+REQUESTS = "put", "create", "read", "list", "delete"
 HOSTS = [f"10.0.0.{number}:7700" for number in range(16)]
 STACKS = 'Thread 0x7f (most recent call first):\n  File "train.py", line 80 in step\n' * 300
 PEAK_MEMORY = """
@@ -85,6 +88,41 @@ def write_checkpoints(folder):
             checkpoints.save(step, {"weight": np.full(4, step)})
 
 
+def saves_after(folder, kept):
+    """Return the most requests that a save makes with that many checkpoints kept, and its median seconds."""
+    requests, seconds = [], []
+    with reknit.Checkpoints(folder, keep=None) as checkpoints, ExitStack() as patches:
+        save = functools.partial(save_and_wait, checkpoints)
+        with mock.patch("os.fsync"):
+            for step in range(kept):
+                save(step)
+        spies = [
+            patches.enter_context(
+                mock.patch.object(LocalStore, name, autospec=True, side_effect=getattr(LocalStore, name))
+            )
+            for name in REQUESTS
+        ]
+        for step in range(kept, kept + 5 * ROUNDS):
+            before, started = sum(each.call_count for each in spies), time.perf_counter()
+            save(step)
+            seconds.append(time.perf_counter() - started)
+            requests.append(sum(each.call_count for each in spies) - before)
+    return max(requests), np.median(seconds)
+
+
+def save_and_wait(checkpoints, step):
+    checkpoints.save(step, {"weight": np.full(4, step)})
+    checkpoints.wait()
+
+
+def compare_saves(root):
+    (few, fast), (many, slow) = (saves_after(root / f"kept-{kept}", kept) for kept in (10, KEPT))
+    for kept, requests, seconds in (10, few, fast), (KEPT, many, slow):
+        print(f"a save with keep=None and {kept:,} checkpoints: {requests} requests, {seconds * 1000:.1f} ms")
+    verdict(f"requests of a save with {KEPT:,} checkpoints / with 10", many / few, at_most=1)
+    verdict(f"time of a save with {KEPT:,} checkpoints / with 10", slow / fast, at_most=1.25)
+
+
 def measure(*arguments):
     """Return a command's output, its seconds and its peak memory in MB."""
     started = time.perf_counter()
@@ -128,3 +166,4 @@ def main(folder):
 if __name__ == "__main__":
     with scratch() as root:
         main(root / "run")
+        compare_saves(root)
