@@ -11,6 +11,8 @@ from reknit.net.snapshot_homes import RECORD_SLOTS, RESCUE_SLOT, BufferKey
 
 _NONE_TAKEN = "no snapshot had been taken"
 _NOT_EVERY_STEP = "copying the state after every step would have slowed training"
+_MOST_READS_TO_RESIZE = 1024 * 1024
+"""At another world size every rank reads every part, which soon takes longer than the steps that it saves."""
 
 
 class Address(NamedTuple):
@@ -47,17 +49,28 @@ class Route(msgspec.Struct, array_like=True):
         return Route(self.name, [self.parts[rank]], [], None)
 
 
-class Candidate(NamedTuple):
-    """Each list has the copies of one part."""
+class Copies:
+    """The copies of one part, by host. Every host may have one, and every rank asks for the nearest."""
 
+    def __init__(self, offers: list[Offer]) -> None:
+        originals_first = sorted(offers, key=lambda each: each.address.key.is_guest)
+        self.first = originals_first[0]
+        self._by_node = {each.address.node: each for each in reversed(originals_first)}
+
+    def nearest(self, node: str) -> Offer:
+        return self._by_node.get(node, self.first)
+
+
+class Candidate(NamedTuple):
     name: SnapshotId
-    parts: list[list[Offer]]
-    shares: list[list[Offer]]
-    rescues: list[Offer]
+    parts: list[Copies]
+    shares: list[Copies]
+    rescues: Copies | None
 
     def route(self, rank: int, size: int, node: str) -> Route:
-        def nearest(copies: list[Offer]) -> Offer:
-            return min(copies, key=lambda each: (each.address.node != node, each.address.key.is_guest))
+        def nearest(copies: Copies | None) -> Offer:
+            assert copies
+            return copies.nearest(node)
 
         parts = list(map(nearest, [self.parts[rank]] if size == len(self.parts) else self.parts))
         shares = list(map(nearest, self.shares))
@@ -67,15 +80,16 @@ class Candidate(NamedTuple):
     @property
     def slot(self) -> int | None:
         """The slot that the ranks have it in, unless it needs a rescue."""
-        return None if self.rescues else self.parts[0][0].address.key.slot
+        return None if self.rescues else self.parts[0].first.address.key.slot
 
 
 def choose(
-    offers: list[Offer], went_on: SnapshotId | None, newest: Commit | None
+    offers: list[Offer], went_on: SnapshotId | None, newest: Commit | None, size: int = 1
 ) -> tuple[list[Candidate], str]:
     """Return the exact snapshots that are newer than the `newest` commit, best first, and why none is later.
 
     `went_on` is the last snapshot after which the loop is known to have gone on, if that matters.
+    `size` is the number of ranks that would restore it.
     """
     by_name: defaultdict[SnapshotId, list[Offer]] = defaultdict(list)
     for each in offers:
@@ -89,6 +103,8 @@ def choose(
             gap = f"the snapshot of {_writer(min(absent), label)} is gone"
         elif label.may_be_last and went_on is not None and went_on < name:
             flaw = "the script may have left its loop after the last step"
+        elif size != label.world_size and size * label.writers > _MOST_READS_TO_RESIZE:
+            flaw = "a job of so many ranks changes its size only from a checkpoint"
         elif isinstance(joined := _join(name, found), str):
             flaw = joined
         else:
@@ -126,4 +142,6 @@ def _join(name: SnapshotId, found: list[Offer]) -> Candidate | str:
     whole = next((list(own.values()) for sharers, own in shares.items() if len(own) == sharers), [])
     if offers[0].share and not whole:
         return "no host still has all of the replicated tensors"
-    return Candidate(name, parts, whole, rescues)
+    return Candidate(
+        name, list(map(Copies, parts)), list(map(Copies, whole)), Copies(rescues) if rescues else None
+    )

@@ -136,6 +136,7 @@ class SnapshotRestore:
     def _choose(
         self, store: SnapshotStore | None, offers: list[Offer], group: ControlGroup, *, is_to_commit: bool
     ) -> _Choice:
+        @gc_paused()
         def decide(all_reports: list[_Report | None]) -> list[_Choice]:
             if len(reports := list(filter(None, all_reports))) < group.size:
                 return [_Choice([], "a host takes no snapshots")] * group.size
@@ -143,7 +144,7 @@ class SnapshotRestore:
             commits = self._repository.candidates("latest") if offered else []
             # A preemption at the end of a step commits it too, whatever the script would have done next.
             went_on = None if is_to_commit else max(report.went_on for report in reports)
-            chosen, why_not = choose(offered, went_on, commits[0] if commits else None)
+            chosen, why_not = choose(offered, went_on, commits[0] if commits else None, group.size)
             newest = self._repository.newest() if chosen and commits else None
             slots = {each.name: each.slot for each in chosen if each.slot is not None}
             return [
