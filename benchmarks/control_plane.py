@@ -91,7 +91,7 @@ class ThreadWorkers:
     def warm_up(self, ranks):
         pass
 
-    mute = close = lambda self: None  # noqa: E731
+    mute = close = lambda self: None
 
     def _report(self, context, event):
         if context and self._alive.get(context.rank) is context:
@@ -167,7 +167,9 @@ def host_agents(job, indexes, secret, start, delay):
     time.sleep(delay)
     if indexes == [0]:
         with open(f"{job.log_dir}/marks", "a") as file:
-            print(json.dumps({"name": "began", "at": time.monotonic(), "cpu": time.process_time()}), file=file)
+            print(
+                json.dumps({"name": "began", "at": time.monotonic(), "cpu": time.process_time()}), file=file
+            )
     with mock.patch("reknit.agent.node.agent.ProcessManager", ThreadWorkers):
         for agent in agents:
             agent.start()
@@ -215,8 +217,10 @@ def main():
     print(WHAT_IS_REAL)
     print("A launch lasts from the first host's start, and a restart from a rank's death, until all ranks")
     print("have met. In brackets is the processor time of the first host. An agreement is rank 0's wait for")
-    print(f"the step at which all save. In the elastic job, the first host comes {LATE_BY:g} s after the rest.\n")
-    print(f"{'agents':>6} {'job':8} {'launch':>19} {'agreement':>10} {'restart':>19} {'memory':>8}", flush=True)
+    print(f"the step at which all save. In the elastic job, the first host is {LATE_BY:g} s late.\n")
+    print(
+        f"{'agents':>6} {'job':8} {'launch':>19} {'agreement':>10} {'restart':>19} {'memory':>8}", flush=True
+    )
     for size in SIZES:
         for kind in "fixed", "elastic":
             with scratch() as root:

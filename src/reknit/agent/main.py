@@ -1,6 +1,7 @@
 """The agent's only loop: it feeds events and the time to a controller, and carries out the effects."""
 
 import math
+import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -23,6 +24,8 @@ from reknit.errors import StorageError
 from reknit.storage import open_store
 
 _TICKET_WITHIN = 10.0
+_USUAL_OPEN_FILES = 1024
+_CONNECTIONS_OF_A_RANK = 16
 
 
 def run_agent(
@@ -37,6 +40,7 @@ def run_agent(
     `on_start` is called once the agent handles signals, with a function that prints a line.
     """
     spec, log_dir = WorkerSpec.of(job, nodes), log_dir_for(job)
+    _allow_open_files(_USUAL_OPEN_FILES + _CONNECTIONS_OF_A_RANK * len(spec.ranks.instances))
     with closing(Console()) as console:
         lines = [*spec.describe(), f"logs         {log_dir}"]
         if platform:
@@ -50,6 +54,12 @@ def run_agent(
             on_start(console.say)
             status = _Loop(spec, node, Messages(spec, log_dir)).run()
     return status, "".join(f"{line}\n" for line in reversed(node.failure_lines))
+
+
+def _allow_open_files(count: int) -> None:
+    """Raise the soft limit as far as the hard one allows, since every rank connects to the leader."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count, hard)), hard))
 
 
 class _Loop:

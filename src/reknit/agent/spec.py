@@ -5,7 +5,7 @@ import shlex
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,12 +13,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 from reknit import units
+from reknit.checkpoint.format.manifest import digest
 from reknit.cluster.nodes import NodeId, NodeList
 from reknit.cluster.ranks import RankAssignment, assign_roles
 from reknit.config.job import Job
 from reknit.storage import is_bucket
 from reknit.text import printable
 from reknit.threads import usable_cores
+
+_MOST_LISTED = 16
 
 
 @dataclass(frozen=True)
@@ -63,14 +66,14 @@ class WorkerSpec:
             return {}
         settings = {
             "reknit's version": version("reknit"),
-            "--hosts": ",".join(self.nodes.ids),
+            "--hosts": _listed(self.nodes.ids),
             **(self.nodes.meeting.terms if self.nodes.meeting else {}),
             "the command": shlex.join([job.module or Path(job.script or "").name, *job.args]),
             "--dir": "absent" if not job.dir else job.dir if is_bucket(job.dir) else "a path",
             "--workers-per-host": job.workers_per_host,
             "--ps-per-host": job.ps_per_host,
             "--evaluator": job.evaluator,
-            "the tasks of TF_CONFIG": ",".join(self.nodes.roles) or "absent",
+            "the tasks of TF_CONFIG": _listed(self.nodes.roles) or "absent",
             "--spares": job.spares,
             "--min-hosts": job.min_hosts or "absent",
             "--replicas": job.replicas,
@@ -140,6 +143,14 @@ class WorkerSpec:
         if self.shares_gpus:
             return f"GPU {one} (shared)"
         return f"GPU {one}" if one == several else f"GPU {one} (with TensorFlow: {several})"
+
+
+def _listed(names: Sequence[str]) -> str:
+    """Return a list as a setting. Every handshake carries it, so a long one goes by its hash."""
+    text = printable(",".join(names))
+    if len(names) <= _MOST_LISTED:
+        return text
+    return f"a list of {len(names)} with the hash {digest(text.encode())[:12]}"
 
 
 def visible_gpus(job: Job) -> list[str]:

@@ -6,6 +6,17 @@ from reknit.agent.protocol import NodeInfo, Standing
 from reknit.cluster.nodes import NodeId
 
 
+def is_search_over(own: NodeInfo, peers: Mapping[NodeId, NodeInfo]) -> bool:
+    """Return whether these answers will do, so that not every host has to ask every other.
+
+    The host that is followed goes on looking for a better leader.
+    """
+    if (best := leader_to_follow(own, peers)) == own.node:
+        return False
+    has_leader_elsewhere = any(each.standing is Standing.FOLLOWING for each in peers.values())
+    return peers[best].standing is not Standing.SEEKING or not has_leader_elsewhere
+
+
 def leader_to_follow(own: NodeInfo, peers: Mapping[NodeId, NodeInfo]) -> NodeId:
     """Return the leader of a running job, else the first that leads, else the first that seeks a leader."""
     order = (Standing.RUNNING, Standing.LEADING, Standing.SEEKING)

@@ -6,7 +6,7 @@ import signal
 from reknit.agent import protocol
 from reknit.agent.controller import reports
 from reknit.agent.controller.effects import Disconnect, Effect, Exit, Input, Lead, Outbox, Send, Timer
-from reknit.agent.controller.election import leader_to_follow
+from reknit.agent.controller.election import is_search_over, leader_to_follow
 from reknit.agent.controller.failures import Failure, NodeLost
 from reknit.agent.controller.restart_policy import RestartDecision
 from reknit.cluster.nodes import NodeId, NodeList
@@ -21,6 +21,7 @@ _JOIN_EVERY = 0.3
 _JOIN_SUCCESSOR_EVERY = 0.05
 _SUCCESSOR_LEADS_WITHIN = 2.0  # It may notice the loss a few heartbeats later than this host.
 _FIRST_HOST_COMES_WITHIN = 5.0
+_ASKED_FIRST = 8
 
 
 class FollowerState(enum.Enum):
@@ -33,7 +34,7 @@ class FollowerState(enum.Enum):
 
 class Follower:
     def __init__(self, job: Job, nodes: NodeList, info: protocol.NodeInfo, leader: NodeId | None) -> None:
-        """`leader` is the host to try first, or None to ask all."""
+        """`leader` is the host to try first, or None to search for one."""
         self.state = FollowerState.JOINING
         self._job, self._nodes, self._info = job, nodes, info
         self._is_elastic = job.is_elastic(nodes.size)
@@ -41,6 +42,8 @@ class Follower:
         self._out = Outbox(nodes.own_id)
         self._deadline = JoinDeadline(job.join_timeout, 0)
         self._insists_until = self._may_lead_at = 0.0
+        self._asked = 0
+        self._answers: dict[NodeId, protocol.NodeInfo] = {}
         self._has_servers = False
         self._alive: set[int] = set()
         self._rescuable: dict[int, float] = {}
@@ -132,12 +135,24 @@ class Follower:
         elif self._leader:
             out.send(protocol.Join(self._leader))
         else:
-            out.send(protocol.Probe([node for node in self._nodes.ids if node != out.own]))
+            self._asked, self._answers = 0, {}
+            self._ask_more()
+
+    def _ask_more(self) -> bool:
+        """Ask the next hosts in the list who leads, more each time. Return whether any were left."""
+        others = [node for node in self._nodes.ids if node != self._out.own]
+        if batch := others[self._asked : max(_ASKED_FIRST, 4 * self._asked)]:
+            self._asked += len(batch)
+            self._out.send(protocol.Probe(batch))
+        return bool(batch)
 
     def _on_refusal(self, found: protocol.Probed) -> None:
         out, leader = self._out, self._leader
         if not leader:
-            best = leader_to_follow(self._info, found.peers)
+            self._answers |= found.peers
+            if not is_search_over(self._info, self._answers) and self._ask_more():
+                return
+            best = leader_to_follow(self._info, self._answers)
             self._turn_to(self._nodes.ids[0] if best == out.own and out.now < self._may_lead_at else best)
             return
         if leader not in found.reasons:  # It answers a question from this host's time as the leader.
@@ -150,7 +165,7 @@ class Follower:
             out.emit(wait)
         is_imminent = leader in found.peers and out.now < self._insists_until
         if self._is_elastic and not is_imminent:
-            self._leader = None
+            self._leader, self._asked, self._answers = None, 0, {}
         out.set_timer(Timer.RETRY, _JOIN_SUCCESSOR_EVERY if is_imminent else _JOIN_EVERY)
 
     def _successor(self) -> NodeId | None:

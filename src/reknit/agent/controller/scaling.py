@@ -1,6 +1,8 @@
 """Decides which of the hosts that are here train, which wait, and when to change that."""
 
 import math
+from collections.abc import Iterator
+from itertools import filterfalse
 from typing import NamedTuple
 
 from reknit.agent import protocol
@@ -68,8 +70,12 @@ class ScalingPolicy:
     @property
     def absent(self) -> list[NodeId]:
         """The hosts that have an address, and are not here."""
-        nodes, present = self._nodes, self._out.present
-        return [n for n in nodes.ids if n not in present and not is_open_seat(nodes.task(n))]
+        return list(self._absent())
+
+    def _absent(self) -> Iterator[NodeId]:
+        nodes = self._nodes
+        away = filterfalse(self._out.present.__contains__, nodes.ids)
+        return (node for node in away if not is_open_seat(nodes.task(node)))
 
     def awaited(self) -> list[NodeId]:
         """Return the absent hosts to ask after. A fixed job can start without an evaluator's own host."""
@@ -129,14 +135,15 @@ class ScalingPolicy:
         """Return the roles of the hosts that would train now, or None to wait for more."""
         job, now = self._job, self._out.now
         if self.is_elastic:
-            if len(self.staying) < self.least:
+            usable = self._out.present.keys() - self.leaving
+            if len(usable - self.unfit.keys()) < self.least:
                 self.unfit.clear()
-            is_enough = len(self.staying) >= self.least
+            is_enough = len(usable) >= self.least
             self._enough_since = min(self._enough_since, now) if is_enough else math.inf
-            is_early = not self.is_under_way and self.absent and now < self._enough_since + LAST_CALL
+            is_early = not self.is_under_way and any(self._absent()) and now < self._enough_since + LAST_CALL
             if not is_enough or is_early or self._expected:
                 return None
-        elif self.awaited():
+        elif any(self._nodes.role_of(node) != "evaluator" for node in self._absent()):
             return None
         trainers = self.choose() if self.is_elastic else None
         return assign_roles(

@@ -55,6 +55,8 @@ class StorageTopology:
         self._repairs.append(done)
         if done.problem:
             self._out.emit(reports.RepairFailed(node, done.problem))
+        if self.repairing:
+            return
         packs, nbytes = sum(each.packs for each in self._repairs), sum(each.nbytes for each in self._repairs)
-        if packs and not self.repairing and not any(each.problem for each in self._repairs):
+        if packs and not any(each.problem for each in self._repairs):
             self._out.emit(reports.Repaired(packs, nbytes))

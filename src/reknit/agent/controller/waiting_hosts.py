@@ -38,13 +38,16 @@ class WaitingHosts:
         self._slow_hosts = SlowHosts(group.workers.ranks)
         self._imports: protocol.Imports | None = None
         self._told: dict[NodeId, reports.Idle] | None = None
+        self._has_admitted = False
         self._calls_at = out.now
         self._update()
 
     def admit(self, node: NodeId) -> None:
         self._warm_up([node])
         self._told = None
-        self._update()
+        if not self._has_admitted:  # Each update goes to every host, so later arrivals share the next tick's.
+            self._has_admitted = True
+            self._update()
 
     def step(self, node: NodeId, event: Input) -> None:
         match event:
@@ -71,7 +74,7 @@ class WaitingHosts:
             self._group.resize()
 
     def _tick(self) -> None:
-        out = self._out
+        out, self._has_admitted = self._out, False
         self._scaling.forget_old_departures()
         self._update()
         self.resize_if_due()

@@ -68,6 +68,13 @@ class WorkerGroup:
         self._start = start
         self._statuses: dict[NodeId, dict[int, protocol.WorkerStatus]] = {}
         self._failures: list[Failure] = []
+        # Every rank has events when a generation ends, so no event may cost a pass over all ranks.
+        self._has_cause = self._has_killed_starters = False
+        self._unexited = set(range(len(workers.trainers)))
+        self._silent = set(self._unexited)
+        """Those among them that have not failed."""
+        self._dying: set[int] = set()
+        """Those among these that have left `Run` with an error."""
         self._finished_early: list[int] | None = None
         self._request: types.Ending | None = None
         self._deadline = math.inf
@@ -193,6 +200,7 @@ class WorkerGroup:
                     self._fail(self.workers.failure(rank, event))
             case types.Entered():
                 worker.state, worker.step, worker.ending = WorkerState.RESTORING, None, None
+                self._dying.discard(rank)
                 if self._request or self.is_resizing:  # It may have been deaf to the first signal.
                     self.workers.signal([rank], signal.SIGTERM)
             case types.Resumed():
@@ -205,6 +213,8 @@ class WorkerGroup:
                 worker.rescue_within = event.seconds
             case types.Left():
                 worker.state, worker.ending = WorkerState.LEFT, event.ending
+                if event.ending == "failed" and rank in self._silent:
+                    self._dying.add(rank)
                 if rank == 0 and event.ending == "preempted":  # A worker cannot tell why it was signalled.
                     self._out.emit(reports.Drained(event.step, bool(self._request) or not self.is_resizing))
             case types.Committed():
@@ -226,6 +236,9 @@ class WorkerGroup:
     def _on_exit(self, rank: int, exited: protocol.Exited) -> None:
         workers, worker = self.workers, self.workers[rank]
         worker.state, worker.status = WorkerState.EXITED, exited.status
+        has_failed = rank not in self._silent
+        for ranks in self._unexited, self._silent, self._dying:
+            ranks.discard(rank)
         if exited.status == 0:
             return
         if exited.status == EXIT_PREEMPTED and not self._failures:
@@ -236,11 +249,13 @@ class WorkerGroup:
                 starting = (each for each in workers.alive() if workers[each].state is WorkerState.STARTING)
                 workers.signal(starting, signal.SIGTERM)
         elif self._request and worker.step is None:
-            if self._health.watchdog.is_armed:  # Under `Run` the others would wait, with nothing to save.
+            # Under `Run` the others would wait, with nothing to save.
+            if self._health.watchdog.is_armed and not self._has_killed_starters:
+                self._has_killed_starters = True
                 workers.kill(workers.alive())
         elif (self._request or (self.is_resizing and exited.status == -signal.SIGTERM)) and worker.ending:
             pass  # It had left `Run`, and only obeyed the signal.
-        elif all(failure.rank != rank for failure in self._failures):
+        elif not has_failed:
             if not self._failures and is_collective_timeout(exited.stderr_tail):
                 self._out.send(protocol.DumpStacks())  # They go to the logs, and show whom it waited for.
             self._fail(workers.failure(rank, exited))
@@ -284,6 +299,9 @@ class WorkerGroup:
         if failure.step is None and self.workers.ranks.is_async:  # Only the chief counts steps.
             failure = replace(failure, step=self.workers[0].step)
         self._failures.append(failure)
+        self._has_cause |= not failure.is_follow_on
+        self._silent -= {failure.rank}
+        self._dying -= {failure.rank}
         if self.failed_at is None:
             self.failed_at = self._out.now
             self._out.send(protocol.Mute())
@@ -295,7 +313,7 @@ class WorkerGroup:
         workers, evaluator = self.workers, self.workers.ranks.evaluator
         if self.state is State.ENDED:
             return
-        if any(worker.is_alive for worker in workers.trainers):
+        if workers.is_any_alive(self._unexited):
             if self.state is State.DIAGNOSING:
                 self._settle_on_cause()
             return
@@ -320,9 +338,8 @@ class WorkerGroup:
         """Stop the workers once the cause is known. A rank that lost its peer may be the first to speak."""
         assert self.failed_at is not None
         out, workers = self._out, self.workers
-        may_yet_tell = set(workers.alive()) - {failure.rank for failure in self._failures}
-        if may_yet_tell and all(failure.is_follow_on for failure in self._failures):
-            is_someone_dying = any(workers[rank].ending == "failed" for rank in may_yet_tell)
+        if not self._has_cause and workers.is_any_alive(self._silent):
+            is_someone_dying = workers.is_any_alive(self._dying)
             until = self.failed_at + (_WAIT_FOR_TRACEBACK if is_someone_dying else _WAIT_FOR_FIRST_CAUSE)
             if out.now < until:
                 out.emit(SetTimer(Timer.FIRST_CAUSE, until))

@@ -96,6 +96,9 @@ class Workers:
             rank for rank in (range(len(self.trainers)) if among is None else among) if self[rank].is_alive
         ]
 
+    def is_any_alive(self, among: Iterable[int]) -> bool:
+        return any(self[rank].is_alive for rank in among)
+
     def finished(self) -> list[int]:
         return [rank for rank, worker in enumerate(self.trainers) if worker.status == 0]
 

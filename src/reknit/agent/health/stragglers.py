@@ -41,6 +41,7 @@ class SlowHosts:
     def __init__(self, ranks: RankAssignment) -> None:
         self._ranks = ranks
         self._nodes = list(dict.fromkeys(map(ranks.node_of, range(ranks.world_size))))
+        self._places = {node: place for place, node in enumerate(self._nodes)}
         self._stragglers = Stragglers(len(self._nodes), _HOST_GAP, _HOST_STREAK)
         self._paces: dict[int, types.Pace] = {}
 
@@ -51,5 +52,5 @@ class SlowHosts:
         if not own or not all(each in self._paces for each in own):
             return None
         slowest = min(map(self._paces.pop, own), key=lambda each: each.waiting)
-        found = self._stragglers.note(msgspec.structs.replace(slowest, rank=self._nodes.index(node)))
+        found = self._stragglers.note(msgspec.structs.replace(slowest, rank=self._places[node]))
         return self._nodes[found[0]] if found else None
