@@ -5,6 +5,8 @@ import json
 import os
 import signal
 import sys
+import threading
+import time
 
 import pytorch_lightning as pl
 import torch
@@ -31,6 +33,10 @@ class Model(pl.LightningModule):
     def fail(self, hook):
         if self.faults[restarts : restarts + 1] == [f"{hook} {self.global_step}"] and rank == ranks - 1:
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.faults[restarts : restarts + 1] == [f"hang {hook} {self.global_step}"] and rank == ranks - 1:
+            threading.Event().wait()
+        if f"linger {hook} {self.global_step}" in self.faults:
+            time.sleep(18)
         if f"preempt {hook} {self.global_step}" in self.faults and rank == 0:
             os.kill(os.getppid(), signal.SIGTERM)
             os.kill(os.getpid(), signal.SIGTERM)

@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import re
+
 from reknit.events import types
 from reknit.events.segments import read_log
 from reknit.events.series import MetricSeries
@@ -27,6 +29,12 @@ def read_metrics(store):
 
 def events_in(directory, kind):
     return [event for event in read_events(open_store(directory)) if isinstance(event, kind)]
+
+
+def charts_in_report(launch, directory):
+    page = directory.with_name("report.html")
+    launch.reknit("report", directory, "-o", page).finish()
+    return set(re.findall(r'aria-label="(\w+) by step"', page.read_text()))
 
 
 def restarts_in(directory):

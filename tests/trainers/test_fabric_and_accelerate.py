@@ -92,3 +92,43 @@ def test_fabric_goes_on_with_another_number_of_ranks(launch, directory):
     assert sorted(re.findall(r"row (\d:\d+)", output)) == sorted(
         f"{e}:{n}" for e in (0, 1) for n in range(12)
     )
+
+
+ACCELERATE = """
+    import sys, accelerate, torch, reknit
+    torch.manual_seed(0)
+    accelerator = accelerate.Accelerator(cpu=True)
+    ranks, leaves_at = accelerator.num_processes, int(sys.argv[1])
+    model = torch.nn.Linear(1, 1)
+    loader = torch.utils.data.DataLoader(range(12), 4 // ranks, shuffle=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    with reknit.Run({"model": model, "optimizer": optimizer, "schedule": schedule}) as run:
+        for epoch in run.epochs(3):
+            if run.step == leaves_at:
+                sys.exit(0)
+            for rows in run.batches(loader):
+                if run.step == leaves_at:
+                    sys.exit(0)
+                print("".join(f"row {epoch}:{row}. " for row in rows.tolist()), flush=True)
+                accelerator.backward(model(rows[:, None].float()).square().mean())
+                optimizer.step(), optimizer.zero_grad(), schedule.step()
+    print("ended", run.step, [round(each.item(), 4) for each in model.parameters()])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 2)])
+def test_accelerate_goes_on_with_another_number_of_ranks_only_at_an_epochs_end(launch, directory, sizes):
+    def run(size, leaves_at, status=0):
+        return launch.run("--dir", directory, "--cold", "-n", size, script, leaves_at).finish(status)
+
+    script, (first, second) = launch.script(ACCELERATE), sizes
+    output = run(first, 2)
+    assert "XXX" in run(second, -1, status=1)
+    output += run(first, 3) + run(second, -1)
+    assert "ended 9" in output
+    assert sorted(re.findall(r"row (\d:\d+)", output)) == sorted(
+        f"{e}:{n}" for e in range(3) for n in range(12)
+    )

@@ -9,7 +9,7 @@ import pytest
 
 from reknit.events import types
 
-from support.events import events_in
+from support.events import charts_in_report, events_in
 from support.processes import ROOT, SCRIPTS
 
 JOB = SCRIPTS / "lightning_job.py"
@@ -31,6 +31,18 @@ def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks)
     assert (status["step"], status["total"], status["restarts"]) == (12, 12, 2)
     assert {"loss", "loss_epoch", "val_loss"} <= status["metrics"].keys()
     assert status["seconds"]["validation"] > 0
+    assert {"loss", "loss_epoch", "val_loss"} <= charts_in_report(launch, directory)
+
+
+@pytest.mark.slow
+def test_under_ddp_a_kill_and_a_hang_lose_no_step_and_a_long_validation_is_no_stall(launch, directory):
+    flags = "--dir", directory, "-n", 2, "--snapshots", "every-step", "--stall-timeout", 15
+    output = launch.run(*flags, JOB, "ddp", "step 3", "hang step 7", "linger validation 8").finish()
+    assert result(output, "attached") == result(output, "plain")
+    assert [(each.step, each.steps_lost) for each in events_in(directory, types.Resumed)[1:]] == [(3, 0), (7, 0)]
+    killed, stalled = events_in(directory, types.Failed)
+    assert "SIGKILL" in killed.cause
+    assert re.search(r"stalled, with no step.*wait for rank 1, at \S+lightning_job.py:\d+ in fail", stalled.cause)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Trainer scripts under `reknit run`, with real kills."""
 
+import json
 import os
 import re
 import signal
@@ -10,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tokenizers import ByteLevelBPETokenizer
 
 from support import hf_scripts as scripts
+from support.events import charts_in_report
 from support.hf_runs import train
 from support.processes import ROOT
 
@@ -48,7 +50,12 @@ def test_kills_and_a_hang_lose_no_step_and_a_long_evaluation_is_no_stall(launch,
     assert re.findall(r"Resumed from step (\d)", output) == ["1", "2", "5"]
     assert f"outcome {expected}" in output
 
-    assert "eval_loss" in launch.reknit("status", "run").finish()
+    status = json.loads(launch.reknit("status", "run", "--json").finish())
+    assert (status["step"], status["total"], status["restarts"]) == (6, 6, 3)
+    last = {name: value for entry in expected.history for name, value in entry.items()}
+    for name in "loss", "eval_loss", "learning_rate":
+        assert float(status["metrics"][name]) == float(last[name])
+    assert {"loss", "eval_loss", "learning_rate"} <= charts_in_report(launch, tmp_path / "run")
     saved = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "final")
     assert saved.lm_head.weight.tolist() == expected.weights["lm_head.weight"]
     logs = [EventAccumulator(str(each)).Reload() for each in (tmp_path / "out").rglob("*tfevents*")]

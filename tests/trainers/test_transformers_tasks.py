@@ -3,11 +3,15 @@
 import functools
 import logging
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from accelerate import DistributedType
 from safetensors.torch import load_file
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
+from transformers.training_args import ParallelMode
 from typer.testing import CliRunner
 
 import reknit
@@ -322,9 +326,45 @@ class OwnLoop(transformers.Trainer):
         self.callback_handler.on_train_begin(self.args, self.state, self.control)
 
 
+class SelfResuming(transformers.Trainer):
+    def _init_training_state(self, *arguments, **named):
+        found = super()._init_training_state(*arguments, **named)
+        self.state.global_step = 2
+        return found
+
+
+def distributed_as(kind):
+    return lambda trainer, patch: patch.setattr(trainer.accelerator.state, "distributed_type", kind)
+
+
+def having(owner, **settings):
+    def change(trainer, patch):
+        for name, value in settings.items():
+            patch.setattr(functools.reduce(getattr, owner.split(), trainer), name, value, raising=False)
+
+    return change
+
+
+def with_a_seeded_collator_in_workers(trainer, patch):
+    trainer.data_collator, trainer.args.dataloader_num_workers = scripts.masking(seed=1), 1
+
+
+def with_sagemakers_model_parallelism(trainer, patch):
+    patch.setattr(type(trainer.args), "parallel_mode", ParallelMode.SAGEMAKER_MODEL_PARALLEL)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        (having("accelerator state", fsdp_plugin=SimpleNamespace(fsdp_version=1)), "support FSDP 1"),
+        (distributed_as(DistributedType.MEGATRON_LM), "support Megatron-LM"),
+        (distributed_as(DistributedType.XLA), "support XLA"),
+        (with_sagemakers_model_parallelism, "SageMaker's model parallelism"),
+        (having("", is_distributed_loading_by_transformers=True), "`DistributedConfig` has sharded"),
+        (having("args", use_vllm=True), "`use_vllm`"),
+        (with_a_seeded_collator_in_workers, "`seed` of a DataCollatorForLanguageModeling in loader workers"),
+        (having("", optimizer=LayerWiseDummyOptimizer()), "layer-wise optimizers"),
+        (having("", __class__=SelfResuming), "SelfResuming.train has resumed by itself"),
         (lambda trainer, patch: patch.setattr(trainer.args, "deepspeed", "zero.json"), "support DeepSpeed"),
         (lambda trainer, patch: patch.setattr(trainer.args, "auto_find_batch_size", True), "auto_find_batch"),
         (lambda trainer, patch: patch.setattr(trainer, "get_tp_size", lambda: 2), "tensor, context"),
@@ -353,6 +393,48 @@ def test_what_would_not_resume_is_refused_by_name(tmp_path, monkeypatch, change,
     with pytest.raises(reknit.ConfigError, match=message):
         train(make, tmp_path, options={})
     assert not (tmp_path / "run").exists()
+
+
+def test_a_trial_of_a_hyperparameter_search_is_refused(tmp_path):
+    new_process()
+    reknit.transformers.attach(trainer := scripts.plain(Script(tmp_path)), directory=tmp_path / "run")
+    with pytest.raises(reknit.ConfigError, match="`hyperparameter_search`"):
+        trainer.train(trial={"learning_rate": 0.1})
+
+
+def test_a_stream_that_hides_its_batches_is_refused(tmp_path):
+    class Hiding(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.batches = reknit.torch.Batches(rows(), global_batch_size=1)
+
+        def __iter__(self):
+            return iter(self.batches)
+
+    def make(script):
+        return transformers.Trainer(gpt(), script.args(max_steps=2), train_dataset=Hiding())
+
+    with pytest.raises(reknit.ConfigError, match="The Hiding hides a Records or a Batches"):
+        train(make, tmp_path, options={})
+
+
+@slow
+def test_an_order_that_depends_on_the_ranks_is_refused_in_mid_epoch_and_goes_on_at_its_own_size(tmp_path):
+    arguments = {"accelerator_config": {"dispatch_batches": False}, "max_steps": 3}
+    arguments |= {"gradient_accumulation_steps": 1}
+    make = recording(tmp_path, functools.partial(scripts.stream, 24))
+    train_on(2, make, tmp_path, at("step_begin", 0, "preempt"), options={}, arguments=arguments)
+    with pytest.raises(reknit.StateError, match="a stream in 2 shards, whose rest a stream cannot take over"):
+        train(make, tmp_path, options={}, arguments=arguments)
+    assert train_on(2, make, tmp_path, options={}, arguments=arguments)[0].steps[0] == 3
+
+
+@slow
+def test_a_stream_of_several_workers_is_refused_in_the_middle_of_a_batch_of_all_ranks(tmp_path):
+    arguments = {"dataloader_num_workers": 2, "gradient_accumulation_steps": 1, "max_steps": 3}
+    make = recording(tmp_path, functools.partial(scripts.stream, 24))
+    train(make, tmp_path, at("step_begin", 0, "preempt"), options={}, arguments=arguments)
+    with pytest.raises(reknit.StateError, match="3 samples into a stream that several workers read"):
+        train_on(2, make, tmp_path, options={}, arguments=arguments)
 
 
 @slow
