@@ -1,6 +1,5 @@
 """A warm restart must not change what a script does. A small package named `keras` shows what it saw."""
 
-import gzip
 import re
 import socket
 import sys
@@ -78,34 +77,42 @@ def test_an_edited_framework_starts_cold(restart_twice, launch):
     assert restart_twice(edit=edit)[2] == "edited old cold"
 
 
-def test_a_preempted_warm_worker_finalizes_the_scripts_objects_and_not_the_libraries(launch, tmp_path):
+def test_a_preempted_warm_worker_ends_as_python_does(launch, tmp_path):
     (library := tmp_path / "site-packages").mkdir()
-    (library / "keras.py").write_text("class Slow:\n def __del__(self): print('taken apart')\nslow = Slow()")
-    launch.script("import zipfile; archive = zipfile.ZipFile('kept.zip', 'a')", "helper.py")
+    launch.script("", "keras.py")
+    (library / "installed.py").write_text("import zipfile; archive = zipfile.ZipFile('installed.zip', 'w')")
     script = launch.script("""
-        import atexit, gzip, os, sys
+        import atexit, ctypes, os, sys, threading, zipfile
+        from pathlib import Path
         sys.path.append("site-packages")
         import numpy, keras, reknit
-        held = sys.modules.pop("keras").__dict__
+        del sys.modules["keras"]
         with reknit.Run({}) as run:
             run.advance()
             if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
                 os.kill(os.getpid(), 9)
-            import helper
-            helper.archive.writestr("name", "zipped")
-            (packed := gzip.open("kept.gz", "wt")).write("packed")
-            held.setdefault("file", open("kept.txt", "w")).write("held")
+            import installed
+            class Results:
+                archive = zipfile.ZipFile("class.zip", "w")
+                def __del__(self):
+                    print("finalized", PLACE)
+            PLACE, results = Path("here"), Results()
+            for each in installed.archive, Results.archive:
+                each.writestr("name", "zipped")
+            del each
+            libc = ctypes.CDLL(None)
+            libc.strdup.restype = ctypes.c_void_p
+            libc.__cxa_atexit(libc.puts, ctypes.c_void_p(libc.strdup(b"C handler ran")), None)
             atexit.register(print, "handler ran")
+            threading.Thread(target=lambda: (threading.main_thread().join(), print("thread ran"))).start()
             os.kill(os.getppid(), 15)
             while run.advance():
                 pass
     """)
     output = launch.run("--dir", "run", script).finish(75)
-    assert re.search(r"Started warm(?s:.*)handler ran", output)
-    assert "taken apart" not in output
-    assert gzip.decompress((tmp_path / "kept.gz").read_bytes()) == b"packed"
-    assert zipfile.Path(tmp_path / "kept.zip", "name").read_text() == "zipped"
-    assert (tmp_path / "kept.txt").read_text() == "held"
+    assert re.search(r"(?s)Started warm.*thread ran.*handler ran.*finalized here.*C handler ran", output)
+    for name in "installed.zip", "class.zip":
+        assert zipfile.Path(tmp_path / name, "name").read_text() == "zipped"
 
 
 def test_a_warm_worker_calls_on_pytorchs_store_only_once_that_listens(monkeypatch):

@@ -12,7 +12,6 @@ from typing import Any
 from reknit.ipc import runtime_dir
 from reknit.ipc.runtime_dir import Tag
 from reknit.worker.bootstrap import main as boot
-from reknit.worker.bootstrap.fork_exit import ForkExit
 from reknit.worker.bootstrap.gpu_forks import can_fork_use_cuda
 from reknit.worker.bootstrap.preload import Preloaded, PreloadedImporter
 from reknit.worker.bootstrap.script import keras_config
@@ -22,7 +21,7 @@ from reknit.worker.bootstrap.torch_store import connect_promptly
 def main() -> None:
     boot.attach()
     folder, agent, at_launch = os.environ[runtime_dir.RUNTIME_DIR], os.getppid(), dict(os.environ)
-    path, cwd, fork_exit = list(sys.path), os.getcwd(), ForkExit()
+    path, cwd = list(sys.path), os.getcwd()
     with open(os.path.join(folder, "requests"), "rb") as requests:
         requests.readline()
         preloaded = [Preloaded(**each) for each in _read(folder, "imports")]
@@ -46,8 +45,7 @@ def main() -> None:
                 break
     sys.path[:] = path
     os.chdir(cwd)
-    with fork_exit.watching():
-        _become_worker(request, preloaded)
+    _become_worker(request, preloaded)
 
 
 def _read(folder: str, name: str) -> Any:
