@@ -74,7 +74,7 @@ def train(name, faults):
         enable_model_summary=False,
     )
     if name == "attached":
-        reknit.lightning.attach(trainer, save_every=2)
+        reknit.lightning.attach(trainer, save_every=int(os.environ.get("SAVE_EVERY", 2)))
     loader = DataLoader(range(24), 3 if kind == "kept" else 6 // ranks, shuffle=True)
     if kind == "batches":
         loader = reknit.torch.Batches(range(24), global_batch_size=6, shuffle=True, epochs=1)

@@ -1,8 +1,7 @@
 """What a job's event log says."""
 
-from contextlib import closing
-
 import re
+from contextlib import closing
 
 from reknit.events import types
 from reknit.events.segments import read_log

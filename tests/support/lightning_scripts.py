@@ -115,7 +115,7 @@ def outcome(trainer, folder):
     def listed(tensors):
         return {name: each.tolist() for name, each in tensors.items()}
 
-    best, module = trainer.checkpoint_callback, trainer.lightning_module
+    path, module = trainer.checkpoint_callback.best_model_path, trainer.lightning_module
     tables = {str(each.relative_to(folder)): each.read_text() for each in Path(folder).rglob("metrics.csv")}
     return {
         "history": module.history,
@@ -124,8 +124,8 @@ def outcome(trainer, folder):
         "metrics": listed(trainer.callback_metrics),
         "logs": {name: list(csv.DictReader(text.splitlines())) for name, text in tables.items()},
         "files": sorted(str(each.relative_to(folder)) for each in Path(folder).rglob("*.ckpt")),
-        "best": os.path.relpath(best.best_model_path, folder),
-        "best weights": listed(torch.load(best.best_model_path, weights_only=False)["state_dict"]),
+        "best": path and os.path.relpath(path, folder),
+        "best weights": path and listed(torch.load(path, weights_only=False)["state_dict"]),
     }
 
 

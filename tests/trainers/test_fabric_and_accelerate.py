@@ -126,7 +126,7 @@ def test_accelerate_goes_on_with_another_number_of_ranks_only_at_an_epochs_end(l
 
     script, (first, second) = launch.script(ACCELERATE), sizes
     output = run(first, 2)
-    assert "XXX" in run(second, -1, status=1)
+    assert f"Finish the epoch on {first}" in run(second, -1, status=1)
     output += run(first, 3) + run(second, -1)
     assert "ended 9" in output
     assert sorted(re.findall(r"row (\d:\d+)", output)) == sorted(

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import logging
 import random
 import shutil
 
@@ -13,9 +12,11 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
+from typer.testing import CliRunner
 
 import reknit.lightning
 from reknit.checkpoint.repository.repository import Repository
+from reknit.cli import app
 from reknit.storage import open_store
 from reknit.torch import Batches
 
@@ -358,9 +359,6 @@ def test_lightnings_checkpoint_has_the_position_of_the_last_batch_trained(tmp_pa
 
 @pytest.mark.parametrize("ckpt_path", [None, pytest.param("last", marks=pytest.mark.slow)])
 def test_a_rollback_trains_the_same_steps_again(tmp_path, directory, ckpt_path):
-    from typer.testing import CliRunner
-
-    from reknit.cli import app
 
     train = script(
         logger=lambda folder: CSVLogger(folder, version=0),
@@ -435,30 +433,60 @@ def test_it_resumes_from_a_bucket_and_keeps_the_best(tmp_path, bucket):
     assert f"step={best.commit.step}." in result["best"]
 
 
-@pytest.mark.slow
-def test_a_best_model_that_lost_steps_have_deleted_is_not_named(tmp_path, directory):
-    train = script(max_epochs=2)
-    with pytest.raises(Killed):
-        launch(train, tmp_path / "own", kill_at("batch", 6), directory=directory, save_every=5)
-    shutil.rmtree(next(tmp_path.rglob("checkpoints")))
-    assert launch(train, tmp_path / "own", directory=directory)["best"].endswith("step=8.ckpt")
+def scoring(*losses, monitor="val_loss"):
+    """Return a script whose epochs have these validation losses, and which keeps only the best file."""
 
-
-def test_a_best_model_that_is_gone_for_good_is_reported(tmp_path, directory, caplog):
-    class Worsening(Classifier):
+    class Scored(Classifier):
         def validation_step(self, rows, index):
-            self.log("val_loss", float(self.global_step))
+            self.log("val_loss", float(losses[self.current_epoch]))
 
-    train = script(Worsening, max_epochs=2)
+    return script(
+        Scored, callbacks=lambda: [callbacks.ModelCheckpoint(monitor=monitor)], max_epochs=len(losses)
+    )
+
+
+@pytest.mark.slow
+def test_a_best_model_that_went_with_a_host_is_not_missed_once_it_is_beaten(tmp_path, directory):
+    train = scoring(2, 3, 1)
     with pytest.raises(SystemExit):
-        launch(train, tmp_path, preempting(every=6), directory=directory)
+        launch(train, tmp_path / "own", preempting(every=6), directory=directory)
     shutil.rmtree(next(tmp_path.rglob("checkpoints")))
-    logging.getLogger("reknit").addHandler(caplog.handler)
-    try:
-        launch(train, tmp_path, directory=directory)
-    finally:
-        logging.getLogger("reknit").removeHandler(caplog.handler)
-    assert "best model, with val_loss 4, is gone" in caplog.text
+    assert_same(launch(train, tmp_path / "own", directory=directory), launch(train, tmp_path / "plain"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_repeatable", [True, False])
+def test_a_best_model_that_lost_steps_have_deleted_is_beaten_again_or_an_error(
+    tmp_path, directory, is_repeatable
+):
+    train = scoring(2, 1, 3)
+    launch(train, tmp_path / "own", directory=directory, save_every=5, keep=None)
+    rollback = CliRunner().invoke(app, ["checkpoints", "rollback", str(directory), "--step", "5"])
+    assert rollback.exit_code == 0, rollback.output
+    if is_repeatable:
+        assert_same(launch(train, tmp_path / "own", directory=directory), launch(train, tmp_path / "plain"))
+    else:
+        with pytest.raises(reknit.CheckpointError, match=r"step=4.ckpt is gone.* val_loss 2\."):
+            launch(scoring(2, 3, 3), tmp_path / "own", directory=directory)
+
+
+@pytest.mark.parametrize("remedy", ["put back", pytest.param("no monitor", marks=pytest.mark.slow)])
+def test_a_best_model_that_is_gone_for_good_is_an_error_with_remedies_that_work(tmp_path, directory, remedy):
+    train, own = scoring(1, 2), tmp_path / "own"
+    expected = launch(train, tmp_path / "plain")
+    with pytest.raises(SystemExit):
+        launch(train, own, preempting(every=6), directory=directory)
+    away = (own / expected["best"]).rename(tmp_path / "away")
+    for _ in range(2):
+        with pytest.raises(reknit.CheckpointError, match=r"step=4.ckpt is gone.* val_loss 1\."):
+            launch(train, own, directory=directory)
+        assert steps_in(directory)[-1] == 8
+    if remedy == "put back":
+        away.rename(own / expected["best"])
+        assert_same(launch(train, own, directory=directory), expected)
+    else:
+        result = launch(scoring(1, 2, monitor=None), own, directory=directory)
+        assert result["weights"] == expected["weights"]
 
 
 def test_a_frozen_base_is_written_once(tmp_path, directory):

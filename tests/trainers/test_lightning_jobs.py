@@ -37,12 +37,17 @@ def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks)
 @pytest.mark.slow
 def test_under_ddp_a_kill_and_a_hang_lose_no_step_and_a_long_validation_is_no_stall(launch, directory):
     flags = "--dir", directory, "-n", 2, "--snapshots", "every-step", "--stall-timeout", 15
-    output = launch.run(*flags, JOB, "ddp", "step 3", "hang step 7", "linger validation 8").finish()
+    faults = "step 3", "hang step 7", "linger validation 8"
+    # No snapshot is taken while a checkpoint that a step count has asked for is being written.
+    output = launch.run(*flags, JOB, "ddp", *faults, SAVE_EVERY="100").finish()
     assert result(output, "attached") == result(output, "plain")
-    assert [(each.step, each.steps_lost) for each in events_in(directory, types.Resumed)[1:]] == [(3, 0), (7, 0)]
+    resumes = events_in(directory, types.Resumed)[1:]
+    assert [(each.step, each.steps_lost) for each in resumes] == [(3, 0), (7, 0)]
     killed, stalled = events_in(directory, types.Failed)
     assert "SIGKILL" in killed.cause
-    assert re.search(r"stalled, with no step.*wait for rank 1, at \S+lightning_job.py:\d+ in fail", stalled.cause)
+    assert re.search(
+        r"stalled, with no step.*wait for rank 1, at \S+lightning_job.py:\d+ in fail", stalled.cause
+    )
 
 
 @pytest.mark.slow

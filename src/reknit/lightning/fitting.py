@@ -125,6 +125,7 @@ class TrainerFit:
         if session.is_over:
             if place.saved:
                 place.put_values()
+                place.model_checkpoints.find_lost()
                 self._data.loaders.restore(place.saved["loaders"], is_in_epoch=False)
         elif has_started:
             self._expect()
@@ -133,6 +134,7 @@ class TrainerFit:
             if not loop.done:
                 with mock.patch.multiple(loop, reset=_nothing, on_run_start=_nothing, on_run_end=_nothing):
                     run()
+            place.model_checkpoints.require_best()
         self._data.loaders.end_training()
         place.model_checkpoints.warn_of_lost()
         session.end_loop()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
+from reknit.errors import CheckpointError
 from reknit.lightning.library import Library
 from reknit.worker.loops.passes import Place
 from reknit.worker.patching import wrap_method
@@ -21,53 +22,56 @@ class ModelCheckpoints:
         ]
         self._names: set[str] = set()
         """The files that were there before the run, or that its lasting steps have written."""
-        self._lost: dict[str, float] = {}
-        """The best score, for each callback, of the files that a resume has found gone."""
+        self._lost: set[str] = set()
+        """The files that the resume has found gone, and that no step has written since."""
 
     def start_afresh(self) -> None:
         for each in self._callbacks if self._trainer.is_global_zero else ():
             self.note(each._fs.find(each.dirpath, withdirs=True))
 
     def note(self, paths: Iterable[Any]) -> None:
-        self._names.update(os.path.basename(each) for each in paths)
+        for each in paths:
+            self._names.add(os.path.basename(each))
+            self._lost.discard(str(each))
 
     def record(self) -> Place:
         folders = {each.state_key: str(each.dirpath) for each in self._callbacks}
-        return {"names": sorted(self._names), "folders": folders, "lost": dict(self._lost)}
+        return {"names": sorted(self._names), "folders": folders}
 
     def resume(self, saved: Place, left_folders: list[str]) -> None:
         """Go back to the saved folder, where this start's lies in one that a logger has left."""
-        self._names, self._lost = set(saved["names"]), dict(saved["lost"])
+        self._names = set(saved["names"])
         left = tuple(os.path.abspath(folder) + os.sep for folder in left_folders)
         for each in self._callbacks:
             if self._on_any_rank(os.path.abspath(each.dirpath).startswith(left)):
                 each.dirpath = saved["folders"].get(each.state_key, each.dirpath)
 
-    def forget_deleted(self) -> None:
-        """Drop the best models that the lost steps have deleted, as those steps may now end otherwise."""
+    def find_lost(self) -> None:
+        """Note the files that went with a host, or that lost steps have deleted.
+
+        The callbacks go on counting them, and so choose the same files as in an undisturbed run.
+        """
+        self._lost = {
+            path
+            for each in self._callbacks
+            for path in _files_of(each)
+            if not type(each).file_exists(each, path, self._trainer)  # The instance's hides leftovers.
+        }
+
+    def require_best(self) -> None:
+        """Raise if no later model has beaten a best one that is lost. Call it at the end of training."""
         for each in self._callbacks:
-            kept = {
-                path: score
-                for path, score in each.best_k_models.items()
-                if each.file_exists(path, self._trainer)
-            }
-            if len(kept) < len(each.best_k_models):
-                gone = [float(score) for path, score in each.best_k_models.items() if path not in kept]
-                self._lost[each.state_key] = _best_of(each)(self._lost.get(each.state_key, gone[0]), *gone)
-                each.best_k_models = kept
-                each.best_model_path = _best_of(each)(kept, key=kept.__getitem__, default="")
-                each.best_model_score = kept.get(each.best_model_path)
+            if each.monitor is not None and each.best_model_path in self._lost:
+                raise CheckpointError(
+                    f"Training has ended, but {each.best_model_path} is gone. It had the best model, with "
+                    f"{each.monitor} {float(each.best_model_score):g}. Put that file back and run the same "
+                    "command, or take `monitor` out of ModelCheckpoint to end with the last model."
+                )
 
     def warn_of_lost(self) -> None:
-        """Call it at the end of training, when the steps that were done again may have made up for a file."""
-        for each in self._callbacks if self._trainer.is_global_zero else ():
-            lost, score = self._lost.get(each.state_key), each.best_model_score
-            if lost is not None and (score is None or _best_of(each)(float(score), lost) != float(score)):
-                log.warning(
-                    "The file of the best model, with %s %g, is gone from %s, so `best_model_path` does not "
-                    "name it. Give ModelCheckpoint a `dirpath` that outlives a host.",
-                    *(each.monitor, lost, each.dirpath),
-                )
+        lost = [path for each in self._callbacks for path in _files_of(each) if path in self._lost]
+        if lost and self._trainer.is_global_zero:
+            log.warning("ModelCheckpoint names files that are gone: %s.", ", ".join(lost))
 
     def overwrite_leftovers(self, patches: ExitStack) -> None:
         """Let a step write its file again, where it would add "-v1" to the name."""
@@ -83,5 +87,5 @@ class ModelCheckpoints:
         return bool(self._trainer.strategy.reduce_boolean_decision(is_true, all=False))
 
 
-def _best_of(callback: Any) -> Any:
-    return min if callback.mode == "min" else max
+def _files_of(callback: Any) -> list[str]:
+    return sorted({*callback.best_k_models, callback.best_model_path} - {""})

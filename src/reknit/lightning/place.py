@@ -138,7 +138,7 @@ class TrainerPlace:
         assert saved
         self._undo()
         self.put_values(has_arrived=True)
-        self.model_checkpoints.forget_deleted()
+        self.model_checkpoints.find_lost()
         if saved["is_out_of_time"] and not self._is_out_of_time():  # `max_time` has been raised.
             self._trainer.should_stop = False
         self._trainer.fit_loop._restarting = saved["is_restarting"]

@@ -16,6 +16,8 @@ from reknit.worker.loops.variables import Records, Variables
 _CLOCKS = time.time, time.monotonic, time.perf_counter
 _SETTING = int, float, str, type(None)
 _NO_NAMES = Live(frozenset(), frozenset(), frozenset())
+_OF_OWNERS = "trainer"
+"""The name of the scope that has their attributes."""
 
 
 class Owner(NamedTuple):
@@ -106,6 +108,7 @@ class TrainerVariables:
 
     def put(self, records: Records, *, is_resized: bool, has_arrived: bool = True) -> None:
         """Put records back. Once training `has_arrived` where they were made, warn of what they lack."""
+        records = {name: each for name, each in records.items() if not self._has_no_owner(*each["path"][:2])}
         # A hook that has run again may have changed what the records have as it was made.
         unchanged = (self.record().keys() - records.keys()) & self._as_made.keys()
         as_made = {
@@ -119,9 +122,13 @@ class TrainerVariables:
             self._variables.report(lost)
             self._as_made = {}
 
+    def _has_no_owner(self, scope: str, variable: str) -> bool:
+        """Return whether it is an attribute of a callback that the script no longer has."""
+        return scope == _OF_OWNERS and variable.rpartition(".")[0] not in self._owners
+
     def _attributes(self, owners: Mapping[str, Owner]) -> Scope:
         names = frozenset(_attributes_of(owners))
-        scope = _Attributes("trainer", self._caller, False, Live(names, names, frozenset()))
+        scope = _Attributes(_OF_OWNERS, self._caller, False, Live(names, names, frozenset()))
         scope.owners = owners
         return scope
 
