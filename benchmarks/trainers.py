@@ -31,7 +31,7 @@ KILLS = int(os.environ.get("BENCH_KILLS", 2))
 SECONDS = float(os.environ.get("BENCH_SECONDS", 10))
 """For which a job's undisturbed steps are timed."""
 SETTLING = float(os.environ.get("BENCH_SETTLING", 15))  # Standbys may still be importing.
-TRIAL_INTERVAL = 16
+TRIAL_INTERVAL, TRIAL_SAVES = 8, 5
 
 
 class Step(NamedTuple):
@@ -42,9 +42,11 @@ class Step(NamedTuple):
 
 
 @contextmanager
-def steps_of(library, tool, interval=1):
+def steps_of(library, tool, interval=1, on_save=lambda seconds: None):
     def read(lines):
         for line in lines:
+            if found := re.search(r"saved in (\S+) s", line):
+                on_save(float(found[1]))
             if found := re.search(r"step (\d+) pid (\d+) from (\S+) to (\S+)", line):
                 yield Step(int(found[1]), int(found[2]), float(found[3]), float(found[4]))
         raise RuntimeError(f"The {library} job under {tool} has ended:\n{log.read_text()[-3000:]}")
@@ -94,9 +96,11 @@ def compare(library):
         seen = run_for(steps, SECONDS / 2)[1:]
     gap, step_time = mean(gaps(seen)), (seen[-1].ended - seen[0].ended) / (len(seen) - 1)
 
-    with steps_of(library, "torchrun", TRIAL_INTERVAL) as steps:
-        trial = gaps(run_for(steps, 0, 3 * TRIAL_INTERVAL + 2))
-    cost = max(0, median(trial[TRIAL_INTERVAL - 1 :: TRIAL_INTERVAL]) - gap)
+    saves = []
+    with steps_of(library, "torchrun", TRIAL_INTERVAL, saves.append) as steps:
+        run_for(steps, 0, TRIAL_SAVES * TRIAL_INTERVAL + 2)
+    assert len(saves) == TRIAL_SAVES, f"{library} saved {len(saves)} times"
+    cost = median(saves)
     interval = max(2, round(math.sqrt(2 * cost * MEAN_TIME_BETWEEN_KILLS) / step_time))
     print(f"{library}: a step takes {step_time:.3f} s, and its own save {cost:.3f} s every {interval} steps")
 

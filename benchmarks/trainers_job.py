@@ -40,6 +40,18 @@ def report(step):
         print(f"step {step} pid {os.getpid()} from {_began[0]} to {time.monotonic()}", flush=True)
 
 
+def timed(save):
+    """Time it on rank 0, which writes. The other rank may wait for that only in its next step."""
+
+    def timed_save(*arguments, **named):
+        began = time.monotonic()
+        save(*arguments, **named)
+        if os.environ["RANK"] == "0":
+            print(f"saved in {time.monotonic() - began} s", flush=True)
+
+    return timed_save
+
+
 def with_lightning():
     import lightning as L
 
@@ -54,10 +66,13 @@ def with_lightning():
 
         def optimizer_step(self, *arguments):
             super().optimizer_step(*arguments)
-            report(self.global_step - 1)
+            report(self.global_step)  # It is counted only after this hook.
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), 1e-5)
+
+    class Saving(L.pytorch.callbacks.ModelCheckpoint):
+        _save_topk_checkpoint = timed(L.pytorch.callbacks.ModelCheckpoint._save_topk_checkpoint)
 
     saves = tool == "torchrun"
     trainer = L.Trainer(
@@ -68,7 +83,7 @@ def with_lightning():
         logger=False,
         enable_progress_bar=False,
         enable_checkpointing=saves,
-        callbacks=[L.pytorch.callbacks.ModelCheckpoint(directory, every_n_train_steps=interval)] * saves,
+        callbacks=[Saving(directory, every_n_train_steps=interval)] * saves,
     )
     if tool == "reknit":
         import reknit
@@ -98,6 +113,8 @@ def with_transformers():
         disable_tqdm=True,
     )
     trainer = Trainer(Net(), args, train_dataset=Rows(), callbacks=[Reporting()])
+    if tool == "torchrun":
+        trainer._save_checkpoint = timed(trainer._save_checkpoint)
     if tool == "reknit":
         import reknit
 
