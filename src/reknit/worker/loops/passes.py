@@ -118,7 +118,7 @@ class Pass:
         """Return this rank's share of the rest of a pass that another number of ranks began."""
         raise StateError(
             f"The checkpoint is in the middle of a pass that {ranks} ranks began over this loader, whose "
-            f"rest cannot be divided anew. Finish the epoch on {ranks}. `Batches` can change size at any step."
+            f"rest cannot be divided anew. Finish the epoch on {ranks}. `Batches` can change size mid-epoch."
         )
 
     def _rewind(self, place: Place) -> None:
