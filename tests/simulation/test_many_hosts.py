@@ -2,6 +2,7 @@
 
 import cProfile
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -10,29 +11,31 @@ from reknit.agent.controller import reports
 from reknit.agent.controller.effects import Exit, Send, Timer
 from reknit.agent.controller.host import HostController
 from reknit.agent.spec import WorkerSpec
+from reknit.agent.transport.seats import SeatRequest, WaitingRoom
 from reknit.checkpoint.memory.candidates import choose
 from reknit.checkpoint.memory.layout import HostShare, SnapshotId
-from reknit.cluster.nodes import NodeList
+from reknit.cluster.nodes import MeetingPoint, NodeList, parse_hosts
 from reknit.config.job import Job
 from reknit.events import types
 from reknit.ipc.messages import Raised
 from reknit.net.heartbeat import Disconnected
 from reknit.net.snapshot_homes import RECORD_SLOTS, RESCUE_SLOT
 from reknit.net.tasks import Task
+from reknit.threads import gc_paused
 
 from simulation.cluster import Cluster
 from simulation.test_snapshot_histories import offer
 
 
+def calls(work):
+    """Return how many calls it makes. Unlike a time, that does not vary."""
+    with gc_paused(), cProfile.Profile() as profile:
+        work()
+    return sum(each.callcount for each in profile.getstats())
+
+
 def growth(work, size):
-    """Return how many times more calls four times the size takes. Unlike a time, that never varies."""
-
-    def calls(size):
-        with cProfile.Profile() as profile:
-            work(size)
-        return sum(each.callcount for each in profile.getstats())
-
-    return calls(4 * size) / calls(size)
+    return calls(lambda: work(4 * size)) / calls(lambda: work(size))
 
 
 def nodes_of(count):
@@ -135,6 +138,24 @@ def test_a_long_list_of_hosts_is_compared_by_its_hash():
     ours, theirs = (WorkerSpec.of(Job("train.py"), nodes_of(count)).settings for count in (1000, 1001))
     assert len(str(ours)) < 1000
     assert [name for name in ours if ours[name] != theirs[name]] == ["--hosts"]
+
+
+def test_a_replacement_at_a_meeting_can_read_a_long_list_of_hosts():
+    nodes = replace(nodes := nodes_of(100), meeting=MeetingPoint(nodes.hosts[0], 100))
+    assert parse_hosts(WorkerSpec.of(Job("train.py"), nodes).settings["--hosts"], "hosts") == nodes.hosts
+
+
+def test_a_host_that_asks_again_at_a_meeting_costs_the_same_however_many_wait():
+    def calls_with(count):
+        point = MeetingPoint(nodes_of(1).hosts[0], count + 2)
+        room = WaitingRoom(point)
+        requests = [SeatRequest(str(n), f"h{n}", 7700, n, point.terms) for n in range(1, count + 1)]
+        for request in requests:
+            room.admit(request, 0)
+        assert f"--node-rank {count + 1}" in room.admit(requests[1], 1).reason
+        return calls(lambda: room.admit(requests[0], 1))
+
+    assert calls_with(200) == calls_with(2)
 
 
 def offers_of(size, slot=0):

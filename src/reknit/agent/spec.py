@@ -66,7 +66,8 @@ class WorkerSpec:
             return {}
         settings = {
             "reknit's version": version("reknit"),
-            "--hosts": _listed(self.nodes.ids),
+            # At a meeting, a replacement of the first host learns the list from here.
+            "--hosts": ",".join(self.nodes.ids) if self.nodes.meeting else _listed(self.nodes.ids),
             **(self.nodes.meeting.terms if self.nodes.meeting else {}),
             "the command": shlex.join([job.module or Path(job.script or "").name, *job.args]),
             "--dir": "absent" if not job.dir else job.dir if is_bucket(job.dir) else "a path",

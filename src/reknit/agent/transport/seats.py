@@ -1,6 +1,7 @@
 """Decides which host gets which place in a job whose command line names only the first host."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -69,22 +70,34 @@ class WaitingRoom:
         self._point = point
         self._least = least or point.size
         self._enough_since = math.inf
-        self._guests: dict[str, _Guest] = {}
+        self._guests: OrderedDict[str, _Guest] = OrderedDict()
+        """In the order in which they last asked."""
+        self._answer: NoSeat | None = None
 
     def admit(self, request: SeatRequest, now: float) -> NoSeat:
         """Note that a host waits, and return what for. The first host's agent hands out the seats."""
         if refusal := disagreement(self._point, request.terms):
             return refusal
-        others = [each for each in self._present(now) if each.process != request.process]
-        for other in others:
-            if other.at(0) == request.at(0):
+        self._forget_silent(now)
+        # All hosts ask several times a second, so a repeated request must not cost a pass over the others.
+        if (known := self._guests.pop(request.process, None)) is None or known.request != request:
+            self._answer = None
+            if refusal := self._conflict(request):
+                return refusal
+        if len(self._guests) + 1 < self._point.size:
+            self._guests[request.process] = _Guest(request, now)
+        if not self._answer:
+            absent = units.bullets(list(self.absent(now)), most=8).replace("\n", "\n  ")
+            self._answer = NoSeat(f"it waits for:{absent}" if absent.strip() else "it is starting")
+        return self._answer
+
+    def _conflict(self, request: SeatRequest) -> NoSeat | None:
+        for other, _ in self._guests.values():
+            if other.host == request.host and other.port == request.port:
                 return NoSeat(f"another host has the address {other.at(0).address}: check --local-addr")
             if other.rank is not None and other.rank == request.rank:
                 return NoSeat(f"{other.host} has --node-rank {other.rank} too: give each host its own")
-        if len(others) + 1 < self._point.size:
-            self._guests[request.process] = _Guest(request, now)
-        absent = units.bullets(list(self.absent(now)), most=8).replace("\n", "\n  ")
-        return NoSeat(f"it waits for:{absent}" if absent.strip() else "it is starting")
+        return None
 
     def absent(self, now: float) -> dict[str, str]:
         """Return the hosts that have not come, by rank if those that have come have ranks."""
@@ -116,8 +129,13 @@ class WaitingRoom:
         )
 
     def _present(self, now: float) -> list[SeatRequest]:
-        self._guests = {key: each for key, each in self._guests.items() if now - each.heard_at < _GONE_AFTER}
+        self._forget_silent(now)
         return [each.request for each in self._guests.values()]
+
+    def _forget_silent(self, now: float) -> None:
+        while self._guests and now - next(iter(self._guests.values())).heard_at >= _GONE_AFTER:
+            self._guests.popitem(last=False)
+            self._answer = None
 
 
 class SeatingPlan:
