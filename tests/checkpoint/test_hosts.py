@@ -1,5 +1,6 @@
 """Ranks on several hosts, each of which writes a shard of the manifest."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -7,14 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reknit import Checkpoints, PeerError, StateError
+from reknit import Checkpoints, PeerError, StateError, StorageError
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.save.saver import Saver
 from reknit.state.box import Box
 from reknit.state.tensor import ArrayTensor
-from reknit.storage import LocalStore, Refused
+from reknit.storage import LocalStore
 
 from support.checkpoints import files, flip_bit, noise, on_ranks, restore, save, stored_bytes
+from support.processes import ROOT
 
 pytestmark = pytest.mark.usefixtures("engine_tensors")
 
@@ -116,6 +118,20 @@ def test_two_meshes_each_get_their_own_tensor_back(directory, ranks, differ):
         assert np.array_equal(whole["w"], noise(0, (ROWS, 9000)))
 
 
+@pytest.mark.parametrize("ranks", ["aaaa", "aabb", "abab", "abcd"])
+def test_the_reader_in_the_format_page_works(directory, ranks):
+    def state(rank):
+        mesh = rank // 2 * 2
+        return mixed(rank, 4, 1) | {"halves": rows_of(noise(mesh, (ROWS, 9000)), rank % 2, 2, mesh)}
+
+    on_ranks(ranks, lambda rank: save(directory, state(rank)))
+    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.DOTALL)
+    exec(source, page := {})
+    wanted = arrays(mixed(0, 1, 1)) | {"halves": noise(0, (ROWS, 9000))}
+    del wanted["count"]
+    np.testing.assert_equal({name: page["read_tensor"](directory, name) for name in wanted}, wanted)
+
+
 def test_a_rank_reads_the_shards_that_it_needs_and_no_others(directory, monkeypatch):
     ranks, reads, read = "aabbccdd", Counter(), LocalStore.read
 
@@ -159,12 +175,12 @@ def test_a_refusal_on_another_host_reaches_every_rank_and_leaves_nothing(directo
 
     def refuse(store, key, data):
         if key.startswith(folder):
-            raise Refused("Access is denied.")
+            raise StorageError("Access is denied.")
         put(store, key, data)
 
     monkeypatch.setattr(LocalStore, "put", refuse)
     errors = on_ranks("aabb", lambda rank: save(directory, {"w": noise(rank)}))
-    assert [type(error) for error in errors] == [Refused] * 4
+    assert [type(error) for error in errors] == [StorageError] * 4
     assert not [*directory.glob("packs/*"), *directory.glob("shards/*"), *directory.glob("manifests/*")]
 
 
@@ -178,7 +194,7 @@ def test_a_rank_of_another_host_that_stops_in_a_save_is_named(directory, monkeyp
 
     monkeypatch.setattr(Saver, "_finish", stop_on_rank_3)
     monkeypatch.setattr("reknit.checkpoint.save.saver.peer_timeout", lambda timeout: 1)
-    errors = on_ranks("aabb", lambda rank: save(directory, {"w": noise(rank)}))
+    errors = on_ranks("aabb", lambda rank: save(directory, {"w": noise(rank)}, timeout=1))
     assert all(isinstance(error, PeerError) and "Rank 3 did not" in str(error) for error in errors[:3])
 
 

@@ -13,7 +13,6 @@ from reknit.storage import open_store
 from reknit.storage.local import LocalStore
 
 from support.checkpoints import files, noise, restore, save, save_steps, stored_bytes
-from support.processes import ROOT
 
 
 def test_a_new_directory_has_nothing_and_reading_leaves_no_trace(directory):
@@ -200,14 +199,6 @@ def test_a_script_that_never_waits_still_commits(launch, directory):
 def test_a_step_is_a_whole_number(directory, step):
     with pytest.raises(ConfigError, match="whole number"):
         save(directory, {}, step)
-
-
-def test_the_reader_in_the_format_page_works(directory):
-    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.DOTALL)
-    array, page = noise(1, (3000, 1000)), {}
-    save(directory, {"model": {"w": array}})
-    exec(source, page)
-    assert np.array_equal(page["read_tensor"](directory, "model/w"), array)
 
 
 def test_every_error_is_a_reknit_error():
