@@ -130,8 +130,11 @@ class CheckpointManager:
         metadata = CommitMetadata(metrics, self._best, stopped, origin, stage=self.stage or 0)
         step = whole_step(step)
         self.claim()
+        options = {"is_last": is_last, "only_if_changed": only_if_changed}
+        if not self.servers:
+            return self.saver.start(step, lambda: self.collect(state), metadata, **options)
         try:
-            return self._copy(step, state, metadata, is_last=is_last, only_if_changed=only_if_changed)()
+            return self._copy(step, state, metadata, **options)()
         except _NotExported as error:  # Like any fault of storage, it fails the save and not the step.
             failed: Future[Saved] = Future()
             failed.set_exception(StorageError(str(error)))

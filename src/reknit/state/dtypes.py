@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,9 @@ def is_finite(data: Array, dtype: str) -> bool:
         return bool(np.isfinite(data.view(dtype_named(dtype))).all())
     if dtype.startswith("float") and dtype not in _NARROW:
         numbers = data.view(dtype_named(dtype))
-        return bool(np.isfinite(numbers.max()) and np.isfinite(numbers.min()))
+        # A finite sum settles it in one pass. Only a sum that is not needs a second look, for an overflow.
+        is_sum_finite = math.isfinite(np.einsum("i->", numbers))
+        return is_sum_finite or bool(np.isfinite(numbers.max()) and np.isfinite(numbers.min()))
     return True
 
 

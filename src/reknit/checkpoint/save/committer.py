@@ -139,6 +139,9 @@ class Committer:
             with suppress(ReknitError), self._store.fail_fast():
                 self._sweep_alone(commit, commit.order, None, ())
 
+    def sweep_next_time(self) -> None:
+        self._is_swept = False
+
     def set_closed(self, attempt: int, is_closed: bool) -> None:
         """Tell the commands on other machines whether this attempt has ended."""
         store = self._store.for_background()

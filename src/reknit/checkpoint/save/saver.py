@@ -3,7 +3,7 @@
 import functools
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import Future, wait
 
 import msgspec
@@ -20,6 +20,7 @@ from reknit.checkpoint.repository.retention import Keep
 from reknit.checkpoint.save import drift
 from reknit.checkpoint.save.arena import Arena
 from reknit.checkpoint.save.committer import Committer
+from reknit.checkpoint.save.early_writer import ChangePredictor, SlotLayout
 from reknit.checkpoint.save.host_committer import HostCommitter
 from reknit.checkpoint.save.items import WriteItem
 from reknit.checkpoint.save.messages import (
@@ -83,6 +84,7 @@ class Saver:
         self._on_commit = on_commit
         self._arena = Arena(ranks_on_host)
         self._scrubber = Scrubber(store, self._arena, group.size)
+        self._predictor = ChangePredictor()
         self.attempt = 0
         self.sequence = 0
         """How many saves the attempt has begun."""
@@ -127,7 +129,17 @@ class Saver:
         only_if_changed: bool = False,
     ) -> Future[Saved]:
         """Take the snapshot, and do the rest of the save in the background. `claim` must have been called."""
-        return self.snapshot(step, gather, notes, is_last=is_last, only_if_changed=only_if_changed)()
+        with gc_paused():  # With many tensors, full collections would take much of the time.
+            sources, sharers = self._compare_replicas(step, gather, is_last)
+            writer = self._next_writer(step, () if only_if_changed else self._predictor.likely)
+            try:
+                snapshot = Snapshot(sources, self._arena, self._group.rank, sharers, writer.early.offer)
+            except BaseException:
+                self._arena.abandon()
+                writer.early.stop()
+                self.committer.sweep_next_time()
+                raise
+        return in_background(lambda: self._finish(writer, snapshot, notes, only_if_changed))
 
     def snapshot(
         self,
@@ -139,14 +151,13 @@ class Saver:
         only_if_changed: bool = False,
     ) -> Callable[[], Future[Saved]]:
         """Take a snapshot. Return a function that saves it in the background, until the next is taken."""
-        with gc_paused():  # With many tensors, full collections would take much of the time.
-            sources, can_split = self._compare_replicas(step, gather, is_last)
-            snapshot = Snapshot(sources, self._arena, self._group.rank, self._group.size if can_split else 1)
+        with gc_paused():
+            sources, sharers = self._compare_replicas(step, gather, is_last)
+            snapshot = Snapshot(sources, self._arena, self._group.rank, sharers)
 
         def save() -> Future[Saved]:
-            self.sequence += 1
-            commit = Commit(self.attempt, self.sequence, step)
-            return in_background(lambda: self._finish(commit, snapshot, notes, only_if_changed))
+            writer = self._next_writer(step)
+            return in_background(lambda: self._finish(writer, snapshot, notes, only_if_changed))
 
         return save
 
@@ -183,12 +194,15 @@ class Saver:
             return self._store.retry("claim", claim_again)
         return fencing.claim(self._store, job)
 
-    def _compare_replicas(
-        self, step: int, gather: Gather, is_last: bool
-    ) -> tuple[dict[str, WriteItem], bool]:
-        """Return the state, and whether the ranks may split what is replicated."""
+    def _next_writer(self, step: int, likely: Container[SlotLayout] = ()) -> PackWriter:
+        self.sequence += 1
+        name = self._placement.writer_name(self._group.rank, self._tree.place.number)
+        return PackWriter(self._store, name, Commit(self.attempt, self.sequence, step), likely)
+
+    def _compare_replicas(self, step: int, gather: Gather, is_last: bool) -> tuple[dict[str, WriteItem], int]:
+        """Return the state, and among how many ranks what is replicated may be split."""
         if self._group.size == 1:
-            return gather(), False
+            return gather(), 1
         sources: dict[str, WriteItem] = {}
         sums: dict[str, int] = {}
         turn = None if is_last or self._has_drifted or not self._comparisons else self._comparisons
@@ -216,11 +230,12 @@ class Saver:
         had_drifted, self._has_drifted = self._has_drifted, have_same and not are_equal
         if self._has_drifted and not had_drifted:
             self._group.gather_broadcast(_NAME_DRIFT, f"compare step {step}", lambda: sums, warn, timeout)
-        return sources, are_equal
+        return sources, self._group.size if are_equal else 1
 
     def _finish(
-        self, commit: Commit, snapshot: Snapshot, notes: CommitMetadata, only_if_changed: bool
+        self, writer: PackWriter, snapshot: Snapshot, notes: CommitMetadata, only_if_changed: bool
     ) -> Saved:
+        commit = writer.commit
         self._set_closed(False)  # `Checkpoints` may save again after `close`.
         try:
             with self._store.observed(self._note_progress):
@@ -237,10 +252,12 @@ class Saver:
                 )
                 if assignment.unchanged_since:
                     return Saved(assignment.unchanged_since, 0, is_new=False)
-                plan, outcome = self._write_and_commit(commit, snapshot, assignment)
+                plan, outcome = self._write_and_commit(writer, snapshot, assignment)
         except ReknitError as error:
             # A write that was given up may still be reading the snapshot, and must not see the next one.
             self._arena.abandon()
+            with self._store.fail_fast():
+                writer.early.close()
             snapshot.slots = []
             _let_go_of_frames(error)
             if self._group.is_chief and not isinstance(error, SupersededError):
@@ -256,12 +273,13 @@ class Saver:
         return outcome.saved
 
     def _write_and_commit(
-        self, commit: Commit, snapshot: Snapshot, assignment: Assignment
+        self, writer: PackWriter, snapshot: Snapshot, assignment: Assignment
     ) -> tuple[WritePlan, CommitResult]:
         group, tree, timeout = self._group, self._tree, peer_timeout(self._store.timeout)
+        commit = writer.commit
 
         @functools.cache
-        def prepare() -> tuple[WritePlan, PackWriter]:
+        def prepare() -> tuple[WritePlan, set[int]]:
             """Plan inside the round that commits, so that all hosts learn if one of them cannot."""
             plan = tree.host.gather_scatter(
                 _PLAN,
@@ -270,8 +288,8 @@ class Saver:
                 lambda _: self._host.plan(assignment),
                 timeout,
             )
-            name = self._placement.writer_name(group.rank, tree.place.number)
-            return plan, PackWriter(self._store, name, commit, snapshot, plan.to_write)
+            self._predictor.learn(snapshot.slots, chunks := snapshot.first_chunks(plan.to_write))
+            return plan, chunks
 
         while True:
             try:
@@ -280,7 +298,7 @@ class Saver:
                     _COMMIT,
                     f"write its part of step {commit.step}",
                     timeout,
-                    report=lambda: prepare()[1].write(self.on_progress),
+                    report=lambda: writer.write(snapshot, prepare()[1], self.on_progress),
                     summarize=lambda written: self._host.write_shard(commit, written),
                     decide=lambda written: self.committer.commit(commit, written),
                 )

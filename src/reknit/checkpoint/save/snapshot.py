@@ -1,7 +1,7 @@
 """Snapshots: a copy of this rank's share of the state, laid out as the packs that it may become."""
 
 import heapq
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,10 +44,11 @@ class Slot(NamedTuple):
     start: int
     """Where `memory` begins in the arena."""
 
-    def scan(self) -> None:
-        """Mark the chunks that hold a NaN or an infinity."""
+    def examine(self) -> None:
+        """Hash each chunk, and look for a NaN or an infinity while it is still in the processor's cache."""
         for chunk in self.chunks:
             data = self.memory[chunk.offset : chunk.offset + chunk.nbytes]
+            chunk.hash = digest(data)
             chunk.is_finite = is_finite(data, chunk.tensor.dtype)
             chunk.has_nan = not chunk.is_finite and has_nan(data, chunk.tensor.dtype)
 
@@ -70,7 +71,15 @@ class Slot(NamedTuple):
 class Snapshot:
     """Copies on construction. With `sharers` above 1, it takes only its part of what is replicated."""
 
-    def __init__(self, sources: dict[str, WriteItem], arena: Arena, rank: int, sharers: int) -> None:
+    def __init__(
+        self,
+        sources: dict[str, WriteItem],
+        arena: Arena,
+        rank: int,
+        sharers: int,
+        on_copied: Callable[[int, Slot], object] = lambda index, slot: None,
+    ) -> None:
+        """`on_copied` gets each slot and its index as soon as the slot is whole."""
         self._sources = sources
         self._is_split = sharers > 1
         self._chunks = cut(sources, rank, sharers)
@@ -89,13 +98,21 @@ class Snapshot:
         if devices:
             for slot in self.slots:
                 _copy(slot, on_device=True)
-        for_each(lambda slot: _copy(slot, on_device=False), self.slots, threads=CORES)
+
+        def copy_from_host(numbered: tuple[int, Slot]) -> None:
+            _copy(numbered[1], on_device=False)
+            if not devices:
+                on_copied(*numbered)
+
+        for_each(copy_from_host, enumerate(self.slots), threads=CORES)
         for device in devices:
             device.synchronize()
+        for numbered in enumerate(self.slots) if devices else ():
+            on_copied(*numbered)
 
     def describe(self) -> dict[str, Item]:
         """Hash the copy, and return this rank's items."""
-        for_each(_hash, self.slots, threads=CORES)
+        for_each(Slot.examine, self.slots, threads=CORES)
         items = {name: source.as_item() for name, source in self._sources.items()}
         for item, source in zip(items.values(), self._sources.values(), strict=True):
             item.pieces = [Piece(*chunk.box, chunk.hash) for chunk in self._chunks[id(source.tensor)]]
@@ -104,7 +121,7 @@ class Snapshot:
         return items
 
     def non_finite(self) -> tuple[list[str], bool]:
-        """Return the tensors in which `scan` found a NaN or an infinity, and whether any has a NaN."""
+        """Return the tensors in which `describe` found a NaN or an infinity, and whether any has a NaN."""
         # A script's variables say nothing about the weights: a best loss begins at infinity.
         own = (each.tensor for name, each in self._sources.items() if is_runs_own(name))
         variables = {id(tensor) for tensor in own if tensor.is_statistic}
@@ -176,12 +193,6 @@ def _copy(slot: Slot, *, on_device: bool) -> None:
                 chunk.box,
                 np.ndarray(chunk.box.shape, dtype_named(chunk.tensor.dtype), slot.memory, chunk.offset),
             )
-
-
-def _hash(slot: Slot) -> None:
-    memory = slot.memory.data
-    for chunk in slot.chunks:
-        chunk.hash = digest(memory[chunk.offset : chunk.offset + chunk.nbytes])
 
 
 def round_up(number: int, multiple: int) -> int:
