@@ -20,6 +20,7 @@ NAMES = [
     "trainers",
     "elastic",
     "sizes",
+    "ranks",
     "records",
     "formats",
     "growth",

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import threading
 
 from benchmarks import peers
 from benchmarks.common import ROUNDS, Timings, evict, gpt2_state, scratch
@@ -11,11 +12,22 @@ from reknit.storage import LocalStore, aligned_buffer
 from reknit.threads import for_each
 
 
-def write_packs(folder, nbytes):
+def write_packs(folder, nbytes, pack):
     """As many bytes as a save writes, in the same way, with no copy, hash or commit."""
-    store, pack = LocalStore(folder), aligned_buffer(PACK_BYTES)
-    pack[:] = os.urandom(PACK_BYTES)
+    store = LocalStore(folder)
     for_each(lambda index: store.put(f"packs/{index}", pack), range(nbytes // PACK_BYTES), threads=8)
+
+
+def read_packs(folder):
+    """Those bytes again, in the way of a restore, with no hash and no copy into the state."""
+    store, own = LocalStore(folder), threading.local()
+
+    def read(key):
+        if not hasattr(own, "scratch"):
+            own.scratch = aligned_buffer(2 * PACK_BYTES)
+        store.read(key, 0, PACK_BYTES, own.scratch)
+
+    for_each(read, sorted(store.list("packs")), threads=8)
 
 
 kinds = [peers.Reknit, peers.Safetensors, peers.Dcp, peers.DcpAsync]
@@ -23,8 +35,10 @@ kinds += [peers.TensorFlow] if importlib.util.find_spec("tensorflow") else []
 with scratch() as folder:
     tools = list(peers.set_up(kinds, gpt2_state(), folder))
     nbytes = sum(tensor.nbytes for tensor in tools[0].state.values())
-    for round_ in range(-1, ROUNDS):
-        if round_ <= 0:  # The first round sets up buffers, and does not count.
+    pack = aligned_buffer(PACK_BYTES)
+    pack[:] = os.urandom(PACK_BYTES)
+    for round_ in range(-2, ROUNDS):
+        if round_ <= 0:  # In the first two rounds the tools set up buffers, and reknit learns what changes.
             timings = Timings()
         for tool in tools[round_ % len(tools) :] + tools[: round_ % len(tools)]:
             tool.change()
@@ -37,12 +51,18 @@ with scratch() as folder:
             evict(tool.folder)
             with timings.of(f"restore, {tool.name}"):
                 tool.restore()
-        with timings.of("the disk alone"):
-            write_packs(folder / "bare", nbytes)
-        shutil.rmtree(folder / "bare")
+        shutil.rmtree(folder / "bare", ignore_errors=True)
+        os.sync()
+        with timings.of("bare direct writes"):
+            write_packs(folder / "bare", nbytes, pack)
+        evict(folder / "bare")
+        with timings.of("bare direct reads"):
+            read_packs(folder / "bare")
 
 timings.show()
 timings.compare("blocked, reknit", "blocked, DCP async", 1)
+timings.compare("durable, reknit", "bare direct writes", 0.9)
+timings.compare("restore, reknit", "bare direct reads", 0.85)
 timings.compare("durable, reknit", "durable, safetensors", 2)
 if peers.TensorFlow in kinds:
     timings.compare("durable, reknit", "durable, tf.train.Checkpoint", 3)

@@ -23,7 +23,8 @@ with timings.of("calibration"):
 steps = round(50 * 4 / timings.pop("calibration")[0])  # Four seconds, which outlast any save.
 with scratch() as folder:
     tools = list(peers.set_up([peers.Reknit, peers.DcpAsync, peers.Safetensors], gpt2_state(), folder))
-    for tool in tools:
+    for tool in tools * 2:
+        tool.change()
         tool.save()
         tool.wait()
     for _ in range(ROUNDS):

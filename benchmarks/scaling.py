@@ -20,8 +20,9 @@ for label, sizes in CASES.items():
             for scale, checkpoints, state in zip(("1x", "10x"), runs, states, strict=True):
                 for array in state.values():
                     array += 1
-                for path in [*folder.glob(f"{scale}/manifests/*"), *folder.glob(f"{scale}/packs/*")]:
-                    path.unlink()
+                for name in "manifests", "shards", "packs":
+                    for path in folder.glob(f"{scale}/{name}/*"):
+                        path.unlink()
                 os.sync()
                 with (timings if step else Timings()).of(f"save, {scale} the {label}"):
                     checkpoints.save(step, state)

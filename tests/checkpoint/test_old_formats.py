@@ -99,7 +99,8 @@ def test_a_new_commit_keeps_the_old_packs_that_it_refers_to(stored):
         for step in 2, 3:
             checkpoints.save(step, state)
     assert (versions_in(stored / "plain"), files(stored / "plain", "packs")) == ([2], old)
-    assert checkpoints.restore(state := {"table": np.zeros((2, 3), np.int16), "notes": None}) == 3
+    state = {"table": np.zeros((2, 3), np.int16), "notes": None}
+    assert checkpoints.restore(state) == 3
     np.testing.assert_equal(state, contents.plain())
 
     save(stored / "plain", {"other": np.ones(3)}, 4, keep=1)
