@@ -99,10 +99,15 @@ class Job:
         self.size, self.disk = size, CountingStore()
         self.hosts = [list(range(first, min(first + EACH, size))) for first in range(0, size, EACH)]
         self.store = RetryingStore(self.disk, 600)
-        self.attempt, self.step = fencing.claim(self.store, fencing.JobId("")), 0
-        self.leader = Committer(OneLocation(self.store), Repository(self.store), Keep(last=2), size)
-        self.host = HostCommitter(OneLocation(self.store), REAL_HOST, self.hosts[REAL_HOST])
         self.states = {rank: (state_of(rank, size), Arena()) for rank in self.hosts[REAL_HOST]}
+        self.step = 0
+        self.launch()
+
+    def launch(self):
+        self.attempt = fencing.claim(self.store, fencing.JobId(""))
+        self.leader = Committer(OneLocation(self.store), Repository(self.store), Keep(last=2), self.size)
+        self.leader.has_restored = True
+        self.host = HostCommitter(OneLocation(self.store), REAL_HOST, self.hosts[REAL_HOST])
 
     @contextmanager
     def charged_to(self, who):
@@ -154,8 +159,9 @@ class Job:
                 with self.charged_to("host"):
                     self.host.finish(result)
             else:
-                for key in result.cleanup.garbage(References(self.disk)):
-                    self.disk.delete(key)
+                for shard in result.cleanup.shards:
+                    for key in References(self.disk).objects_of(shard):
+                        self.disk.delete(key)
         return self.costs
 
     def box_of(self, host, box):
@@ -213,16 +219,19 @@ class Job:
 
 def measure(size):
     job, timings = Job(size), Timings()
-    first = job.save()
+    job.save()
     for _ in range(3):
         for name, value in job.save().items():
             timings[name].append(value)
     figures = {name: timings.median(name) for name in timings}
     traced, few = job.save(traces=True), [job.save(TENSORS // 10) for _ in range(3)][-1]  # Past `keep`.
     restores = [job.restore() for _ in range(3)]
+    job.launch()
+    first = job.save()
     return {
         "rank 0's work for a save, s": figures["leader"],
-        "the same in a launch's first save, which lists the packs, s": first["leader"],
+        "the same in the first save after a restart, which sweeps, s": first["leader"],
+        "its requests then": first["leader's requests"],
         "rank 0's memory for it, with the messages, MB": (traced["peak"] + traced["received"]) / 1e6,
         "rank 0's requests": figures["leader's requests"],
         "a host's work for a save, s": figures["host"],
@@ -230,7 +239,7 @@ def measure(size):
         "a host's new packs": figures["packs"],
         "its requests, with its ranks'": figures["host's requests"] + figures["ranks's requests"],
         "a host's new packs if a tenth of the tensors change": few["packs"],
-        "its requests then": few["host's requests"] + few["ranks's requests"],
+        "the host's requests then": few["host's requests"] + few["ranks's requests"],
         "a rank's work for a restore, s": float(np.median([seconds for seconds, _ in restores])),
         "the metadata that it reads, MB": restores[0][1] / 1e6,
     }
