@@ -17,12 +17,14 @@ from typing import Literal, NamedTuple
 from reknit import units
 from reknit.checkpoint.format import keys
 from reknit.checkpoint.repository.repository import Repository
+from reknit.checkpoint.tiers.store import tier_folder
 from reknit.cluster.nodes import TOKEN, NodeList
 from reknit.config.job import Job
 from reknit.errors import ReknitError, StorageError, Unrecoverable
 from reknit.net import addresses
 from reknit.net.tasks import Cluster
 from reknit.storage import Missing, RetryingStore, is_bucket, open_store, split_url
+from reknit.storage.mounts import mounted_bucket_problem
 
 _LITTLE_SPACE = 100e6
 _SHORT_SECRET = 16
@@ -53,6 +55,8 @@ def check_storage(job: Job, timeout: float) -> Iterator[Finding]:
     """Check that the job's directory takes a write, and that its inputs in buckets exist."""
     if job.dir:
         yield from _as_findings(_check_directory(job.dir, timeout))
+    if job.local_dir:
+        yield from _as_findings(_check_local_dir(job.local_dir, job.dir, timeout))
     for name, location in job.inputs.items():
         if is_bucket(location):
             yield from _as_findings(_check_bucket_input(name, location, timeout))
@@ -149,6 +153,19 @@ def _check_directory(directory: str, timeout: float) -> Iterator[Finding]:
             )
         else:
             yield Finding("ok", f"{store.location} has {units.size(free)} free.")
+
+
+def _check_local_dir(local_dir: str, directory: str | None, timeout: float) -> Iterator[Finding]:
+    if not directory:
+        yield Finding("error", "--local-dir needs --dir, the bucket or shared directory that it drains to.")
+    elif not is_bucket(directory) and Path(local_dir).resolve().is_relative_to(Path(directory).resolve()):
+        yield Finding(
+            "error", f"--local-dir {local_dir} lies in --dir. Give a folder on the host's own disk."
+        )
+    elif problem := mounted_bucket_problem(local_dir):
+        yield Finding("error", f"--local-dir must be on the host's own disk. {problem}")
+    else:
+        yield from _check_directory(tier_folder(local_dir, directory), timeout)
 
 
 def _check_bucket_input(name: str, location: str, timeout: float) -> Iterator[Finding]:

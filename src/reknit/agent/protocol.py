@@ -187,6 +187,33 @@ class Reconcile(Command):
     """Whether to say which absent disks the newest checkpoint needs, and do no more until they come."""
 
 
+class OpenTier(Command):
+    """In place of `Reconcile`: also tie the disks to the directory, and drain them from then on."""
+
+    generation: str
+    donors: list[Disk]
+    job_id: str
+    ticket: int
+    is_restart: bool
+
+
+class DrainWithout(Command):
+    """That host has gone, so the others' copies must serve."""
+
+    node: NodeId
+
+
+class Flush(Command):
+    """Answer when the directory has every commit of the local tier."""
+
+    step: int | None
+    """The last that was committed or restored."""
+    patience: float
+    """For how many seconds nothing may arrive."""
+    is_last: bool
+    """The run is complete, so the local tier need keep nothing."""
+
+
 class Lease(msgspec.Struct, frozen=True):
     """The right to run one generation on shared storage. Number 0 stands for none."""
 
@@ -367,6 +394,12 @@ class Reconciled(msgspec.Struct):
     """The absent disks without which the newest checkpoint is not whole."""
 
 
+class Flushed(msgspec.Struct):
+    problem: str | None = None
+    final_status: int | None = None
+    """The job's exit status, if a later launch could not drain it either."""
+
+
 class LeaseAnswer(msgspec.Struct):
     generation: str
     lease: Lease | None = None
@@ -379,4 +412,4 @@ class LeaseLost(msgspec.Struct):
     """Other hosts have taken the next lease."""
 
 
-LocalEvent = Connected | Disconnected | Probed | Superseded | Reconciled | LeaseAnswer | LeaseLost
+LocalEvent = Connected | Disconnected | Probed | Superseded | Reconciled | LeaseAnswer | LeaseLost | Flushed

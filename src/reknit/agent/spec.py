@@ -14,6 +14,7 @@ from pathlib import Path
 
 from reknit import units
 from reknit.checkpoint.format.manifest import digest
+from reknit.checkpoint.tiers.store import tier_folder
 from reknit.cluster.nodes import NodeId, NodeList
 from reknit.cluster.ranks import RankAssignment, assign_roles
 from reknit.config.job import Job
@@ -59,6 +60,11 @@ class WorkerSpec:
         return len(self.gpus) < len(self.own_workers)
 
     @property
+    def tier(self) -> str | None:
+        """The folder of this run's local tier on this host."""
+        return tier_folder(self.job.local_dir, self.job.dir) if self.job.local_dir and self.job.dir else None
+
+    @property
     def settings(self) -> dict[str, str]:
         """What all hosts must agree on. Local paths may differ."""
         job = self.job
@@ -71,6 +77,7 @@ class WorkerSpec:
             **(self.nodes.meeting.terms if self.nodes.meeting else {}),
             "the command": shlex.join([job.module or Path(job.script or "").name, *job.args]),
             "--dir": "absent" if not job.dir else job.dir if is_bucket(job.dir) else "a path",
+            "--local-dir": "a path" if job.local_dir else "absent",
             "--workers-per-host": job.workers_per_host,
             "--ps-per-host": job.ps_per_host,
             "--evaluator": job.evaluator,
@@ -104,6 +111,8 @@ class WorkerSpec:
                 parts.insert(0, "worker" if rank else "chief")
             yield f"{name:<13}{', '.join(parts)}"
         yield f"checkpoints  {self.job.dir or 'where the script puts them'}"
+        if self.tier:
+            yield f"local tier   {self.tier}"
         if self.job.missing_line:
             yield "restarts     none unless the script imports reknit, or you pass --max-restarts"
             yield f"to resume    add {self.job.missing_line}"

@@ -67,7 +67,7 @@ class CheckpointManager:
         self.context = context
         self.stage: int | None = None
         """With a stage, it restores only that stage's commits from this directory."""
-        self.repository = Repository(self.store, expects_scores=context.expects_scores)
+        self.repository = placement.repository_type(self.store, expects_scores=context.expects_scores)
         self._placement = placement
         self._keep = keep if isinstance(keep, Keep | None) else Keep(keep)
         self._best = (self._keep.best, self._keep.mode) if self._keep and self._keep.best else None
@@ -186,7 +186,7 @@ class CheckpointManager:
         if isinstance(step, str) and step not in ("latest", "best"):
             raise ConfigError(f'The step to restore is a number, "latest" or "best", not {step!r}.')
         restore = Restore(
-            Repository(other) if other else self.repository,
+            Repository(other) if other else self._placement.for_restoring(self.repository),
             self.group,
             self.store.timeout,
             step if isinstance(step, str) else whole_step(step),

@@ -1,12 +1,16 @@
 """Decides where the packs of a save go, and when they count as stored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from reknit.checkpoint.format import keys
+from reknit.checkpoint.format.keys import Commit, Order
 from reknit.checkpoint.format.manifest import Spread
 from reknit.checkpoint.replication.store import SpreadStore
 from reknit.checkpoint.repository.pack_index import is_stored
+from reknit.checkpoint.repository.repository import Repository
+from reknit.checkpoint.tiers.repository import TierRepository
+from reknit.checkpoint.tiers.store import TieredStore, is_resident
 from reknit.net.disks import Disks
 from reknit.storage import Location, RetryingStore, open_store, resolve
 from reknit.threads import map_all
@@ -18,6 +22,22 @@ class Placement(ABC):
     store: RetryingStore
     spread: Spread | None = None
     """What the manifest records, if the packs are spread over disks."""
+    repository_type = Repository
+
+    @property
+    def source(self) -> RetryingStore:
+        """What a restore reads."""
+        return self.store
+
+    def for_restoring(self, repository: Repository) -> Repository:
+        return repository
+
+    def note_dropped(self, commits: Sequence[Commit]) -> None:  # noqa: B027
+        """Hear that `keep` has dropped these commits, before their manifests are deleted."""
+
+    def take_no_room(self, commits: Sequence[Commit]) -> set[Order]:
+        """Return those of these commits whose deletion would free nothing here."""
+        return set()
 
     @abstractmethod
     def writer_name(self, rank: int, host: int) -> str:
@@ -61,7 +81,31 @@ class PrivateDisks(Placement):
         return self.store.retry("read", lambda: all(is_stored(disk, key, size) for disk in holders))
 
 
+class LocalTier(PrivateDisks):
+    """Private disks before the directory. A save never waits for that, since the agents copy to it."""
+
+    repository_type = TierRepository
+
+    @property
+    def source(self) -> RetryingStore:
+        location, timeout = self.store.location, self.store.timeout
+        return self.store.over(TieredStore(self._disks, lambda: open_store(location, timeout=timeout)))
+
+    def for_restoring(self, repository: Repository) -> Repository:
+        both = TierRepository(self.source)
+        both.damaged = repository.damaged
+        return both
+
+    def note_dropped(self, commits: Sequence[Commit]) -> None:
+        for commit in commits:
+            self.store.put(commit.key + keys.DROPPED, b"")
+
+    def take_no_room(self, commits: Sequence[Commit]) -> set[Order]:
+        return {commit.order for commit in commits if not is_resident(self.store, commit)}
+
+
 def open_placement(directory: Location, timeout: float, disks: Disks | None) -> Placement:
     if disks:
-        return PrivateDisks(SpreadStore.open(resolve(directory), disks), timeout)
+        kind = LocalTier if disks.tier else PrivateDisks
+        return kind(SpreadStore.open(resolve(directory), disks), timeout)
     return OneLocation(open_store(directory, timeout=timeout))

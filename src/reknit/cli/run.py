@@ -138,6 +138,8 @@ def _supervise(environment: ClusterEnvironment, meeting: MeetingPoint | None, pr
         problems += job.size_problems(meeting.size if meeting else nodes.size)
     except ConfigError as error:
         problems.append(str(error))
+    if nodes.is_lone_evaluator:  # It is no part of the trainers' job, and sees only the directory.
+        job = replace(job, local_dir=None)
     findings = [*(Finding("error", each) for each in problems), *preflight.check_files(job)]
     findings += [
         *preflight.check_secret(nodes),

@@ -147,6 +147,9 @@ class Job:
     script: Annotated[str | None, from_text(_local), _PATH] = None
     module: Annotated[str | None, from_text(_module)] = None
     dir: Annotated[_Location, Flag("DIR", "Where checkpoints and events go.")] = None
+    local_dir: Annotated[
+        _LocalPath, Flag("DIR", "A folder on each host's own disk. Saves commit there, and go on to --dir.")
+    ] = None
     workers_per_host: Annotated[int, whole(1, MOST_WORKERS), Flag("N", "Default: 1.", short="-n")] = 1
     ps_per_host: Annotated[
         int, whole(0, MOST_WORKERS), Flag("N", "Train asynchronously, on parameter servers.")

@@ -126,7 +126,7 @@ def unexpanded(file: Path, settings: Mapping[str, Any]) -> list[str]:
     folder = Path(os.path.abspath(file)).parent
     return [
         f"`{key}` has {found[0]}, which is taken as it is: job files expand no variables. Write it out."
-        for key in ("dir", "log_dir")
+        for key in ("dir", "local_dir", "log_dir")
         if key in settings
         and (found := re.search(r"\$\{?[A-Za-z_]\w*\}?", _relative_to(folder, settings[key])))
     ]

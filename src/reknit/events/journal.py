@@ -63,9 +63,10 @@ class Journal:
     def flush(self) -> None:
         wait([spawn("flushing the event log", self._store_events)], _FLUSH_WITHIN)
 
-    def close(self) -> None:
+    def close(self, *, in_haste: bool = False) -> None:
         self._closing.set()
-        if self._writer in wait([self._writer, self._roller], _CLOSE_WITHIN).done:
+        seconds = _FLUSH_EVERY if in_haste else _CLOSE_WITHIN
+        if self._writer in wait([self._writer, self._roller], seconds).done:
             self._writer.result()
 
     def _roll_up(self) -> None:

@@ -137,6 +137,14 @@ class Committed(Event, tag="Committed"):
     blocked: float
 
 
+class Drained(Event, tag="Drained"):
+    """In a job with a local tier, this is now the step of the directory's newest checkpoint."""
+
+    step: int | None
+    copies: int
+    """How many hosts have each part of a checkpoint on the local tier."""
+
+
 class Scored(Event, tag="Scored"):
     """The evaluator has scored a checkpoint."""
 
@@ -209,4 +217,5 @@ class JobEnded(Event, tag="JobEnded"):
 AnyEvent = (
     JobStarted | Launched | Entered | Resumed | Stepping | Phase | Measured | Pace | Committed | Noted | Left
     | Failed | Recovered | Alive | JobEnded | Waiting | Scored | Preempted | HostsAssigned | Resizing
+    | Drained
 )  # fmt: skip

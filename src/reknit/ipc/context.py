@@ -73,6 +73,11 @@ class WorkerContext(msgspec.Struct, frozen=True):
         return f"{self.role} {self.rank} {'' if self.is_at(location) else location!a}"
 
 
+def is_job_directory(key: str) -> bool:
+    """Return whether a result of `WorkerContext.key_of` names `--dir`."""
+    return key.endswith(" ''")
+
+
 def current_context() -> WorkerContext | None:
     if not runtime_dir.current_runtime_dir():
         return None

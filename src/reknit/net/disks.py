@@ -16,3 +16,5 @@ class Disks(msgspec.Struct, frozen=True):
     """None on a host that holds no copies."""
     replicas: int
     secret: str
+    tier: str | None = None
+    """This host's folder, if the disks are a local tier before the directory and not the directory itself."""

@@ -96,6 +96,12 @@ class RetryingStore(Store):
         store.warn = lambda text: None
         return store
 
+    def over(self, inner: Store) -> "RetryingStore":
+        """Return another store with this one's deadline and observers."""
+        store = RetryingStore(inner, self.timeout)
+        store._fail_fast, store._observers = self._fail_fast, self._observers
+        return store
+
     def retry(self, kind: str, request: Callable[[], T]) -> T:
         started = time.monotonic()
 

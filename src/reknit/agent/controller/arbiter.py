@@ -10,6 +10,7 @@ from reknit.agent.controller.scaling import ScalingPolicy
 from reknit.agent.controller.voting import Voting
 from reknit.cluster.nodes import NodeId, NodeList
 from reknit.config.job import Job
+from reknit.net.disks import Disk
 
 
 class Blocked(NamedTuple):
@@ -47,6 +48,8 @@ class Arbiter:
 
     def is_shared(self, answers: dict[NodeId, protocol.GenerationReady]) -> bool:
         """Return whether the absent hosts can be taken to use the same storage as these."""
+        if self._job.local_dir:  # The disks are private, but the directory behind them is not.
+            return True
         if not self._job.dir or len({each.disk for each in answers.values()}) > 1:
             return False
         if self._status.is_shared:
@@ -84,6 +87,20 @@ class Arbiter:
         if not known.formed and len(absent) >= self._scaling.least:
             return Blocked("enough hosts are absent to train apart, and no shared directory would show it")
         return None
+
+    @property
+    def has_tier(self) -> bool:
+        return bool(self._job.local_dir)
+
+    def open_tier(self, generation: str, donors: list[Disk]) -> None:
+        status = self._status
+        command = protocol.OpenTier(generation, donors, status.job_id, status.ticket, bool(status.restarts))
+        self._out.send(command, [self._out.own])
+
+    def lease_in_outage(self) -> int | None:
+        """Return the last lease, if it can serve again: with every host here, there is no other side."""
+        is_alone = self._are_all_here and not (self._nodes.meeting or self._scaling.unfit)
+        return self._status.epoch if self.has_tier and self._status.is_shared and is_alone else None
 
     def ask_for_lease(self, generation: str) -> None:
         number = self.leases.next_number(self._status)

@@ -2,6 +2,7 @@
 
 import enum
 import signal
+from collections.abc import Callable
 
 import msgspec
 
@@ -12,6 +13,7 @@ from reknit.agent.controller.bookkeeping import StatusKeeper
 from reknit.agent.controller.effects import Disconnect, Effect, Exit, Follow, Input, Lead, Outbox, Timer
 from reknit.agent.controller.election import leader_to_follow
 from reknit.agent.controller.failures import Failure, LeaderFroze, NodeLost
+from reknit.agent.controller.flushing import Flushing
 from reknit.agent.controller.peers import ConnectedHosts
 from reknit.agent.controller.restart_policy import RestartDecision
 from reknit.agent.controller.scaling import ScalingPolicy
@@ -34,6 +36,8 @@ class JobState(enum.Enum):
     RUNNING = enum.auto()
     REPAIRING = enum.auto()
     """Training is done, but some packs may still lack copies."""
+    FLUSHING = enum.auto()
+    """Hosts are about to leave, and the local tier has commits that the directory may lack."""
     PARTING = enum.auto()
     """The job has ended, or this host no longer leads it."""
 
@@ -55,6 +59,8 @@ class JobController:
         self.rendezvous = rendezvous.Rendezvous(out, nodes, scaling, self._arbiter, job.join_timeout, name)
         self._waiting: WaitingHosts | None = None
         self._signals: dict[NodeId, int] = {}
+        self._flushing = Flushing(out, job)
+        self._after_flush: tuple[JobState, Callable[[], None]] | None = None
         loss, self._was_preempted = start
         self._loss = loss
         self._last_failure = Failure(NodeLost(loss.reason), loss.node, step=loss.step) if loss else None
@@ -109,12 +115,21 @@ class JobController:
                 self._part(Shutdown(None, successor=better), Follow(better))
             case types.Noted():
                 self._out.emit(event)
+            case types.Drained():
+                self._flushing.note_event(event)
+                self._out.emit(event)
+            case _ if self.state is JobState.FLUSHING:
+                self._flushing.step(event)
             case _ if self.state is JobState.RUNNING:
                 self._on_group_event(node, event)
             case _ if is_meeting:
                 self._on_rendezvous_result(self.rendezvous.step(node, event))
 
     def _advance(self) -> None:
+        if self._after_flush and self._flushing.is_over:
+            (self.state, go_on), self._after_flush = self._after_flush, None
+            self._out.cancel_timers()
+            go_on()
         if self.state is JobState.RUNNING and self.group and self.group.state is WorkerGroupState.ENDED:
             self._end_generation(self.group)
         if self.state is JobState.RENDEZVOUS and self._signals:
@@ -125,7 +140,7 @@ class JobController:
                 self._end("preempted")
         is_repair_over = self._signals or not self.rendezvous.topology.repairing
         if self.state is JobState.REPAIRING and self.group and is_repair_over:
-            self._end(self.group.outcome.ending)
+            self._finish(self.group.outcome.ending)
 
     # The hosts come and go.
 
@@ -184,6 +199,8 @@ class JobController:
         self._peers.remove(node)
         self._arbiter.voting.remove(node)
         self._scaling.note_departure(node, counts=is_its_fault)
+        if self._job.local_dir:
+            self._out.send(protocol.DrainWithout(node), [self._out.own])
         if node in (disk.host for disk in self.rendezvous.topology.disks):  # A repair needs every disk.
             self.rendezvous.topology.repairing.clear()
 
@@ -204,6 +221,7 @@ class JobController:
             group.on_node_left(node, None)
             return
         is_repeat, self._signals[node] = node in self._signals, number
+        self._flushing.note_signal(number, is_repeat=is_repeat, is_waiting=self.state is JobState.FLUSHING)
         if node in self._peers.infos:
             self._peers.signalled.add(node)
         if group:
@@ -278,6 +296,7 @@ class JobController:
             self._keeper.note_step(self.group)
         elif isinstance(event, types.Event) and (event.rank or 0) < len(self.group.workers.trainers):
             self._keeper.note_event(event)
+            self._flushing.note_event(event)
 
     def _end_generation(self, group: WorkerGroup) -> None:
         out, outcome = self._out, group.outcome
@@ -301,9 +320,9 @@ class JobController:
         ending, failure = outcome
         can_go_on = self._scaling.is_elastic or self._out.own not in self._signals
         if ending == "preempted" and signal.SIGINT in self._signals.values():
-            self._end("interrupted", failure)
+            self._finish("interrupted", failure)
         elif ending == "preempted" and self._signals and can_go_on:
-            self._let_preempted_nodes_go(failure)
+            self._flush_then(lambda: self._after_preemption(failure))
         elif ending == "failed" and failure:
             decision = self._keeper.decide(failure, self._scaling)
             if decision is RestartDecision.RESTART:
@@ -311,12 +330,46 @@ class JobController:
                 self._scaling.note_failure(failure)
                 self._meet_again()
             else:
-                self._end(ending, failure, decision, failure.exit_status)
+                self._finish(ending, failure, decision, failure.exit_status)
         elif ending in ("done", "stopped") and self.rendezvous.topology.repairing:
             self._out.emit(reports.Notice.AWAITING_REPAIRS)
             self.state = JobState.REPAIRING
         else:
-            self._end(ending, failure)
+            self._finish(ending, failure)
+
+    def _flush_then(self, go_on: Callable[[], None], *, is_last: bool = False) -> None:
+        """Go on once the local tier is drained, since the hosts' disks may not outlast their agents."""
+        if not (self._job.local_dir and self.group):
+            go_on()
+            return
+        self._after_flush, self.state = (self.state, go_on), JobState.FLUSHING
+        self._flushing.begin(is_last=is_last)
+
+    def _finish(
+        self,
+        ending: types.Ending,
+        failure: Failure | None = None,
+        why: RestartDecision | None = None,
+        status: int | None = None,
+    ) -> None:
+        is_complete = ending in ("done", "stopped")
+
+        def end() -> None:
+            if is_complete and (undrained := self._flushing.undrained):
+                self._end(undrained.ending, failure, undrained.why, undrained.status)
+            else:
+                self._end(ending, failure, why, status)
+
+        self._flush_then(end, is_last=is_complete)
+
+    def _after_preemption(self, failure: Failure | None) -> None:
+        """Let the preempted hosts go, unless a signal during the flush has ended the job."""
+        if signal.SIGINT in self._signals.values():
+            self._end("interrupted", failure)
+        elif self._out.own in self._signals and not self._scaling.is_elastic:
+            self._end("preempted", failure)
+        else:
+            self._let_preempted_nodes_go(failure)
 
     def _let_preempted_nodes_go(self, failure: Failure | None) -> None:
         own, scaling = self._out.own, self._scaling
@@ -327,6 +380,7 @@ class JobController:
         if not scaling.is_elastic:
             self._release_leavers()
         self._signals.clear()
+        self._flushing.forget_signals()
         self._was_preempted = self.group is not None
         if self.state is JobState.RUNNING and own not in scaling.leaving:  # Or the next leader counts it.
             self._status.restarts += 1

@@ -96,6 +96,7 @@ class Rendezvous:
         self._join_deadline: JoinDeadline | None = None
         self._blocked_deadline: JoinDeadline | None = None
         self._is_probing = False
+        self._lease: int | None = None
         self._reasons: dict[NodeId, str] = {}
         self._ready: dict[NodeId, protocol.GenerationReady] = {}
         self._prepared: dict[NodeId, protocol.Prepared] = {}
@@ -224,6 +225,8 @@ class Rendezvous:
             return GaveUp(setting, EXIT_USAGE, is_about_storage=True)
         if is_elastic and (blocked := self._arbiter.count_votes()):
             return self._wait_for_hosts(blocked)
+        if self._arbiter.has_tier:
+            return self._open_tier(None)
         if len(self.topology.disks) + len(self.topology.donors) <= 1:
             return self._on_disks_in_step()
         self.state = State.RECONCILING  # Each request to a disk has its own deadline.
@@ -232,6 +235,10 @@ class Rendezvous:
         return None
 
     def _on_lease(self, answer: protocol.LeaseAnswer) -> Result:
+        if answer.lease and answer.is_granted and self._arbiter.has_tier:
+            return self._open_tier(answer.lease.number)
+        if answer.problem and (last := self._arbiter.lease_in_outage()):
+            return self._open_tier(last)
         if answer.lease and answer.is_granted:
             return Decided(self._trainers, answer.lease.number, is_shared=True)
         if (status := self._arbiter.exit_status_in(answer)) is not None:
@@ -241,6 +248,11 @@ class Rendezvous:
             return self._wait_for_storage(answer.problem)
         blocked = self._arbiter.on_lease(answer)
         return blocked and self._wait_for_hosts(blocked)
+
+    def _open_tier(self, lease: int | None) -> Result:
+        self.state, self._lease = State.RECONCILING, lease
+        self._arbiter.open_tier(self._generation, self.topology.donors)
+        return None
 
     def _on_reconciled(self, found: protocol.Reconciled) -> Result:
         if found.problem and found.final_status:
@@ -256,6 +268,8 @@ class Rendezvous:
         """Only now may the hosts vote, or a later quorum could be one that knows of no checkpoint."""
         if not self._scaling.is_elastic:
             return Decided(self._trainers)
+        if self._lease:
+            return Decided(self._trainers, self._lease, is_shared=True)
         self._enter(State.VOTING, Timer.DEADLINE, _ANSWER_WITHIN)
         waiting = [node for node in self._scaling.staying if node not in self._roles]
         self._arbiter.voting.propose(self._trainers, waiting)

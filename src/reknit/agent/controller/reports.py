@@ -91,6 +91,17 @@ class Repaired(msgspec.Struct):
     nbytes: int
 
 
+class AwaitingDrain(msgspec.Struct):
+    step: int
+
+
+class LeftUndrained(msgspec.Struct):
+    """The hosts part, though the local tier has commits that the directory lacks."""
+
+    step: int | None
+    drained: int | None
+
+
 class WorkersStarted(msgspec.Struct):
     node: NodeId
     pids: dict[int, int]
@@ -213,5 +224,5 @@ Report = (
     | Straggling | Slow | Draining | GivingGrace | GraceOver | Unkillable | FailureSeen | FailureInherited
     | GoingOn | NodesPreempted | AuxiliaryFailed | AuxiliaryNodeLeft | EvaluatorSilent | JobOver
     | FollowerSignalled | FollowerGaveUp | HostsChanged | HostLeftOut | HostCleared | HostUnfit
-    | ChangingHosts | Drained
+    | ChangingHosts | Drained | AwaitingDrain | LeftUndrained
 )  # fmt: skip

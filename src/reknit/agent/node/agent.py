@@ -65,6 +65,7 @@ class NodeAgent:
                 self.joins.info.standing = command.standing
                 if command.standing not in (protocol.Standing.LEADING, protocol.Standing.RUNNING):
                     self._leases.release()
+                    self.replicas.tier.stop_draining()
             case protocol.Join(leader):
                 self._answer_later(lambda: self.joins.join(leader))
             case protocol.Vote():
@@ -83,6 +84,12 @@ class NodeAgent:
                 self.replicas.set_topology(command)
             case protocol.Reconcile():
                 self.replicas.reconcile(command)
+            case protocol.OpenTier():
+                self.replicas.open_tier(command)
+            case protocol.DrainWithout(node):
+                self.replicas.tier.go_on_without(node)
+            case protocol.Flush():
+                self.replicas.tier.flush(command)
             case protocol.Repair():
                 self.replicas.repair(command.plan)
             case protocol.Prepare():

@@ -4,18 +4,18 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
 from reknit.agent import protocol
 from reknit.agent.controller.effects import Input
 from reknit.agent.node.lease_service import lease_prefix
+from reknit.agent.node.tier_service import TierService
 from reknit.agent.spec import WorkerSpec
 from reknit.checkpoint.format import keys
 from reknit.checkpoint.replication.peer import DiskService
 from reknit.checkpoint.replication.reconcile import RepairPlan, reconcile, repair
-from reknit.checkpoint.replication.store import SpreadStore
+from reknit.checkpoint.replication.store import SpreadStore, open_disk
 from reknit.errors import ReknitError, StorageError, exit_status
 from reknit.events.types import Noted
 from reknit.net.channel import derive
@@ -38,9 +38,13 @@ class ReplicaService:
         self._report = report
         directory = spec.job.dir
         self._directory = directory if directory and spec.nodes.hosts and not is_bucket(directory) else ""
+        if spec.tier and directory:
+            self._directory = directory
+        self.tier = TierService(self._directory, report)
         self._generation = ""
         self._layout: Disks | None = None
         self._server: Server | None = None
+        self._service: DiskService | None = None
 
     def begin_generation(self, command: protocol.BeginGeneration, ip: str) -> None:
         self.close()
@@ -50,7 +54,8 @@ class ReplicaService:
             has_bucket = is_bucket(self._spec.job.dir or "")
             self._report(protocol.GenerationReady(generation, ip, has_lease=has_bucket))
             return
-        self._server = Server(ip, 0, self._secret, blocking(DiskService(self._open()).serve))
+        self._service = DiskService(self._open())
+        self._server = Server(ip, 0, self._secret, blocking(self._service.serve))
         port = self._server.port
         self._in_background(
             lambda: protocol.GenerationReady(
@@ -61,8 +66,14 @@ class ReplicaService:
 
     def set_topology(self, command: protocol.SetStorageTopology) -> None:
         self._delete_probe()
-        self._layout = Disks(command.disks, command.own, self._spec.job.replicas, self._secret)
-        if self._directory and (len(command.disks) > 1 or command.own is None):
+        tier = self._spec.tier
+        self._layout = Disks(command.disks, command.own, self._spec.job.replicas, self._secret, tier)
+        if tier:
+            self.disks = self._layout
+            self.tier.set_disks(self._layout)
+            if self._service and command.own is not None:
+                self._service.on_ask = self.tier.answer
+        elif self._directory and (len(command.disks) > 1 or command.own is None):
             self.disks = self._layout
         elif not command.has_remote_reader:
             self.close()
@@ -76,6 +87,16 @@ class ReplicaService:
 
         self._in_background(
             work, lambda why, status: protocol.Reconciled(generation, problem=why, final_status=status)
+        )
+
+    def open_tier(self, command: protocol.OpenTier) -> None:
+        generation, open_and_drain = (
+            command.generation,
+            self.tier.opener(command, self._spread(command.donors)),
+        )
+        self._in_background(
+            lambda: protocol.Reconciled(generation, open_and_drain().plans),
+            lambda why, status: protocol.Reconciled(generation, problem=why, final_status=status),
         )
 
     def repair(self, plan: RepairPlan) -> None:
@@ -93,6 +114,7 @@ class ReplicaService:
         return [disk for number, disk in enumerate(self._spread().disks) if number != layout.own]
 
     def close(self) -> None:
+        self.tier.close()
         self._delete_probe()
         if self._server:
             self._server.close()
@@ -103,9 +125,11 @@ class ReplicaService:
         return derive(self._spec.nodes.secret, self._generation)
 
     def _open(self) -> LocalStore:
-        return LocalStore(Path(self._directory))
+        return open_disk(self._directory, self._spec.tier)
 
     def _has_lease(self) -> bool:
+        if self._spec.tier:  # The leases are in the directory, which all hosts share.
+            return True
         nodes = self._spec.nodes
         names = self._open().list(keys.JOBS) if self._spec.job.is_elastic(nodes.size) else ()
         return any(name.startswith(lease_prefix(nodes)) for name in names)

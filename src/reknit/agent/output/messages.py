@@ -83,6 +83,15 @@ class Messages:
             case reports.Repaired(packs, nbytes):
                 copied = f"Copied {units.count(packs, 'pack')} ({units.size(nbytes)}) between hosts"
                 yield types.Noted(f"{copied}, to bring the number of copies back up.")
+            case reports.AwaitingDrain(step):
+                yield Say(f"Waiting for step {step} to reach {self._job.dir}.")
+            case reports.LeftUndrained(step, drained):
+                lacks = "some older checkpoints" if step in (None, drained) else f"step {step}"
+                has = "" if drained is None else f", and its newest is step {drained}"
+                yield _warning(
+                    f"{self._job.dir} lacks {lacks}{has}. The local tier has the rest, and a launch on the "
+                    "same hosts with the same --local-dir goes on from there."
+                )
             case reports.WorkersStarted(_, pids, is_warm):
                 listed = ", ".join(f"{self._ranks.name(rank)} is pid {pid}" for rank, pid in pids.items())
                 yield Say(f"{'Started warm' if is_warm else 'Started'}: {listed}.")
@@ -304,8 +313,10 @@ class Messages:
         )
 
     def _sharing(self, disks: int) -> str:
+        copies = min(self._job.replicas, disks)
+        if self._job.local_dir:
+            return f". Each pack is kept on {copies} of {units.count(disks, 'local disk')}, and then in --dir"
         if disks > 1:
-            copies = min(self._job.replicas, disks)
             return f". The directory is not shared, so each pack is kept on {copies} of their {disks} disks"
         if not self._job.dir:
             return ""

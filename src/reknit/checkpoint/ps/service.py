@@ -145,7 +145,7 @@ class _Directory:
         return None
 
     def _read(self, checkpoint: client.Stored, targets: list[tuple[Item, Tensor]]) -> None:
-        store = self._context.open(checkpoint.directory, self._store.timeout).store
+        store = self._context.open(checkpoint.directory, self._store.timeout).source
         with (
             store.observed(self._context.heartbeat),
             store.observed(lambda: self._turns.note_progress(store.timeout)),

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
@@ -29,9 +29,9 @@ _buffers: list[memoryview] = []
 
 
 class _Request(msgspec.Struct, array_like=True):
-    """The body of a `put` or a `create` follows in a frame of its own, as does the result of a `read`."""
+    """A body to write or to ask follows in a frame of its own, as does the result of a `read`."""
 
-    action: Literal["put", "create", "read", "list", "delete"]
+    action: Literal["put", "create", "read", "list", "delete", "ask"]
     key: str
     offset: int = 0
     length: int = 0
@@ -41,12 +41,15 @@ class _Reply(msgspec.Struct, array_like=True):
     error: tuple[str, str] | None = None
     is_new: bool = False
     sizes: dict[str, int] = {}
+    answer: bytes = b""
 
 
 class DiskService:
     """Answers for the folders that the format defines, and for nothing else on the disk."""
 
     def __init__(self, store: Store, *, is_read_only: bool = False) -> None:
+        self.on_ask: Callable[[bytes], bytes] | None = None
+        """Answers what the leader asks of a local tier's disk."""
         self._store = store
         self._is_read_only = is_read_only
         self._turns = threading.Semaphore(_BUFFERS)
@@ -59,7 +62,7 @@ class DiskService:
             if not (request.offset >= 0 and 0 <= request.length <= LARGEST_BODY):
                 raise WireError("a request is out of range")
             with self._scratch(request.length) as scratch:
-                has_body = request.action in ("put", "create")
+                has_body = request.action in ("put", "create", "ask")
                 body = channel.receive(request.length, scratch) if has_body else memoryview(b"")
                 try:
                     reply, result = self._answer(request, body, scratch)
@@ -73,7 +76,9 @@ class DiskService:
         self, request: _Request, body: memoryview, scratch: memoryview | None
     ) -> tuple[_Reply, memoryview | None]:
         action, key = request.action, request.key
-        if not _NAME.fullmatch(key) or ("/" in key) == (action == "list"):
+        if action == "ask" and self.on_ask:
+            return _Reply(answer=self.on_ask(bytes(body))), None
+        if action == "ask" or not _NAME.fullmatch(key) or ("/" in key) == (action == "list"):
             raise Refused(f"{key!r} is not a name that reknit stores.")
         if action == "read":
             return _Reply(), self._store.read(key, request.offset, request.length, scratch)
@@ -123,6 +128,9 @@ class PeerStore(Store):
 
     def delete(self, key: str) -> None:
         self._ask(_Request("delete", key))
+
+    def ask(self, question: bytes) -> bytes:
+        return self._ask(_Request("ask", "", 0, len(question)), question)[0].answer
 
     def _ask(
         self, request: _Request, body: bytes | memoryview | None = None, scratch: memoryview | None = None

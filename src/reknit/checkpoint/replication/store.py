@@ -1,7 +1,7 @@
 """Presents the hosts' private disks as one store."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +15,7 @@ from reknit.errors import StorageError, SupersededError
 from reknit.net.channel import Endpoint
 from reknit.net.disks import Disks
 from reknit.storage import LocalStore, Missing, RetryingStore, Store
+from reknit.storage.scratch import ScratchStore
 from reknit.threads import map_all
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class SpreadStore(Store):
             PeerStore(disk.host, Endpoint(disk.ip, disk.port, layout.secret)) for disk in layout.all
         ]
         if layout.own is not None:
-            disks[layout.own] = LocalStore(Path(directory))
+            disks[layout.own] = open_disk(directory, layout.tier)
         spread = cls(disks, [disk.host for disk in layout.all], layout.own or 0, layout.replicas)
         spread.location = directory
         return spread
@@ -57,7 +58,18 @@ class SpreadStore(Store):
         disks = [RetryingStore(disk, timeout) for disk in self.disks]
         for disk in disks:
             disk.warn = lambda text: None  # The loss of a host is the leader's to tell.
-        return SpreadStore(disks, self.hosts, self.own, self.replicas)
+        return self._with(disks, self.hosts, self.own)
+
+    def without(self, hosts: Collection[str]) -> "SpreadStore":
+        """Return the other hosts' disks. They serve for anything but writing packs."""
+        left = [index for index, host in enumerate(self.hosts) if host not in hosts]
+        own = left.index(self.own) if self.own in left else 0
+        return self._with([self.disks[index] for index in left], [self.hosts[index] for index in left], own)
+
+    def _with(self, disks: Sequence[Store], hosts: list[str], own: int) -> "SpreadStore":
+        spread = SpreadStore(disks, hosts, own, self.replicas)
+        spread.location, spread.warn = self.location, self.warn
+        return spread
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         if keys.is_shard(key) and (order := keys.written_by(key)):
@@ -145,6 +157,11 @@ class SpreadStore(Store):
     # This comes last, since from here on its name hides the built-in from annotations.
     def list(self, folder: str) -> dict[str, int]:
         return largest(self.holdings(folder))
+
+
+def open_disk(directory: str, tier: str | None) -> LocalStore:
+    """Open this host's own disk: the folder of its local tier, or else the directory."""
+    return ScratchStore(Path(tier), keys.PACKS) if tier else LocalStore(Path(directory))
 
 
 def largest(holdings: Holdings) -> dict[str, int]:

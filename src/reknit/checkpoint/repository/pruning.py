@@ -42,6 +42,8 @@ class Cleanup(msgspec.Struct):
 class Pruning(NamedTuple):
     dropped: list[Commit]
     cleanups: list[Cleanup]
+    draining: list[Commit]
+    """They are not kept either, but stay until a local tier has copied them to the directory."""
 
     @property
     def is_empty(self) -> bool:
@@ -69,6 +71,8 @@ def plan(
         repository.whole([each for each in summaries if each.commit.order not in pinned], pack_index)
         listed |= pack_index.sizes | repository.store.list(keys.SHARDS)
     kept = survivors(repository, keep, commits, summaries, pinned)
+    draining = [commit for commit in commits if commit not in kept and commit.key + keys.DRAINING in listed]
+    kept.update(draining)
     in_order, dropped = sorted(kept), [commit for commit in commits if commit not in kept]
     cleanups, objects = [Cleanup(in_order) for _ in range(hosts)], _leftovers(listed, kept, up_to)
     for commit in dropped:
@@ -79,14 +83,14 @@ def plan(
                 cleanups[host % hosts].shards.append(shard)
     for key, size in objects.items():
         cleanups[keys.host_of(key) % hosts].objects[key] = size
-    return Pruning(dropped, cleanups)
+    return Pruning(dropped, cleanups, draining)
 
 
 def find_garbage(
     repository: Repository, keep: Keep | None, up_to: Order, pinned: Collection[Order] = ()
 ) -> Garbage:
     """Return all that a sweep may delete, for a process that prunes alone."""
-    dropped, [cleanup] = plan(repository, keep, up_to, pinned, hosts=1, sweeps=True)
+    dropped, [cleanup], _ = plan(repository, keep, up_to, pinned, hosts=1, sweeps=True)
     return Garbage(dropped, cleanup.garbage(References(repository.store)))
 
 

@@ -118,6 +118,7 @@ class Committer:
         pins = retention.pins_after(summaries, summaries[-1], self._keep) if summaries else Pins()
         pinned = retention.pinned_by(pins, summaries)
         pinned |= {self._previous.commit.order} if self._previous else set()  # This save refers to its packs.
+        pinned |= self._placement.take_no_room([each.commit for each in summaries])
         counts = range(min(self._keep.last, len(summaries)), 0, -1) if self._keep else ()
         for keep in None, *(dataclasses.replace(self._keep or Keep(), last=count) for count in counts):
             garbage = self._sweep_alone(commit, (commit.attempt, commit.sequence - 1), keep, pinned)
@@ -215,6 +216,7 @@ class Committer:
             )
             if self._keep and self._keep.best and planned.dropped:
                 self._check_metric(self._keep.best)
+            self._placement.note_dropped([*planned.dropped, *planned.draining])
             if not planned.is_empty:
                 fencing.check_current(self._store, commit.attempt)
                 pruning.drop(self._repository, planned.dropped)

@@ -10,6 +10,7 @@ from reknit.checkpoint.repository import pruning
 from reknit.checkpoint.repository.liveness import Writer
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.repository.retention import Keep, ranked
+from reknit.checkpoint.tiers.catalog import is_draining
 from reknit.cli.checkpoints.common import Force, candidates, damage_in
 from reknit.cli.display import AsJson, Directory, open_existing, print_json, progress
 from reknit.errors import ConfigError
@@ -39,11 +40,17 @@ def prune(
     # Ask for the writer before reading the commits again, or a job's last one could be missed.
     writer = Writer.of(store)
     repository.read_index()
-    newest = max((commit.order for commit in repository.commits()), default=(0, 0))
+    commits = repository.commits()
+    newest = max((commit.order for commit in commits), default=(0, 0))
     # Packs beyond the newest commit may belong to a save in flight, unless their attempt is over.
     has_ended = writer.state == "ended" or (writer.state == "unknown" and force)
     first_live_attempt = writer.attempt + 1 if has_ended else writer.attempt
     garbage = pruning.find_garbage(repository, policy, max(newest, (first_live_attempt, 0)), pinned)
+    if not has_ended and is_draining(repository, commits):
+        raise ConfigError(
+            f"A job is copying a checkpoint to {store.location} from its local tier, and may need packs "
+            "that no commit here refers to yet. Nothing was deleted. Try again in a moment."
+        )
     steps, freed = [commit.step for commit in garbage.commits], sum(garbage.objects.values())
     if not dry_run:
         with progress("Deleting", freed) as advance:

@@ -113,7 +113,9 @@ def _select(submission: Submission) -> dict[Path, int]:
 
     def is_wanted(path: Path) -> bool:
         names = path.name, str(path.relative_to(code))
-        if str(path) in (job.dir, job.log_dir) or any(fnmatch.filter(names, each) for each in patterns):
+        if str(path) in (job.dir, job.local_dir, job.log_dir) or any(
+            fnmatch.filter(names, each) for each in patterns
+        ):
             return False
         return not any(glob.glob(mark, root_dir=path) for mark in _NOT_CODE)
 

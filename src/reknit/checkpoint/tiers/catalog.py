@@ -1,0 +1,69 @@
+"""Lists the commits of both tiers, and gives each the small objects that only the other has."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from reknit.checkpoint.format import keys
+from reknit.checkpoint.format.keys import Commit
+from reknit.checkpoint.format.manifest import LARGEST_MANIFEST
+from reknit.checkpoint.repository.repository import Repository
+from reknit.checkpoint.tiers.store import is_resident
+from reknit.storage import Missing, Store
+from reknit.threads import for_each
+
+_AT_ONCE = 16
+
+
+class Catalog(NamedTuple):
+    kept: list[Commit]
+    """What `keep` retains, in order. The local tier has all their manifests."""
+    dropped: set[Commit]
+    """What it has dropped. A manifest that has merely vanished from the local tier is not among them."""
+    drained: list[Commit]
+    """What the directory has, in order."""
+
+    @property
+    def pending(self) -> list[Commit]:
+        return sorted(set(self.kept).difference(self.drained))
+
+
+def synchronize(local: Repository, directory: Repository) -> Catalog:
+    """Make the local tier know exactly the directory's commits and the pending ones, with their scores."""
+    here, drained = set(local.commits()), directory.commits()
+    dropped = set(marked(local, keys.DROPPED))
+    # Someone has deleted these from the directory, after their packs had left the local tier.
+    gone = {each for each in here.difference(drained) if not is_resident(local.store, each)}
+    gone = {each for each in gone if not directory.exists(each)}
+    for commit in gone | (here & dropped):
+        local.store.delete(commit.key)
+        local.forget(commit)
+    new = set(drained) - here - dropped
+    _copy(directory.store, local.store, {each.key for each in new})
+    kept = (here - gone - dropped) | new
+    in_both = kept.intersection(drained)
+    ours, theirs = (
+        {key for key in each.beside_manifests if keys.noted_on(key) in in_both} for each in (local, directory)
+    )
+    _copy(local.store, directory.store, ours - theirs)
+    _copy(directory.store, local.store, theirs - ours)
+    return Catalog(sorted(kept), dropped, drained)
+
+
+def marked(repository: Repository, suffix: str) -> list[Commit]:
+    """Return the commits that had that mark in the last listing."""
+    marks = (key.removesuffix(suffix) for key in repository.beside_manifests if key.endswith(suffix))
+    return list(filter(None, map(Commit.parse, marks)))
+
+
+def is_draining(directory: Repository, listed: list[Commit]) -> bool:
+    """Return whether a commit is on its way, or an old one has arrived since those were `listed`."""
+    late = [each for each in set(directory.commits()).difference(listed) if listed and each < listed[-1]]
+    return bool(late or marked(directory, keys.DRAINING))
+
+
+def _copy(source: Store, target: Store, names: set[str]) -> None:
+    def copy(key: str) -> None:
+        with suppress(Missing):
+            target.put(key, source.read(key, 0, LARGEST_MANIFEST))
+
+    for_each(copy, names, threads=_AT_ONCE)

@@ -1,0 +1,91 @@
+"""Readies the local tier for a generation: it clears stale disks, and ties the others to the directory."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from reknit.checkpoint.replication.reconcile import Reconciliation, reconcile
+from reknit.checkpoint.replication.store import SpreadStore
+from reknit.checkpoint.repository.fencing import JobId
+from reknit.checkpoint.repository.repository import Repository
+from reknit.checkpoint.tiers import catalog, lineage
+from reknit.checkpoint.tiers.disks import TierDisks
+from reknit.checkpoint.tiers.lineage import Claim, TakenOver
+from reknit.errors import StorageError
+from reknit.storage import RetryingStore, Store
+
+
+def open_tier(
+    everywhere: SpreadStore,
+    keepers: TierDisks,
+    directory: RetryingStore,
+    job: JobId,
+    warn: Callable[[str], object],
+) -> Reconciliation:
+    """Bring the disks into step. `everywhere` also has those of the hosts that will not train.
+
+    A job's first generation needs the directory. Later ones do without, as long as some disk knows the job.
+    """
+    while True:
+        claims = lineage.claims_on(everywhere.disks)
+        own = [d for d, claim in zip(everywhere.disks, claims, strict=True) if claim.record.job == job.name]
+        is_one_line = len({claim.record.nonce for claim in claims if claim.record.job == job.name}) == 1
+        if is_one_line and len(own) == len(claims):
+            newest = None
+        elif is_one_line:
+            newest = _newest_if_reachable(directory)
+        else:
+            newest = Claim.newest_in(directory)
+        current = own
+        if newest and newest.record.nonce:
+            current = [disk for disk in everywhere.disks if lineage.has_noted(disk, newest)]
+        _clear(lineage.stale_disks(everywhere.disks, claims, current), directory, warn)
+        if newest and not current:
+            lineage.adopt(everywhere, newest)
+        lineage.share_notes(everywhere)
+        found = reconcile(everywhere, len(everywhere.disks) - len(keepers.store.disks))
+        if newest is None:
+            return found._replace(newcomers=[])
+        with suppress(_LostRace):
+            _tie(keepers, directory, job, newest)
+            return found._replace(newcomers=[])
+
+
+class _LostRace(Exception):
+    """Someone else has claimed the directory just now, and the tickets must decide."""
+
+
+def _tie(keepers: TierDisks, directory: Store, job: JobId, newest: Claim) -> None:
+    """Claim the directory, and then learn its commits, since by then an older job can add no more."""
+    local, there = keepers.store, Repository(directory)
+    there.candidates("latest")  # It raises if the newest is only partly gathered.
+    # A copy of a directory may have lost its claims. Its commits still must sort first.
+    catalog.synchronize(Repository(local), there)
+    lineage.claim_for(local, directory, job, newest)
+    try:
+        lineage.copy_claim(local, directory, own := Claim.newest_in(local))
+    except TakenOver:
+        if Claim.newest_in(directory) == newest:
+            raise
+        raise _LostRace from None
+    there.read_index()
+    catalog.synchronize(Repository(local), there)
+    keepers.check_shared(own.number, _fail_on_problem)
+
+
+def _fail_on_problem(nbytes: int, problem: str | None) -> None:
+    if problem:
+        raise StorageError(problem)
+
+
+def _newest_if_reachable(directory: RetryingStore) -> Claim | None:
+    with suppress(StorageError), directory.fail_fast():
+        return Claim.newest_in(directory)
+    return None
+
+
+def _clear(stale: list[Store], directory: Store, warn: Callable[[str], object]) -> None:
+    if commits := [commit for disk in stale for commit in lineage.clear(disk)]:
+        warn(
+            f"The local tier had checkpoints up to step {max(commits).step} that {directory.location} does "
+            "not go on from: it was emptied, rolled back or used by another job since. They are discarded."
+        )
