@@ -197,6 +197,10 @@ class OpenTier(Command):
     is_restart: bool
 
 
+class WakeDrain(Command):
+    """The local tier has a new commit."""
+
+
 class DrainWithout(Command):
     """That host has gone, so the others' copies must serve."""
 
@@ -394,6 +398,11 @@ class Reconciled(msgspec.Struct):
     """The absent disks without which the newest checkpoint is not whole."""
 
 
+class DrainProgress(msgspec.Struct):
+    step: int | None
+    """Of the directory's newest checkpoint."""
+
+
 class Flushed(msgspec.Struct):
     problem: str | None = None
     final_status: int | None = None
@@ -412,4 +421,7 @@ class LeaseLost(msgspec.Struct):
     """Other hosts have taken the next lease."""
 
 
-LocalEvent = Connected | Disconnected | Probed | Superseded | Reconciled | LeaseAnswer | LeaseLost | Flushed
+LocalEvent = (
+    Connected | Disconnected | Probed | Superseded | Reconciled | LeaseAnswer | LeaseLost | DrainProgress
+    | Flushed
+)  # fmt: skip

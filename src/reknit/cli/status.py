@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from reknit import units
 from reknit.checkpoint.repository.newest import NewestCommits
 from reknit.checkpoint.repository.repository import Repository
+from reknit.checkpoint.tiers.lineage import is_tier
 from reknit.cli.display import AsJson, Directory, clock, open_existing, print_json, print_table
 from reknit.errors import ConfigError
 from reknit.events import types
 from reknit.events.rollups import read_status
-from reknit.events.status import Status
+from reknit.events.status import Safety, Status
 
 _MOST_HOSTS = 16
 
@@ -28,12 +29,18 @@ def status(directory: Directory, as_json: AsJson = False) -> None:
 
 def with_checkpoint(summary: Status, commits: NewestCommits) -> Status:
     """Add the newest whole checkpoint to the summary of the events."""
+    if is_tier(commits.repository.store):  # It holds only a part of the run, so the events must serve.
+        return summary
     if newest := commits.whole():
         summary.checkpoint_step, summary.checkpoint_time = newest.commit.step, newest.time
         summary.checkpoint_needs = commits.pack_index.required_disks(newest)
     elif summary.updated is None:
         location = commits.repository.store.location
         raise ConfigError(f"{location} holds no run. Give the directory that the run saves to.")
+    if safe := summary.safe_steps:  # The directory's log may lag behind its checkpoints.
+        step = summary.checkpoint_step
+        worker, host = (max(each or 0, step or 0) or step for each in (safe.worker, safe.host))
+        summary.safe_steps = Safety(worker, host, step)
     if summary.state == "silent":
         summary.lost_steps = max(0, (summary.step or 0) - (summary.checkpoint_step or 0))
     return summary
@@ -61,7 +68,15 @@ def facts(summary: Status, *, when: Callable[[float], str]) -> Iterator[tuple[st
     if summary.score:
         yield "evaluator", f"step {summary.score[0]}: {units.metrics(summary.score[1])}"
     saved_at = summary.checkpoint_time
-    yield "checkpoint", "none" if saved_at is None else f"step {summary.checkpoint_step}, {when(saved_at)}"
+    if saved_at is not None:
+        yield "checkpoint", f"step {summary.checkpoint_step}, {when(saved_at)}"
+    elif not summary.safe_steps:
+        yield "checkpoint", "none"
+    if safe := summary.safe_steps:
+        losses = {"a worker": safe.worker, "a host": safe.host, "all hosts": safe.all_hosts}
+        for index, (loss, step) in enumerate(losses.items()):
+            text = f"{'nothing' if step is None else f'step {step}'} against the loss of {loss}"
+            yield "" if index else "safe", text
     if summary.checkpoint_needs:
         yield "", f"It is spread over hosts. Beside this disk it needs {summary.checkpoint_needs}."
     if summary.lost_steps:

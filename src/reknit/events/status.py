@@ -34,6 +34,14 @@ class Restart(msgspec.Struct):
             self.resumed_from = "start" if event.step is None else "checkpoint"
 
 
+class Safety(msgspec.Struct):
+    """The step of the newest checkpoint that outlasts the loss of each."""
+
+    worker: int | None
+    host: int | None
+    all_hosts: int | None
+
+
 class Status(msgspec.Struct):
     state: str = "unknown"
     reason: str = ""
@@ -66,6 +74,8 @@ class Status(msgspec.Struct):
     checkpoint_time: float | None = None
     checkpoint_needs: str | None = None
     """The other disks that hold the rest of the checkpoint."""
+    safe_steps: Safety | None = None
+    """None without a local tier."""
     lost_steps: int = 0
     """The steps that an ended or silent job finished and did not save."""
     updated: float | None = None
@@ -107,7 +117,9 @@ class StatusBuilder(msgspec.Struct):
                 status.state, status.reason, status.phase = "starting", "", None
                 status.command, status.world_size = event.command, event.world_size
                 status.hosts, status.roles, status.lost_steps = event.hosts, event.roles, 0
-                status.training, status.waiting, status.absent = [], {}, []
+                status.training, status.waiting, status.absent, status.safe_steps = [], {}, [], None
+            case types.SafeSteps(worker, host, all_hosts):
+                status.safe_steps = Safety(worker, host, all_hosts)
             case types.HostsAssigned(names, training, waiting):
                 status.hosts, status.world_size, status.roles = len(training), event.world_size, event.roles
                 status.training = [names[index] for index in training]

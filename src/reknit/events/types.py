@@ -137,12 +137,12 @@ class Committed(Event, tag="Committed"):
     blocked: float
 
 
-class Drained(Event, tag="Drained"):
-    """In a job with a local tier, this is now the step of the directory's newest checkpoint."""
+class SafeSteps(Event, tag="SafeSteps"):
+    """In a job with a local tier, the newest checkpoint that outlasts each kind of loss."""
 
-    step: int | None
-    copies: int
-    """How many hosts have each part of a checkpoint on the local tier."""
+    worker: int | None
+    host: int | None
+    all_hosts: int | None
 
 
 class Scored(Event, tag="Scored"):
@@ -217,5 +217,5 @@ class JobEnded(Event, tag="JobEnded"):
 AnyEvent = (
     JobStarted | Launched | Entered | Resumed | Stepping | Phase | Measured | Pace | Committed | Noted | Left
     | Failed | Recovered | Alive | JobEnded | Waiting | Scored | Preempted | HostsAssigned | Resizing
-    | Drained
+    | SafeSteps
 )  # fmt: skip

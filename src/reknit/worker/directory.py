@@ -40,7 +40,8 @@ def open_manager(
     if worker:
         key = worker.key_of(location)
         # The agent took its ticket from one disk, which need not know what the others have seen.
-        ticket = worker.history.ticket if worker.is_at(location) and not disks else 0
+        is_spread = disks and not disks.tier
+        ticket = worker.history.ticket if worker.is_at(location) and not is_spread else 0
         context = context._replace(
             job=JobId(worker.job_id, bool(worker.restarts), ticket),
             open_servers=lambda: None if solo else _open_servers(worker, location, seconds),

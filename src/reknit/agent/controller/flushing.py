@@ -1,4 +1,4 @@
-"""Holds the hosts until the local tier has been drained, or the time for that is over."""
+"""Follows the local tier's drain, and holds the hosts until it is over or their time is."""
 
 import math
 import signal
@@ -17,6 +17,15 @@ _TIME_TO_PART = 3.0
 """Of the grace period, for the hosts to hand over and exit."""
 
 
+_Steps = tuple[int | None, int | None, int | None]
+
+
+def safe_steps(local: int | None, drained: int | None, copies: int) -> _Steps:
+    """Return the newest steps that outlast the loss of a worker, of a host, and of all hosts."""
+    newest = max((step for step in (local, drained) if step is not None), default=None)
+    return newest if copies >= 1 else drained, newest if copies >= 2 else drained, drained
+
+
 class Undrained(NamedTuple):
     """Why a job that has run to its end is not done."""
 
@@ -33,15 +42,28 @@ class Flushing:
         self._job = job
         self._step: int | None = None
         self._drained: int | None = None
+        self._told: _Steps = None, None, None
         self._signal: int | None = None
         self._deadline = math.inf
 
+    @property
+    def has_time(self) -> bool:
+        """Whether a preempted job may wait for its disks to open, since only then can it drain them."""
+        return bool(self._job.local_dir) and self._signal != signal.SIGINT and self._out.now < self._deadline
+
     def note_event(self, event: types.Event) -> None:
-        """Take an event from a rank that trains, or from the drainer."""
-        if isinstance(event, Durable) and is_job_directory(event.directory):
+        """Take an event from a rank that trains."""
+        if self._job.local_dir and isinstance(event, Durable) and is_job_directory(event.directory):
             self._step = event.step
-        elif isinstance(event, types.Drained):
-            self._drained = event.step
+            self._out.send(protocol.WakeDrain(), [self._out.own])
+
+    def note_drained(self, step: int | None) -> None:
+        self._drained = step
+
+    def tell_safe_steps(self, copies: int) -> None:
+        if (steps := safe_steps(self._step, self._drained, copies)) != self._told:
+            self._told = steps
+            self._out.emit(types.SafeSteps(*steps))
 
     def note_signal(self, number: int, *, is_repeat: bool, is_waiting: bool) -> None:
         """Start the grace period. The workers and the drain share it."""

@@ -115,9 +115,8 @@ class JobController:
                 self._part(Shutdown(None, successor=better), Follow(better))
             case types.Noted():
                 self._out.emit(event)
-            case types.Drained():
-                self._flushing.note_event(event)
-                self._out.emit(event)
+            case protocol.DrainProgress(step):
+                self._flushing.note_drained(step)
             case _ if self.state is JobState.FLUSHING:
                 self._flushing.step(event)
             case _ if self.state is JobState.RUNNING:
@@ -126,13 +125,16 @@ class JobController:
                 self._on_rendezvous_result(self.rendezvous.step(node, event))
 
     def _advance(self) -> None:
+        if self._job.local_dir and self.state is not JobState.PARTING:
+            self._flushing.tell_safe_steps(self.rendezvous.topology.copies(self._job.replicas))
         if self._after_flush and self._flushing.is_over:
             (self.state, go_on), self._after_flush = self._after_flush, None
             self._out.cancel_timers()
             go_on()
         if self.state is JobState.RUNNING and self.group and self.group.state is WorkerGroupState.ENDED:
             self._end_generation(self.group)
-        if self.state is JobState.RENDEZVOUS and self._signals:
+        is_tier_opening = self.rendezvous.is_opening_disks and self._flushing.has_time
+        if self.state is JobState.RENDEZVOUS and self._signals and not is_tier_opening:
             self._after(Outcome("preempted"))
         if self.state is JobState.RENDEZVOUS and self._scaling.leaving and self.rendezvous.is_waiting:
             self._release_leavers()  # Their time is short, and nobody can take over from them now.
@@ -201,8 +203,7 @@ class JobController:
         self._scaling.note_departure(node, counts=is_its_fault)
         if self._job.local_dir:
             self._out.send(protocol.DrainWithout(node), [self._out.own])
-        if node in (disk.host for disk in self.rendezvous.topology.disks):  # A repair needs every disk.
-            self.rendezvous.topology.repairing.clear()
+        self.rendezvous.topology.note_departure(node)
 
     def _dismiss(self, node: NodeId, status: int) -> None:
         self._peers.send_away(node, Shutdown(status))
@@ -339,7 +340,7 @@ class JobController:
 
     def _flush_then(self, go_on: Callable[[], None], *, is_last: bool = False) -> None:
         """Go on once the local tier is drained, since the hosts' disks may not outlast their agents."""
-        if not (self._job.local_dir and self.group):
+        if not (self._job.local_dir and (self.group or self.rendezvous.state is rendezvous.State.PREPARING)):
             go_on()
             return
         self._after_flush, self.state = (self.state, go_on), JobState.FLUSHING

@@ -106,6 +106,10 @@ class Rendezvous:
     def is_waiting(self) -> bool:
         return self.state in (State.JOINING, State.BLOCKED)
 
+    @property
+    def is_opening_disks(self) -> bool:
+        return self.state in (State.OPENING, State.LEASING, State.RECONCILING)
+
     def begin(self) -> None:
         self._join_deadline = self._blocked_deadline = None
         self._is_probing = False

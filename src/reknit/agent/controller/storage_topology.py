@@ -30,6 +30,17 @@ class StorageTopology:
         """The disks of hosts that do not train. They get no copies, but may have some from before."""
         self.repairing: set[NodeId] = set()
         self._repairs: list[protocol.RepairDone] = []
+        self._lost: set[NodeId] = set()
+
+    def copies(self, replicas: int) -> int:
+        """Return how many of the disks that are left are sure to have each pack of the newest commit."""
+        is_repaired = sum(not each.problem for each in self._repairs) == len(self.disks)
+        return (min(replicas, len(self.disks)) if is_repaired else 1) - len(self._lost)
+
+    def note_departure(self, node: NodeId) -> None:
+        if node in (disk.host for disk in self.disks):
+            self._lost.add(node)
+            self.repairing.clear()  # A repair needs every disk.
 
     def announce(self, node: NodeId) -> None:
         ranks = self._ranks

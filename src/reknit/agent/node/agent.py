@@ -86,6 +86,8 @@ class NodeAgent:
                 self.replicas.reconcile(command)
             case protocol.OpenTier():
                 self.replicas.open_tier(command)
+            case protocol.WakeDrain():
+                self.replicas.tier.wake()
             case protocol.DrainWithout(node):
                 self.replicas.tier.go_on_without(node)
             case protocol.Flush():

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from reknit import units
 from reknit.agent import protocol
 from reknit.agent.controller.effects import Input
-from reknit.checkpoint.format import keys
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.tiers.disks import TierDisks
 from reknit.checkpoint.tiers.drainer import Drainer
@@ -15,7 +14,7 @@ from reknit.checkpoint.tiers.lineage import TakenOver
 from reknit.checkpoint.tiers.transfer import Cancelled
 from reknit.errors import EXIT_FAILED, ReknitError, exit_status
 from reknit.events import types
-from reknit.storage import open_store
+from reknit.storage import RetryingStore
 from reknit.text import printable
 from reknit.threads import spawn
 
@@ -30,8 +29,10 @@ _WARN_EVERY = 60.0
 class DrainService:
     """For one set of disks. It begins at once."""
 
-    def __init__(self, disks: TierDisks, directory: str, job: str, report: Callable[[Input], object]) -> None:
-        self._disks, self._location, self._job = disks, directory, job
+    def __init__(
+        self, disks: TierDisks, directory: RetryingStore, job: str, report: Callable[[Input], object]
+    ) -> None:
+        self._disks, self._directory, self._location, self._job = disks, directory, directory.location, job
         self._report_any = report
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._flush: protocol.Flush | None = None
@@ -39,9 +40,12 @@ class DrainService:
         self._progressed_at = time.monotonic()
         self._problem: str | None = None
         self._next_warning = 0.0
-        self._told: types.Drained | None = None
+        self._told: protocol.DrainProgress | None = None
         self._told_damaged: set[Commit] = set()
         spawn("draining the local tier", self._run)
+
+    def wake(self) -> None:
+        self._wake.set()
 
     def flush(self, command: protocol.Flush) -> None:
         """Answer once all commits have arrived, or none of it has for the command's patience."""
@@ -64,7 +68,7 @@ class DrainService:
         return self._flush
 
     def _run(self) -> None:
-        directory = open_store(self._location)
+        directory = self._directory
         directory.warn = self._note_problem
         drainer = Drainer(
             self._disks, directory, self._job, on_progress=self._note_progress, on_wait=self._note_wait
@@ -87,21 +91,14 @@ class DrainService:
                     self._stopped.wait(_RETRY_EVERY)
 
     def _turn(self, drainer: Drainer) -> None:
-        flush, seen = self._flush, self._listing()
+        flush = self._flush
         has_copied = drainer.turn()
         self._tell(drainer)
         if has_copied:
             return
         if flush:
             self._conclude(drainer, flush)
-        deadline = time.monotonic() + _ASK_EVERY
-        while not self._wake.wait(_LOOK_EVERY) and time.monotonic() < deadline and self._listing() == seen:
-            pass
-
-    def _listing(self) -> set[str]:
-        """Return what a claim, a commit or a score would change, from the nearest disk alone."""
-        disk = self._disks.store.disks[self._disks.store.own]
-        return {*disk.list(keys.MANIFESTS), *disk.list(keys.ATTEMPTS)}
+        self._wake.wait(_ASK_EVERY)
 
     def _conclude(self, drainer: Drainer, flush: protocol.Flush) -> None:
         newest = max([*drainer.drained, *drainer.damaged], default=None)
@@ -118,10 +115,10 @@ class DrainService:
             self._report(protocol.Flushed(problem and printable(problem), status))
 
     def _tell(self, drainer: Drainer) -> None:
-        step, copies = drainer.drained[-1].step if drainer.drained else None, self._disks.store.replicas
-        if not self._told or self._told.step != step:
-            self._told = types.Drained(step, copies)
-            self._report(self._told)
+        progress = protocol.DrainProgress(drainer.drained[-1].step if drainer.drained else None)
+        if progress != self._told:
+            self._told = progress
+            self._report(progress)
         if self._next_warning:
             self._report(types.Noted(f"{self._location} takes checkpoints again."))
         self._next_warning, self._problem = 0.0, None

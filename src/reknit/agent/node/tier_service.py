@@ -27,6 +27,7 @@ class TierService:
         self._directory = directory
         self._report = report
         self._lock = threading.Lock()
+        self._client: RetryingStore | None = None
         self._spread: SpreadStore | None = None
         self._transfers: Transfers | None = None
         self._absent: set[NodeId] = set()
@@ -50,8 +51,8 @@ class TierService:
         job = JobId(command.job_id, command.is_restart, command.ticket)
 
         def work() -> Reconciliation:
-            directory = open_store(self._directory, timeout=_PATIENCE)
-            directory.warn = self._warn
+            directory = self._open_directory()
+            directory.timeout, directory.warn = _PATIENCE, self._warn
             found = open_tier(everywhere, disks, directory, job, self._warn)
             with self._lock:
                 if self._opening is command:
@@ -73,6 +74,10 @@ class TierService:
                 if flush:
                     self.flush(flush)
 
+    def wake(self) -> None:
+        if drain := self._drain:
+            drain.wake()
+
     def flush(self, command: protocol.Flush) -> None:
         if self._drain:
             self._drain.flush(command)
@@ -92,7 +97,7 @@ class TierService:
         self._transfers = None
 
     def _start(self, job: str) -> None:
-        self._drain = DrainService(self._disks(), self._directory, job, self._report)
+        self._drain = DrainService(self._disks(), self._open_directory(), job, self._report)
 
     def _disks(self) -> TierDisks:
         assert self._spread
@@ -100,7 +105,9 @@ class TierService:
         return TierDisks(self._spread, asks, self._absent)
 
     def _open_directory(self) -> RetryingStore:
-        return open_store(self._directory)
+        """Return a store of the caller's own. All share one client, which knows a lost mount as such."""
+        self._client = self._client or open_store(self._directory)
+        return self._client.for_background()
 
     def _warn(self, text: str) -> None:
         self._report(Noted(printable(text), is_warning=True))

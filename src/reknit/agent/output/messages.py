@@ -86,10 +86,10 @@ class Messages:
             case reports.AwaitingDrain(step):
                 yield Say(f"Waiting for step {step} to reach {self._job.dir}.")
             case reports.LeftUndrained(step, drained):
-                lacks = "some older checkpoints" if step in (None, drained) else f"step {step}"
+                lacks = "may lack some checkpoints" if step in (None, drained) else f"lacks step {step}"
                 has = "" if drained is None else f", and its newest is step {drained}"
                 yield _warning(
-                    f"{self._job.dir} lacks {lacks}{has}. The local tier has the rest, and a launch on the "
+                    f"{self._job.dir} {lacks}{has}. The local tier has the rest, and a launch on the "
                     "same hosts with the same --local-dir goes on from there."
                 )
             case reports.WorkersStarted(_, pids, is_warm):

@@ -49,6 +49,13 @@ def synchronize(local: Repository, directory: Repository) -> Catalog:
     return Catalog(sorted(kept), dropped, drained)
 
 
+def copy_logs(local: Store, directory: Store) -> None:
+    """Give the directory the events and the metrics that it has missed."""
+    for folder in keys.LOGS:
+        missed = local.list(folder).keys() - directory.list(folder).keys()
+        _copy(local, directory, set(filter(keys.is_lasting, missed)))
+
+
 def marked(repository: Repository, suffix: str) -> list[Commit]:
     """Return the commits that had that mark in the last listing."""
     marks = (key.removesuffix(suffix) for key in repository.beside_manifests if key.endswith(suffix))

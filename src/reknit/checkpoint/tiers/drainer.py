@@ -44,6 +44,7 @@ class Drainer:
         self._claim: Claim | None = None
         self._is_older_turn = self._has_failed = False
         self._evicted_for: list[Commit] | None = None
+        self._archived_for = 0
         self._furthest: tuple[object, int] = None, 0
 
     def turn(self) -> bool:
@@ -129,6 +130,8 @@ class Drainer:
         store.put(root.commit.key, manifest.encode(msgspec.structs.replace(root, spread=None, retained=None)))
         self.drained = drained
         self._on_progress()
+        if self._archived_for != self._attempt and not fencing.archive_oldest(store, self._attempt):
+            self._archived_for = self._attempt
 
     def _write_index(self, commits: list[Commit], *, is_closed: bool = False) -> None:
         index = CommitIndex(commits[-commit_index.MOST_COMMITS :], is_closed)

@@ -59,6 +59,10 @@ def claims_on(disks: Sequence[Store]) -> list[Claim]:
     return map_all(Claim.newest_in, disks, threads=_AT_ONCE)
 
 
+def is_tier(store: Store) -> bool:
+    return bool(_notes(store))
+
+
 def has_noted(store: Store, claim: Claim) -> bool:
     return any(key.endswith(f"-{claim.record.nonce}") for key in _notes(store))
 

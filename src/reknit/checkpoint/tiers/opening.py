@@ -68,7 +68,8 @@ def _tie(keepers: TierDisks, directory: Store, job: JobId, newest: Claim) -> Non
             raise
         raise _LostRace from None
     there.read_index()
-    catalog.synchronize(Repository(local), there)
+    if catalog.synchronize(Repository(local), there).pending:  # The last job ended in an outage.
+        catalog.copy_logs(local, directory)
     keepers.check_shared(own.number, _fail_on_problem)
 
 

@@ -99,7 +99,7 @@ class Transfers:
             return
         directory = self._open_directory()
         directory.warn = lambda text: setattr(state, "problem", printable(text))
-        state.is_blind = not fencing.exists(directory, work.attempt)
+        state.is_blind = fencing.latest(directory) < work.attempt
         copier = Copier(self._local.without(work.absent), directory, note_progress)
         for shard, base in () if state.is_blind else work.shards:
             copier.copied |= _already_there(self._local.without(work.absent), directory, shard, base)
