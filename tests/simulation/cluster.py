@@ -16,6 +16,7 @@ from reknit.agent.controller.leases import RENEW_EVERY
 from reknit.agent.controller.quorum import Ballot
 from reknit.agent.output.messages import Messages
 from reknit.agent.spec import WorkerSpec
+from reknit.checkpoint.replication.reconcile import RepairPlan
 from reknit.cluster.nodes import NodeList
 from reknit.cluster.ranks import RankAssignment, assign_roles
 from reknit.config.job import Job
@@ -55,6 +56,7 @@ class Cluster:
         self.agents, self.history, self.generations = {}, [], {}
         self.partitioned, self.full_disks = set(), set()
         self.reports, self.leaders_reports, self.checks = [], [], []
+        self.drain_takes = 1.0
         self.on_step = lambda generation: None
         self._queue, self._order = [], itertools.count()
         for index in sorted(set(range(len(tasks))).difference(absent)):
@@ -173,6 +175,7 @@ class Agent:
         self.lease, self.keepers, self.is_warm = None, [], False
         self.timers, self.connections, self.workers = {}, {}, {}
         self.ready_for = self.prepared_for = None
+        self.is_draining, self.flush = False, None
         self._messages = Messages(WorkerSpec(cluster.job, nodes, cluster.ranks, []), Path("logs"))
         self._backlog, self._free_at = [], 0.0
 
@@ -296,8 +299,10 @@ class Agent:
             case protocol.LeaderLoss():
                 self.info.loss = command
             case protocol.BeginGeneration(generation) if not self.is_stuck:
-                self.lease, has_lease = None, bool(cluster.storage.leases)
-                self.ready_for, disk = generation, 0 if cluster.shares_disk else self.index
+                self.lease, has_lease = None, bool(cluster.storage.leases or cluster.job.local_dir)
+                self.is_draining, self.flush = False, None
+                has_own_disk = cluster.job.local_dir or not cluster.shares_disk
+                self.ready_for, disk = generation, self.index if has_own_disk else 0
                 problem = "No space left on device." if self.index in cluster.full_disks else None
                 ready = protocol.GenerationReady(
                     generation, f"10.0.0.{self.index}", disk, port_of(generation), problem, has_lease
@@ -308,6 +313,13 @@ class Agent:
                 self.keepers = [cluster.indexes[disk.host] for disk in disks]
             case protocol.Reconcile():
                 cluster.after(cluster.delay() + 0.01, self._reconcile, command)
+            case protocol.OpenTier(generation):
+                cluster.after(cluster.delay() + 0.01, self._open_tier, generation)
+            case protocol.WakeDrain():
+                cluster.after(cluster.drain_takes, self._drain, cluster.committed)
+            case protocol.Flush():
+                self.flush = command
+                cluster.after(cluster.drain_takes, self._flush, command, cluster.now + command.patience)
             case protocol.Repair():
                 cluster.after(cluster.random.uniform(0.1, 15), self._repair, self.ready_for)
             case protocol.Prepare(generation, processes):
@@ -369,6 +381,28 @@ class Agent:
             self.post(self.cluster.storage.reconcile(generation, self.keepers, donors, command.may_wait))
         else:
             self.post(protocol.Reconciled(generation, problem="Cannot reach a disk."), 1)
+
+    def _open_tier(self, generation):
+        if self.ready_for == generation:
+            self.is_draining = True
+            self.post(protocol.Reconciled(generation, [RepairPlan([], set())] * len(self.keepers)))
+
+    def _drain(self, step):
+        storage = self.cluster.storage
+        if works := self.status is None and self.is_draining and not storage.is_directory_down:
+            storage.drained = max(storage.drained or 0, step or 0) or None
+            self.post(protocol.DrainProgress(storage.drained))
+        return works
+
+    def _flush(self, command, deadline):
+        if self.flush is not command:
+            return
+        if self._drain(self.cluster.committed):
+            self.post(protocol.Flushed())
+        elif self.cluster.now >= deadline or not self.is_draining:
+            self.post(protocol.Flushed("Nothing has arrived."))
+        else:
+            self.cluster.after(1, self._flush, command, deadline)
 
     def _repair(self, generation):
         if self.reaches_disks(self.keepers, generation) and self.ready_for == generation:

@@ -30,6 +30,8 @@ class Storage:
         self.is_shared = is_shared
         self.disks = [Disk() for _ in range(hosts)]
         self.leases, self.newest, self.claimant, self.fenced = [], None, None, 0
+        self.drained, self.is_directory_down = None, False
+        """With a local tier: the directory's newest step."""
 
     def wipe(self, index):
         self.disks[index] = Disk()

@@ -33,7 +33,7 @@ def every_wait_has_a_timer(agent, effects):
         assert controller.state is not FollowerState.DRAINING
     elif controller.state is JobState.RUNNING:  # The watchdog goes by the heartbeats.
         assert controller.group.state in (WorkerGroupState.RUNNING, WorkerGroupState.SCORING)
-    elif controller.state is not JobState.REPAIRING:
+    elif controller.state not in (JobState.REPAIRING, JobState.FLUSHING):  # Storage has the deadlines.
         assert controller.state is JobState.RENDEZVOUS
         assert controller.rendezvous.state is RendezvousState.RECONCILING
 
@@ -52,7 +52,9 @@ def the_budget_holds(agent, effects):
 
 
 def success_means_the_last_step_is_committed(agent, effects):
-    assert agent.status != 0 or agent.cluster.committed == agent.cluster.steps
+    cluster = agent.cluster
+    assert agent.status != 0 or cluster.committed == cluster.steps
+    assert agent.status != 0 or not cluster.job.local_dir or cluster.storage.drained == cluster.steps
 
 
 def make_cluster(seed, **settings):

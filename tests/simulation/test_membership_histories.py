@@ -24,9 +24,9 @@ def the_size_is_within_its_limits(agent, effects):
             assert (job.min_hosts or hosts - job.spares) <= len(effect.trainers) <= hosts - job.spares
 
 
-def make_cluster(seed):
+def make_cluster(seed, **settings):
     chance = random.Random(seed)
-    shares_disk = chance.random() < 0.4
+    shares_disk = chance.random() < 0.4 or "local_dir" in settings
     fewest = 1 if shares_disk else 2
     hosts = chance.randint(fewest + 1, chance.choices([4, 8, 24, 64], [50, 42, 6, 2])[0])
     spares = chance.choice([0, chance.randint(0, hosts - fewest)])
@@ -40,6 +40,7 @@ def make_cluster(seed):
         steps=60,
         max_restarts=1000,
         join_timeout=300,
+        **settings,
     )
     cluster.latency = chance.choice([0.001, 0.001, 0.1, 0.7])
     cluster.checks += [every_wait_has_a_timer, a_start_has_every_rank, the_size_is_within_its_limits]
@@ -90,8 +91,8 @@ def revive(cluster, agent):
         cluster.boot(agent.index)
 
 
-def play(seed):
-    cluster = make_cluster(seed)
+def play(seed, **settings):
+    cluster = make_cluster(seed, **settings)
     cluster.wiped = cluster.has_frozen = False
     for _ in range(cluster.random.randint(1, 8)):
         cluster.after(cluster.random.uniform(0.6, 30), strike, cluster)

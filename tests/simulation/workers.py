@@ -170,7 +170,7 @@ class Generation:
                 return
             self.base = commit
             if cluster.uses_run:
-                trainers[0].report(messages.Durable("run", self.step))
+                trainers[0].report(messages.Durable("worker 0 ''", self.step))
                 trainers[0].report(types.Committed(self.step, 1, 0, 0))
         if (is_done or is_preempted) and self.base and self.base.step == self.step:
             report(lambda: types.Left(self.step, "preempted" if is_preempted else "done"))

@@ -9,6 +9,7 @@ from reknit.checkpoint.format.manifest import Spread
 from reknit.checkpoint.replication.store import SpreadStore
 from reknit.checkpoint.repository.pack_index import is_stored
 from reknit.checkpoint.repository.repository import Repository
+from reknit.checkpoint.tiers import catalog
 from reknit.checkpoint.tiers.repository import TierRepository
 from reknit.checkpoint.tiers.store import TieredStore, is_resident
 from reknit.net.disks import Disks
@@ -97,8 +98,7 @@ class LocalTier(PrivateDisks):
         return both
 
     def note_dropped(self, commits: Sequence[Commit]) -> None:
-        for commit in commits:
-            self.store.put(commit.key + keys.DROPPED, b"")
+        catalog.note_dropped(self.store, commits)
 
     def take_no_room(self, commits: Sequence[Commit]) -> set[Order]:
         return {commit.order for commit in commits if not is_resident(self.store, commit)}

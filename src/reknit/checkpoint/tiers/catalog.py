@@ -1,5 +1,6 @@
 """Lists the commits of both tiers, and gives each the small objects that only the other has."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.tiers.store import is_resident
 from reknit.storage import Missing, Store
 from reknit.threads import for_each
+from reknit.units import KIB
 
 _AT_ONCE = 16
 
@@ -31,6 +33,8 @@ def synchronize(local: Repository, directory: Repository) -> Catalog:
     """Make the local tier know exactly the directory's commits and the pending ones, with their scores."""
     here, drained = set(local.commits()), directory.commits()
     dropped = set(marked(local, keys.DROPPED))
+    if (newest := max([Commit(0, 0, 0), *here, *drained])) != _newest_seen(local.store):
+        local.store.put(keys.NEWEST_SEEN, newest.key.encode())
     # Someone has deleted these from the directory, after their packs had left the local tier.
     gone = {each for each in here.difference(drained) if not is_resident(local.store, each)}
     gone = {each for each in gone if not directory.exists(each)}
@@ -47,6 +51,14 @@ def synchronize(local: Repository, directory: Repository) -> Catalog:
     _copy(local.store, directory.store, ours - theirs)
     _copy(directory.store, local.store, theirs - ours)
     return Catalog(sorted(kept), dropped, drained)
+
+
+def note_dropped(local: Store, commits: Sequence[Commit]) -> None:
+    """Mark those that the directory may have. The others need no mark, so none pile up in an outage."""
+    seen = _newest_seen(local) if commits else None
+    for commit in commits:
+        if not seen or commit <= seen:
+            local.put(commit.key + keys.DROPPED, b"")
 
 
 def copy_logs(local: Store, directory: Store) -> None:
@@ -66,6 +78,12 @@ def is_draining(directory: Repository, listed: list[Commit]) -> bool:
     """Return whether a commit is on its way, or an old one has arrived since those were `listed`."""
     late = [each for each in set(directory.commits()).difference(listed) if listed and each < listed[-1]]
     return bool(late or marked(directory, keys.DRAINING))
+
+
+def _newest_seen(local: Store) -> Commit | None:
+    with suppress(Missing):
+        return Commit.parse(bytes(local.read(keys.NEWEST_SEEN, 0, KIB)).decode(errors="replace"))
+    return None
 
 
 def _copy(source: Store, target: Store, names: set[str]) -> None:
