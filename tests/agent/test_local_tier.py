@@ -104,7 +104,7 @@ def test_a_job_trains_and_restarts_through_an_outage_and_is_done_only_after_it(
 ):
     arguments = [*hold(12, "gate"), "--at", 22, "restarts or die()", "--keep", "Keep(2, every=15)"]
     job = start(mount.path, *arguments, flags=["--snapshots", "off"])
-    job.expect("held")
+    job.expect(r"\] held")
     wait_until(lambda: 10 in committed(mount.path))
     mount.go_down()
     (tmp_path / "gate").touch()
@@ -116,15 +116,17 @@ def test_a_job_trains_and_restarts_through_an_outage_and_is_done_only_after_it(
     assert [each.step for each in events_in(mount.path, types.Committed)] == [5, 10, 15, 20, 25, 30]
 
 
-def test_a_launch_takes_up_what_a_killed_agent_left_undrained(start, launch, proxy, bucket, tier_of):
-    proxy.fault = lambda request: "busy" if request.method == "PUT" and "-000003-" in request.path else None
-    job = start(bucket, "--steps", 15)
-    wait_until(lambda: (safe_steps(tier_of(bucket)) or [0])[0] == 15 and committed(bucket))
+def test_a_launch_takes_up_what_a_killed_agent_left_undrained(start, launch, proxy, bucket, tmp_path, tier_of):
+    proxy.fault = lambda request: "busy" if re.search("packs/.*-000003-", request.path) else None
+    job = start(bucket, "--steps", 15, *hold(12, "gate"))
+    wait_until(lambda: committed(bucket) == [5, 10])
+    (tmp_path / "gate").touch()
+    wait_until(lambda: safe_steps(tier_of(bucket)) == (15, 10, 10))
     job.signal(signal.SIGKILL)
     job.finish(-signal.SIGKILL)
     assert 15 not in committed(bucket)
     shown = launch.reknit("status", tier_of(bucket)).finish()
-    assert re.search(r"step 15 against the loss of a worker\n +(step (5|10)|nothing) against .* a host", shown)
+    assert re.search(r"step 15 against the loss of a worker\n +step 10 against .* a host", shown)
     proxy.fault = lambda request: None
     output = start(bucket, "--steps", 20).finish()
     assert "from 15\n" in output
@@ -134,7 +136,7 @@ def test_a_launch_takes_up_what_a_killed_agent_left_undrained(start, launch, pro
 
 def test_a_preempted_job_drains_within_its_grace_period(start, mount, tmp_path):
     job = start(mount.path, *FOR_EVER)
-    job.expect("under way")
+    job.expect(r"\] under way")
     mount.go_down()
     job.signal(signal.SIGTERM)
     step = int(job.expect(r"Waiting for step (\d+) to reach")[1])
@@ -144,22 +146,23 @@ def test_a_preempted_job_drains_within_its_grace_period(start, mount, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_preempted_job_leaves_in_time_though_the_directory_is_down(start, mount):
+def test_a_preempted_job_leaves_in_time_though_the_directory_is_down(start, mount, tier_of):
     job = start(mount.path, *FOR_EVER, flags=["--grace", 3])
-    job.expect("under way")
+    job.expect(r"\] under way")
     mount.go_down()
     job.signal(signal.SIGTERM)
     step = int(re.search(r"lacks step (\d+)", job.finish(75))[1])
+    status = read_status(open_store(tier_of(mount.path)), 0)
+    assert (status.state, safe_steps(tier_of(mount.path))) == ("preempted", (step, None, None))
     mount.come_back()
     assert f"from {step}\n" in start(mount.path, "--steps", step + 1).finish()
     assert committed(mount.path) == [step, step + 1]
-    assert [each.ending for each in events_in(mount.path, types.JobEnded)] == ["preempted", "done"]
 
 
 @pytest.mark.slow
 def test_a_job_whose_last_step_cannot_arrive_is_not_done(start, mount, tmp_path):
     job = start(mount.path, *hold(2, "gate"), flags=["--join-timeout", 2])
-    job.expect("held")
+    job.expect(r"\] held")
     mount.go_down()
     (tmp_path / "gate").touch()
     assert "lacks step 30" in job.finish(EXIT_UNAVAILABLE)
@@ -170,7 +173,7 @@ def test_a_job_whose_last_step_cannot_arrive_is_not_done(start, mount, tmp_path)
 
 def test_a_stale_or_a_foreign_tier_is_not_resumed_from(start, directory, tmp_path, tier_of):
     job = start(directory, *FOR_EVER)
-    job.expect("under way")
+    job.expect(r"\] under way")
     job.signal(signal.SIGTERM)
     job.finish(75)
     assert files(tier_of(directory), "packs")
@@ -188,7 +191,7 @@ def test_a_long_outage_leaves_room_on_the_local_disk(launch, mount, tmp_path):
     script = [SCRIPTS / "counter.py", "--size", 125_000, "--save-every", 1, "--keep", None, "--steps", 12]
     flags = ["--dir", mount.path, "--local-dir", "disk", "--log-dir", "logs"]
     job = on_small_disk(launch, "size=8m", "run", *flags, *script, *hold(1, "gate"), *show_room, *EVERY_SAVE)
-    job.expect("held")
+    job.expect(r"\] held")
     mount.go_down()
     (tmp_path / "gate").touch()
     job.expect(r"(?s)was not saved.*has no room.*Step 12 is the last")
@@ -204,8 +207,8 @@ def test_hosts_keep_a_copy_for_each_other_and_status_says_what_is_safe(
     arguments = [*hold(7, "first"), *hold(17, "second")]
     flags = ["--snapshots", "off"]
     agents = [start_host(index, mount.path, *arguments, flags=flags) for index in range(3)]
-    agents[0].expect("held")
-    wait_until(lambda: committed(mount.path))
+    agents[0].expect(r"\] held")
+    wait_until(lambda: safe_steps(mount.path) == (5, 5, 5))
     mount.go_down()
     (tmp_path / "first").touch()
     wait_until(lambda: safe_steps(tier_of(mount.path, "ssd1")) == (15, 15, 5))
@@ -231,7 +234,7 @@ def test_hosts_keep_a_copy_for_each_other_and_status_says_what_is_safe(
 def test_preempted_hosts_come_back_with_empty_disks(start_host, bucket, tmp_path, lost):
     arguments = ["--steps", 300, *FOR_EVER[2:]]
     agents = [start_host(index, bucket, *arguments, among=(0, 1)) for index in (0, 1)]
-    agents[0].expect("under way")
+    agents[0].expect(r"\] under way")
     for index in lost:
         agents[index].signal(signal.SIGTERM)
     for index in lost:
@@ -249,7 +252,7 @@ def test_preempted_hosts_come_back_with_empty_disks(start_host, bucket, tmp_path
 def test_a_spare_takes_over_from_a_lost_leader(start_host, directory, tmp_path):
     flags = ["--spares", 1, "--snapshots", "off"]
     agents = [start_host(index, directory, *hold(12, "gate"), flags=flags) for index in range(3)]
-    agents[0].expect("held")
+    agents[0].expect(r"\] held")
     wait_until(lambda: 10 in committed(directory))
     agents[0].signal(signal.SIGKILL)
     agents[1].expect("from 10\n")
@@ -263,7 +266,7 @@ def test_a_spare_takes_over_from_a_lost_leader(start_host, directory, tmp_path):
 def test_an_elastic_job_restarts_in_an_outage(start_host, mount, tmp_path):
     arguments = [*hold(7, "gate"), "--at", 22, "restarts or rank or die()"]
     agents = [start_host(i, mount.path, *arguments, among=(0, 1), flags=["--min-hosts", 1]) for i in (0, 1)]
-    agents[1].expect("held")
+    agents[1].expect(r"\] held")
     mount.go_down()
     (tmp_path / "gate").touch()
     agents[0].expect("Waiting for step 30")

@@ -61,13 +61,6 @@ def note_dropped(local: Store, commits: Sequence[Commit]) -> None:
             local.put(commit.key + keys.DROPPED, b"")
 
 
-def copy_logs(local: Store, directory: Store) -> None:
-    """Give the directory the events and the metrics that it has missed."""
-    for folder in keys.LOGS:
-        missed = local.list(folder).keys() - directory.list(folder).keys()
-        _copy(local, directory, set(filter(keys.is_lasting, missed)))
-
-
 def marked(repository: Repository, suffix: str) -> list[Commit]:
     """Return the commits that had that mark in the last listing."""
     marks = (key.removesuffix(suffix) for key in repository.beside_manifests if key.endswith(suffix))

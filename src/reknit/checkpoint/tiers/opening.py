@@ -68,8 +68,7 @@ def _tie(keepers: TierDisks, directory: Store, job: JobId, newest: Claim) -> Non
             raise
         raise _LostRace from None
     there.read_index()
-    if catalog.synchronize(Repository(local), there).pending:  # The last job ended in an outage.
-        catalog.copy_logs(local, directory)
+    catalog.synchronize(Repository(local), there)
     keepers.check_shared(own.number, _fail_on_problem)
 
 
