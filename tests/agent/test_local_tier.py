@@ -11,7 +11,6 @@ import pytest
 
 import reknit
 from reknit.checkpoint.tiers.store import tier_folder
-from reknit.errors import EXIT_UNAVAILABLE
 from reknit.events import types
 from reknit.events.rollups import read_status
 from reknit.storage import open_store
@@ -66,7 +65,7 @@ def mount(tmp_path):
 @pytest.fixture
 def start(launch):
     def start(directory, *arguments, flags=()):
-        places = ["--dir", directory, "--local-dir", "ssd", "--log-dir", "logs"]
+        places = ["--dir", directory, "--local-dir", "ssd"]
         return launch.run(*places, *flags, SCRIPTS / "counter.py", *arguments, *EVERY_SAVE)
 
     return start
@@ -81,7 +80,7 @@ def tier_of(tmp_path):
 def start_host(hosts):
     def start(index, directory, *arguments, among=(0, 1, 2), flags=()):
         hosts.disks[index] = directory
-        flags = ["--local-dir", f"ssd{index}", "--log-dir", f"logs{index}", *flags]
+        flags = ["--local-dir", f"ssd{index}", *flags]
         return hosts.start(index, *arguments, *EVERY_SAVE, among=among, flags=flags)
 
     return start
@@ -116,7 +115,9 @@ def test_a_job_trains_and_restarts_through_an_outage_and_is_done_only_after_it(
     assert [each.step for each in events_in(mount.path, types.Committed)] == [5, 10, 15, 20, 25, 30]
 
 
-def test_a_launch_takes_up_what_a_killed_agent_left_undrained(start, launch, proxy, bucket, tmp_path, tier_of):
+def test_a_launch_takes_up_what_a_killed_agent_left_undrained(
+    start, launch, proxy, bucket, tmp_path, tier_of
+):
     proxy.fault = lambda request: "busy" if re.search("packs/.*-000003-", request.path) else None
     job = start(bucket, "--steps", 15, *hold(12, "gate"))
     wait_until(lambda: committed(bucket) == [5, 10])
@@ -165,7 +166,7 @@ def test_a_job_whose_last_step_cannot_arrive_is_not_done(start, mount, tmp_path)
     job.expect(r"\] held")
     mount.go_down()
     (tmp_path / "gate").touch()
-    assert "lacks step 30" in job.finish(EXIT_UNAVAILABLE)
+    assert "lacks step 30" in job.finish(1)
     mount.come_back()
     assert "from 30\n" in start(mount.path).finish()
     assert committed(mount.path) == [20, 25, 30]
@@ -189,7 +190,7 @@ def test_a_stale_or_a_foreign_tier_is_not_resumed_from(start, directory, tmp_pat
 def test_a_long_outage_leaves_room_on_the_local_disk(launch, mount, tmp_path):
     show_room = ["--at", "each", "print('free', __import__('shutil').disk_usage('disk').free)"]
     script = [SCRIPTS / "counter.py", "--size", 125_000, "--save-every", 1, "--keep", None, "--steps", 12]
-    flags = ["--dir", mount.path, "--local-dir", "disk", "--log-dir", "logs"]
+    flags = ["--dir", mount.path, "--local-dir", "disk"]
     job = on_small_disk(launch, "size=8m", "run", *flags, *script, *hold(1, "gate"), *show_room, *EVERY_SAVE)
     job.expect(r"\] held")
     mount.go_down()
@@ -296,6 +297,16 @@ def test_a_newer_job_stops_one_with_a_tier(start, launch, directory):
 def test_hosts_that_do_not_share_the_directory_are_refused(start_host, tmp_path):
     agents = [start_host(index, tmp_path / f"private{index}", among=(0, 1)) for index in (0, 1)]
     assert all("must be a bucket or a directory that all hosts share" in each.finish(2) for each in agents)
+
+
+def test_prune_deletes_nothing_beside_a_copy_on_its_way(launch, directory):
+    with reknit.Checkpoints(directory) as checkpoints:
+        for step in 1, 2:
+            checkpoints.save(step, {"step": step})
+        checkpoints.wait()
+        (directory / "manifests" / "000001-000003-step-3.json.draining").touch()
+        assert "local tier" in launch.reknit("checkpoints", "prune", directory, "--keep", 1).finish(2)
+    assert committed(directory) == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,11 @@ def test_a_preempted_host_stays_for_the_drain_but_not_beyond_its_grace(index, ou
     cluster.run_until(lambda: agent.status is not None)
     assert agent.status == 75
     assert min(outage, 9) <= cluster.now - started < min(outage + 3, 10)
-    assert (storage.drained == cluster.committed) == (outage < 10) != bool(cluster.reported(reports.LeftUndrained))
+    assert (
+        (storage.drained == cluster.committed)
+        == (outage < 10)
+        != bool(cluster.reported(reports.LeftUndrained))
+    )
 
 
 def test_a_preemption_between_two_generations_drains_too():

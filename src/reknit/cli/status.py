@@ -29,8 +29,8 @@ def status(directory: Directory, as_json: AsJson = False) -> None:
 
 def with_checkpoint(summary: Status, commits: NewestCommits) -> Status:
     """Add the newest whole checkpoint to the summary of the events."""
-    if is_tier(commits.repository.store):  # It holds only a part of the run, so the events must serve.
-        return summary
+    if summary.safe_steps and is_tier(commits.repository.store):
+        return summary  # It holds only a part of the run, so the events must serve.
     if newest := commits.whole():
         summary.checkpoint_step, summary.checkpoint_time = newest.commit.step, newest.time
         summary.checkpoint_needs = commits.pack_index.required_disks(newest)

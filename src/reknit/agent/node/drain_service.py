@@ -11,7 +11,7 @@ from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.tiers.disks import TierDisks
 from reknit.checkpoint.tiers.drainer import Drainer
 from reknit.checkpoint.tiers.lineage import TakenOver
-from reknit.checkpoint.tiers.transfer import Cancelled
+from reknit.checkpoint.tiers.transfer import TransferCancelled
 from reknit.errors import EXIT_FAILED, ReknitError, exit_status
 from reknit.events import types
 from reknit.storage import RetryingStore
@@ -137,7 +137,7 @@ class DrainService:
     def _check_wanted(self) -> None:
         """Raise in a thread that a later drainer has replaced, before it makes another request."""
         if self._stopped.is_set():
-            raise Cancelled("The drain was stopped.")
+            raise TransferCancelled("The drain was stopped.")
 
     def _note_problem(self, text: str) -> None:
         self._problem = printable(text.partition(" Retrying for up to")[0])

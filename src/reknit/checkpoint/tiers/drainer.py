@@ -1,4 +1,4 @@
-"""Drains the local tier to the directory, a commit at a time. It keeps nothing that storage cannot tell it."""
+"""Drains the local tier to the directory, a commit at a time. All its state is in storage."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +15,7 @@ from reknit.checkpoint.tiers import lineage, policy
 from reknit.checkpoint.tiers.catalog import Catalog, marked, synchronize
 from reknit.checkpoint.tiers.collecting import Collector
 from reknit.checkpoint.tiers.disks import TierDisks, Watch
-from reknit.checkpoint.tiers.lineage import Claim, TakenOver
+from reknit.checkpoint.tiers.lineage import NumberedClaim, TakenOver
 from reknit.errors import StorageError
 from reknit.storage import Store
 
@@ -41,7 +41,7 @@ class Drainer:
         self._job = job
         self._on_progress, self._on_wait = on_progress, on_wait
         self._collector = Collector(disks.store, self._directory, lambda nbytes: on_progress())
-        self._claim: Claim | None = None
+        self._claim: NumberedClaim | None = None
         self._is_older_turn = self._has_failed = False
         self._evicted_for: list[Commit] | None = None
         self._archived_for = 0
@@ -55,8 +55,8 @@ class Drainer:
         catalog = synchronize(self._local, self._directory)
         self.drained = catalog.drained
         for repository in self._local, self._directory:
-            for commit in marked(repository, keys.DRAINING):
-                repository.store.delete(commit.key + keys.DRAINING)
+            for cut_short in marked(repository, keys.DRAINING):
+                repository.store.delete(cut_short.key + keys.DRAINING)
         kept = self._local.summaries(catalog.kept)
         self.damaged |= {c: why for c in catalog.pending if (why := self._local.damaged.get(c))}
         self.damaged = {commit: why for commit, why in self.damaged.items() if commit in catalog.pending}
@@ -85,7 +85,7 @@ class Drainer:
 
     def _copy_claim(self) -> None:
         local, directory = self._local.store, self._directory.store
-        own = Claim.newest_in(local)
+        own = NumberedClaim.newest_in(local)
         if self._claim and own.number < self._claim.number:  # A cleaner has emptied the local tier.
             lineage.adopt(local, own := self._claim)
         if own.record.job != self._job:

@@ -28,12 +28,12 @@ _AT_ONCE = 16
 _NOTES_KEPT = 64  # A request that was given up may still create an older claim than the last one noted.
 
 
-class Claim(NamedTuple):
+class NumberedClaim(NamedTuple):
     number: int
     record: AttemptRecord
 
     @classmethod
-    def newest_in(cls, store: Store) -> "Claim":
+    def newest_in(cls, store: Store) -> "NumberedClaim":
         """Return the highest number, and the last claim that can be read."""
         number = fencing.latest(store)
         return cls(number, fencing.newest_claim(store, number)[1])
@@ -46,7 +46,7 @@ class Claim(NamedTuple):
 class TakenOver(SupersededError):
     """The directory's newest claim did not come from this local tier."""
 
-    def __init__(self, location: str, claim: Claim) -> None:
+    def __init__(self, location: str, claim: NumberedClaim) -> None:
         super().__init__(
             f"A newer job has taken over {location}: attempt {claim.number}, "
             f"process {claim.record.pid} on {claim.record.host}. "
@@ -55,22 +55,24 @@ class TakenOver(SupersededError):
         self.claim = claim
 
 
-def claims_on(disks: Sequence[Store]) -> list[Claim]:
-    return map_all(Claim.newest_in, disks, threads=_AT_ONCE)
+def claims_on(disks: Sequence[Store]) -> list[NumberedClaim]:
+    return map_all(NumberedClaim.newest_in, disks, threads=_AT_ONCE)
 
 
 def is_tier(store: Store) -> bool:
     return bool(_notes(store))
 
 
-def has_noted(store: Store, claim: Claim) -> bool:
+def has_noted(store: Store, claim: NumberedClaim) -> bool:
     return any(key.endswith(f"-{claim.record.nonce}") for key in _notes(store))
 
 
-def stale_disks(disks: Sequence[Store], claims: Sequence[Claim], current: Sequence[Store]) -> list[Store]:
+def stale_disks(
+    disks: Sequence[Store], claims: Sequence[NumberedClaim], current: Sequence[Store]
+) -> list[Store]:
     """Return the disks that are neither `current` nor merely behind one of those."""
 
-    def is_behind(claim: Claim) -> bool:
+    def is_behind(claim: NumberedClaim) -> bool:
         return bool(claim.record.nonce) and claim.record.nonce in fencing.nonces(current, claim.number)
 
     return [d for d, claim in zip(disks, claims, strict=True) if d not in current and not is_behind(claim)]
@@ -86,7 +88,7 @@ def clear(disk: Store) -> list[Commit]:
     return commits
 
 
-def adopt(local: Store, claim: Claim) -> None:
+def adopt(local: Store, claim: NumberedClaim) -> None:
     """Make an empty local tier go on from the directory's newest claim."""
     if claim.number:
         local.put(keys.attempt_key(claim.number), msgspec.json.encode(claim.record))
@@ -99,7 +101,7 @@ def share_notes(local: SpreadStore) -> None:
         local.put(key, b"")
 
 
-def claim_for(local: Store, directory: Store, job: JobId, newest: Claim) -> None:
+def claim_for(local: Store, directory: Store, job: JobId, newest: NumberedClaim) -> None:
     """Claim the local tier in the job's name, with its ticket, unless a later job has the directory."""
     ticket = job.ticket or (newest.record.ticket if newest.record.job == job.name else 0)
     if not ticket and job.is_restart and newest.number:
@@ -107,7 +109,7 @@ def claim_for(local: Store, directory: Store, job: JobId, newest: Claim) -> None
     fencing.claim(local, JobId(job.name, ticket=ticket or fencing.take_ticket(directory)))
 
 
-def copy_claim(local: Store, directory: Store, own: Claim) -> None:
+def copy_claim(local: Store, directory: Store, own: NumberedClaim) -> None:
     """Make `own` the directory's newest claim, or raise if someone else has claimed there."""
     # The commands ask whether the process that writes to the directory still runs, and that is the agent.
     pid = os.getpid()
@@ -115,7 +117,7 @@ def copy_claim(local: Store, directory: Store, own: Claim) -> None:
         own.record, host=socket.gethostname(), pid=pid, process=ProcessId.of(pid)
     )
     while True:
-        theirs = Claim.newest_in(directory)
+        theirs = NumberedClaim.newest_in(directory)
         if theirs.number > own.number or (theirs.record.nonce and not has_noted(local, theirs)):
             raise TakenOver(directory.location, theirs)
         if theirs.number == own.number:
@@ -128,7 +130,7 @@ def copy_claim(local: Store, directory: Store, own: Claim) -> None:
         for_each(local.delete, _notes(local)[:-_NOTES_KEPT], threads=_AT_ONCE)
 
 
-def fence(local: Store, own: Claim, theirs: Claim) -> None:
+def fence(local: Store, own: NumberedClaim, theirs: NumberedClaim) -> None:
     """Stop this job's workers at their next commit, as that claim would have in the directory."""
     record = msgspec.structs.replace(theirs.record, job="", nonce=secrets.token_hex(8))
     with suppress(SupersededError):

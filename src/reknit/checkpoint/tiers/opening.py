@@ -9,7 +9,7 @@ from reknit.checkpoint.repository.fencing import JobId
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.tiers import catalog, lineage
 from reknit.checkpoint.tiers.disks import TierDisks
-from reknit.checkpoint.tiers.lineage import Claim, TakenOver
+from reknit.checkpoint.tiers.lineage import NumberedClaim, TakenOver
 from reknit.errors import StorageError
 from reknit.storage import RetryingStore, Store
 
@@ -34,7 +34,7 @@ def open_tier(
         elif is_one_line:
             newest = _newest_if_reachable(directory)
         else:
-            newest = Claim.newest_in(directory)
+            newest = NumberedClaim.newest_in(directory)
         current = own
         if newest and newest.record.nonce:
             current = [disk for disk in everywhere.disks if lineage.has_noted(disk, newest)]
@@ -54,7 +54,7 @@ class _LostRace(Exception):
     """Someone else has claimed the directory just now, and the tickets must decide."""
 
 
-def _tie(keepers: TierDisks, directory: Store, job: JobId, newest: Claim) -> None:
+def _tie(keepers: TierDisks, directory: Store, job: JobId, newest: NumberedClaim) -> None:
     """Claim the directory, and then learn its commits, since by then an older job can add no more."""
     local, there = keepers.store, Repository(directory)
     there.candidates("latest")  # It raises if the newest is only partly gathered.
@@ -62,9 +62,9 @@ def _tie(keepers: TierDisks, directory: Store, job: JobId, newest: Claim) -> Non
     catalog.synchronize(Repository(local), there)
     lineage.claim_for(local, directory, job, newest)
     try:
-        lineage.copy_claim(local, directory, own := Claim.newest_in(local))
+        lineage.copy_claim(local, directory, own := NumberedClaim.newest_in(local))
     except TakenOver:
-        if Claim.newest_in(directory) == newest:
+        if NumberedClaim.newest_in(directory) == newest:
             raise
         raise _LostRace from None
     there.read_index()
@@ -77,9 +77,9 @@ def _fail_on_problem(nbytes: int, problem: str | None) -> None:
         raise StorageError(problem)
 
 
-def _newest_if_reachable(directory: RetryingStore) -> Claim | None:
+def _newest_if_reachable(directory: RetryingStore) -> NumberedClaim | None:
     with suppress(StorageError), directory.fail_fast():
-        return Claim.newest_in(directory)
+        return NumberedClaim.newest_in(directory)
     return None
 
 

@@ -35,7 +35,7 @@ class Upload(msgspec.Struct, tag=True):
 
 
 class Evict(msgspec.Struct, tag=True):
-    """Delete the packs and shards of the saves `up_to` that one, unless a commit that is `kept` needs them."""
+    """Delete the packs and shards of the saves `up_to` that one, unless a `kept` commit needs them."""
 
     up_to: Order
     kept: list[Commit]
@@ -57,7 +57,7 @@ class TransferState(msgspec.Struct):
     """This host sees another directory."""
 
 
-class Cancelled(ReknitError):
+class TransferCancelled(ReknitError):
     """The work is no longer wanted."""
 
 
@@ -92,7 +92,7 @@ class Transfers:
         def note_progress(nbytes: int) -> None:
             state.nbytes, state.problem = state.nbytes + nbytes, None
             if self._name != request.name:
-                raise Cancelled("The copy was cancelled.")
+                raise TransferCancelled("The copy was cancelled.")
 
         if isinstance(work := request.work, Evict):
             _evict(self._local.disks[self._local.own], work, note_progress)
