@@ -125,8 +125,8 @@ class Job:
         self.costs, self.traces, self.step = Counter(), traces, self.step + 1
         commit, snapshots = keys.Commit(self.attempt, self.step, self.step), {}
         for state, _ in self.states.values():
-            for tensor in list(state.tensors.values())[:changed]:
-                tensor.array += 1
+            for name in sorted(state.tensors)[:changed]:
+                state.tensors[name].array += 1
 
         with self.charged_to("ranks"), gc_paused():
             for rank, (state, arena) in self.states.items():
