@@ -18,7 +18,7 @@ from reknit.storage import open_store
 from support.checkpoints import files
 from support.disks import needs_mounts, on_small_disk
 from support.events import events_in
-from support.hosts import EVERY_SAVE
+from support.hosts import EVERY_SAVE, await_size, until
 from support.processes import SCRIPTS, wait_until
 
 FOR_EVER = ["--steps", 10**6, "--save-every", 10**6, "--at", 7, "print('under way')"]
@@ -261,6 +261,27 @@ def test_a_spare_takes_over_from_a_lost_leader(start_host, directory, tmp_path):
     output = agents[1].finish() + agents[2].finish()
     assert all(final_weight(30, rank) in output for rank in (0, 1))
     assert committed(directory) == [20, 25, 30]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("leaver", [0, 2])
+def test_a_job_of_many_packs_shrinks_and_grows(start_host, launch, bucket, tmp_path, leaver):
+    arguments, flags = [*until("gate"), "--size", 2_500_000], ["--min-hosts", 2]
+    agents = [start_host(index, bucket, *arguments, flags=flags) for index in range(3)]
+    await_size(agents, 3)
+    wait_until(lambda: len(committed(bucket)) > 1)
+    (leaving := agents.pop(leaver)).signal(signal.SIGTERM)
+    leaving.finish(75)
+    await_size(agents, 2)
+    before = committed(bucket)[-1]
+    wait_until(lambda: committed(bucket)[-1] > before)
+    agents.append(start_host(leaver, bucket, *arguments, flags=flags))
+    await_size(agents, 3)
+    (tmp_path / "gate").touch()
+    output = "".join(agent.finish() for agent in agents)
+    assert committed(bucket)[-1] == int(re.search(r"ended at (\d+)", output)[1])
+    assert not re.search("discarded|cannot be copied|Traceback", output)
+    launch.reknit("checkpoints", "verify", bucket).finish()
 
 
 @pytest.mark.slow

@@ -239,6 +239,17 @@ def test_hosts_are_replaced_before_the_last_commit_has_drained(run, lost, step, 
     assert whole_steps_in(run.directory) == sorted({1, step, 3})
 
 
+def test_a_tier_that_is_emptied_under_the_job_fills_again(run):
+    run.save(1)
+    run.drain()
+    for disk in run.disks:
+        disk.objects.clear()
+    run.save(2)
+    run.drain()
+    assert whole_steps_in(run.directory) == [1, 2]
+    assert run.restart() == 2
+
+
 def test_a_peer_drains_for_a_host_that_is_gone(run):
     run.save(1)
     run.disks[0].objects = None

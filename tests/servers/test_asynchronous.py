@@ -178,3 +178,12 @@ def test_two_masters_and_two_servers_started_by_hand_with_private_disks(hosts):
     assert all("Step 33 scores" in output for output in outputs)
     assert "1 worker and 2 parameter servers, asynchronous, and an evaluator" in outputs[0]
     assert hosts.copies(among=(0, 2, 3)) == {2}
+
+
+@pytest.mark.slow
+def test_servers_save_to_a_local_tier_and_restore_from_the_directory(launch):
+    def run(local):
+        return launch.run("--dir", "run", "--local-dir", local, "--cold", "--ps-per-host", 2, LOOP).finish()
+
+    saved = state(run("ssd"), "ended at")
+    assert state(run("another"), "from") == saved
