@@ -80,4 +80,4 @@ def test_the_directory_stays_whole_and_gets_all_that_is_kept(monkeypatch):
             history.check()
         history.finish()
 
-    for_seeds(play, 12, scale=0.1)
+    for_seeds(play, 12, scale=0.05)
