@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reknit import Checkpoints, PeerError, StateError, StorageError
+from reknit.checkpoint.repository import pruning
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.save.saver import Saver
 from reknit.state.box import Box
@@ -201,3 +202,53 @@ def test_a_rank_of_another_host_that_stops_in_a_save_is_named(directory, monkeyp
 def test_a_missing_part_is_found_across_hosts(directory):
     errors = on_ranks("abc", lambda rank: save(directory, {"w": rows_of(noise(0, (ROWS, 2)), rank, 4)}))
     assert all(isinstance(error, StateError) and "whole tensor" in str(error) for error in errors)
+
+
+def test_what_a_host_failed_to_prune_goes_with_the_next_save(directory, monkeypatch):
+    delete = LocalStore.delete
+
+    def refuse_once(store, key):
+        if key.startswith("packs/000001-000002-s1r2") and not refused:
+            refused.append(key)
+            raise StorageError("Access is denied.")
+        delete(store, key)
+
+    def work(rank):
+        with Checkpoints(directory, keep=1) as checkpoints:
+            for step in range(1, 5):
+                checkpoints.save(step, {"w": noise([step, rank])})
+
+    refused = []
+    monkeypatch.setattr(LocalStore, "delete", refuse_once)
+    assert on_ranks("aabb", work) == [None] * 4
+    assert refused
+    assert_only_what_is_needed_is_stored(directory)
+
+
+def test_a_reused_pack_that_vanishes_during_a_save_prevents_the_commit(directory, monkeypatch):
+    put = LocalStore.put
+
+    def lose_the_frozen_pack(store, key, data):
+        if key.startswith("packs/000001-000002"):
+            files(directory, "packs")[0].unlink()
+        put(store, key, data)
+
+    with Checkpoints(directory) as checkpoints:
+        monkeypatch.setattr(LocalStore, "put", lose_the_frozen_pack)
+        for step in 1, 2:
+            checkpoints.save(step, state := {"frozen": noise(0, 9000), "w": noise(step)})
+        with pytest.raises(StorageError, match="has vanished"):
+            checkpoints.wait()
+        checkpoints.save(3, state)
+    assert restore(directory, state) == 3
+
+
+def test_prune_spares_what_a_commit_made_meanwhile_refers_to(directory):
+    state = {"frozen": noise(0, 9000), "w": noise(1)}
+    with Checkpoints(directory, keep=1) as checkpoints:
+        checkpoints.save(1, state)
+        checkpoints.wait()
+        [seen] = (repository := Repository(LocalStore(directory))).commits()
+        checkpoints.save(2, state | {"w": noise(2)})
+    pruning.remove(repository, pruning.find_garbage(repository, None, seen.order))
+    assert restore(directory, state) == 2

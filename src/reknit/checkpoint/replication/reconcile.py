@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from reknit.checkpoint.format import keys, manifest
+from reknit.checkpoint.format import keys, manifest, shards
 from reknit.checkpoint.format.keys import Commit
-from reknit.checkpoint.format.manifest import Damage, Pack
+from reknit.checkpoint.format.manifest import Damage, Pack, Shard
 from reknit.checkpoint.replication import ring
 from reknit.checkpoint.replication.copying import Copier
 from reknit.checkpoint.replication.store import Holdings, SpreadStore, largest
@@ -56,7 +56,10 @@ def reconcile(spread: SpreadStore, donors: int = 0, *, may_wait: bool = False) -
     for pruned in set(listed).difference(commits):
         spread.delete(pruned.key)
     for folder in keys.ON_EVERY_DISK:
-        _sync_metadata(spread, folder)
+        if folder == keys.SHARDS:
+            _sync_shards(spread, repository, commits)
+        else:
+            _sync_metadata(spread, folder)
     summaries = repository.summaries(commits)
     for_each(lambda disk: _prune_seats(disk, commits, summaries), spread.disks, threads=_AT_ONCE)
     holdings = spread.holdings(keys.PACKS)
@@ -179,6 +182,24 @@ def _prune_seats(disk: Store, commits: list[Commit], summaries: list[Summary]) -
     for seat in seats:
         if seat[0] not in needed:
             disk.delete(keys.seat_key(*seat))
+
+
+def _sync_shards(spread: SpreadStore, repository: Repository, commits: list[Commit]) -> None:
+    """Go by the manifests' hashes, since a disk that was apart may have other bytes under a shard's name."""
+    holdings, named = spread.holdings(keys.SHARDS), dict[str, Shard]()
+    for commit in commits:
+        with suppress(Damage):
+            named |= {shard.key: shard for shard in repository.root(commit).shards}
+
+    def copy(shard: Shard) -> None:
+        size = shard.packs.offset + shard.packs.length
+        if lacking := [disk for disk, sizes in enumerate(holdings) if sizes.get(shard.key) != size]:
+            with suppress(Damage):  # A restore will tell.
+                data = shards.read_bytes(spread, shard)
+                for disk in lacking:
+                    spread.disks[disk].put(shard.key, data)
+
+    for_each(copy, named.values(), threads=_AT_ONCE)
 
 
 def _sync_metadata(spread: SpreadStore, folder: str) -> None:

@@ -63,7 +63,8 @@ def plan(
 
     Only a sweep lists the packs. It finds what crashes have left behind, and commits that have lost a pack.
     """
-    commits = [commit for commit in repository.commits() if commit.order <= up_to]
+    present = repository.commits()
+    commits = [commit for commit in present if commit.order <= up_to]
     summaries = repository.summaries(commits) if keep else []
     listed = dict(repository.beside_manifests)
     if sweeps:
@@ -73,7 +74,9 @@ def plan(
     kept = survivors(repository, keep, commits, summaries, pinned)
     draining = [commit for commit in commits if commit not in kept and commit.key + keys.DRAINING in listed]
     kept.update(draining)
-    in_order, dropped = sorted(kept), [commit for commit in commits if commit not in kept]
+    dropped = [commit for commit in commits if commit not in kept]
+    # A job may have committed since `up_to` was chosen, and dropped the commit whose packs it reuses.
+    in_order = sorted(set(present).difference(dropped))
     cleanups, objects = [Cleanup(in_order) for _ in range(hosts)], _leftovers(listed, kept, up_to)
     for commit in dropped:
         with suppress(Damage):

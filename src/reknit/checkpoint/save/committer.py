@@ -73,6 +73,8 @@ class Committer:
 
     def commit(self, commit: Commit, written: list[HostWritten]) -> list[CommitResult]:
         """Write the manifest, unless a pack is missing or a newer job has claimed the directory."""
+        if any(each.has_leftovers for each in written):
+            self._is_swept = False
         record, is_routine = self._manifest_of(commit, written), self._only_adds()
         earlier = (
             self._recent if is_routine else [each for each in self._repository.commits() if each < commit]

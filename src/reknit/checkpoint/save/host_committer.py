@@ -43,6 +43,8 @@ class HostCommitter:
         self._items: dict[str, list[Item]] = {}
         self._sections: dict[int, dict[str, list[Item]]] = {}
         self._packs: dict[str, Pack] = {}
+        self._reused_sample: dict[str, int] = {}
+        self._has_leftovers = False
 
     @gc_paused()
     def describe(self, parts: list[Part]) -> HostPart:
@@ -66,6 +68,7 @@ class HostCommitter:
         unwritten = needed.difference(*(pack.pieces for pack in reused.values()))
         parts, self._parts, self._items = self._parts, [], {}
         self._sections, self._packs = sections, reused
+        self._reused_sample = _sample(_sizes(reused), assignment.base.sequence) if assignment.base else {}
         shares = planner.assign_writers(parts, unwritten), planner.assign_checkers(parts, reused)
         return list(map(WritePlan, *shares))
 
@@ -80,22 +83,26 @@ class HostCommitter:
         shard, data = shards.encode(commit.shard_key(self._host), self._ranks, tables)
         self._store.put(shard.key, data)
         self._references.remember(commit, shard, packs)
+        sample = _sample(_sizes(new), commit.sequence) | self._reused_sample
         return HostWritten(
             shard,
             sum(length for pack in packs.values() for _, length in pack.pieces.values()),
             sum(pack.size for pack in new.values()),
             {name for part in written for name in part.non_finite},
             any(part.has_nan for part in written),
-            min(self._placement.not_durable(_sample(_sizes(new), commit.sequence)), default=None),
+            min(self._placement.not_durable(sample), default=None),
+            self._has_leftovers,
         )
 
     def finish(self, outcome: CommitResult) -> None:
         """Build on the commit that was made, and delete this host's share of what it has displaced."""
         commit = outcome.saved.commit
         self._previous, self._sections, self._packs = (commit, self._packs), {}, {}
+        self._has_leftovers = False
         try:
             pruning.delete(self._store, outcome.cleanup.garbage(self._references))
         except ReknitError as error:
+            self._has_leftovers = True
             log.warning("Step %d is committed, but older checkpoints were not pruned. %s", commit.step, error)
 
     def _reusable(self, base: Commit, needed: set[str]) -> dict[str, Pack]:

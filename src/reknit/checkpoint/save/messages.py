@@ -48,7 +48,9 @@ class HostWritten(msgspec.Struct):
     non_finite: set[str]
     has_nan: bool
     lost: str | None
-    """A pack that has vanished since it was written."""
+    """A pack that has vanished since it was written, or was chosen for reuse."""
+    has_leftovers: bool
+    """The host could not delete all that the last commit displaced."""
 
 
 class Saved(msgspec.Struct):
