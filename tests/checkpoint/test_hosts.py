@@ -16,7 +16,7 @@ from reknit.state.box import Box
 from reknit.state.tensor import ArrayTensor
 from reknit.storage import LocalStore
 
-from support.checkpoints import files, flip_bit, noise, on_ranks, restore, save, stored_bytes
+from support.checkpoints import files, flip_bit, noise, on_ranks, restore, save, save_steps, stored_bytes
 from support.processes import ROOT
 
 pytestmark = pytest.mark.usefixtures("engine_tensors")
@@ -252,3 +252,10 @@ def test_prune_spares_what_a_commit_made_meanwhile_refers_to(directory):
         checkpoints.save(2, state | {"w": noise(2)})
     pruning.remove(repository, pruning.find_garbage(repository, None, seen.order))
     assert restore(directory, state) == 2
+
+
+def test_what_was_kept_for_a_damaged_commit_goes_after_it(directory):
+    save_steps(directory, [1, 2])
+    flip_bit(files(directory, "manifests")[-1])
+    save_steps(directory, range(3, 9))
+    assert_only_what_is_needed_is_stored(directory)

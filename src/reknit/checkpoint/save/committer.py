@@ -225,7 +225,8 @@ class Committer:
         except ReknitError as error:
             log.warning("Step %d is committed, but older checkpoints were not pruned. %s", commit.step, error)
             return None
-        self._is_swept = True
+        # Only a sweep finds all that was kept for a damaged commit, which cannot say what it refers to.
+        self._is_swept = self._repository.damaged.keys().isdisjoint(planned.dropped)
         return planned.cleanups
 
     def _sweep_alone(

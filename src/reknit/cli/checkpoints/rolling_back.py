@@ -33,7 +33,9 @@ def rollback(
     if later:
         print(f"It has {units.count(len(later), 'later step')}, up to {later[-1]}, until `keep` drops them.")
     if repository.summaries([target])[0].spread:
-        print("This is one disk of several. Launch with this host, or run the same command on the others.")
+        print(
+            "This is one disk of several. Launch with this host, or do this on each host of the last launch."
+        )
 
 
 def _check_whole(repository: Repository, commit: Commit) -> None:
