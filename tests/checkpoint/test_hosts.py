@@ -259,3 +259,15 @@ def test_what_was_kept_for_a_damaged_commit_goes_after_it(directory):
     flip_bit(files(directory, "manifests")[-1])
     save_steps(directory, range(3, 9))
     assert_only_what_is_needed_is_stored(directory)
+
+
+def test_a_part_is_found_in_a_section_that_hosts_of_different_meshes_share(directory):
+    def state(rank, position, scale):
+        return {"w": rows_of(noise(0, (ROWS, 9000)) * scale, position, 2, rank // 2 * 2)}
+
+    def work(rank):
+        save(directory, state(rank, rank % 2, 1))
+        restore(directory, swapped := state(rank, 1 - rank % 2, 0))
+        return np.array_equal(swapped["w"].array, state(rank, 1 - rank % 2, 1)["w"].array)
+
+    assert on_ranks("abbccd", work) == [True] * 6

@@ -98,8 +98,11 @@ class Assembly:
         """Read sections, as these `hosts` hold them. With None, they only add to variants that are known."""
         tables = map_all(lambda each: shards.read_table(self._store, *each), sections, threads=_READERS)
         meshes = {number: self._by_mesh(number, hosts) for number in {each.audience for _, each in sections}}
+        # What the hosts of other meshes hold of a section is still unread, and `cover` may need it.
+        is_done = {number: len(each) == len(self._by_mesh(number, None)) for number, each in meshes.items()}
         for (_, section), table in zip(sections, tables, strict=True):
-            del self._unread[id(section)]
+            if is_done[section.audience]:
+                del self._unread[id(section)]
             self._add_packs(table.packs)
             for mesh, members in meshes[section.audience].items():
                 self._join(table, mesh, members)
