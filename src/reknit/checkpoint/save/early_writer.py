@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from concurrent.futures import Future, wait
 
 from reknit.checkpoint.save.snapshot import Slot
-from reknit.threads import in_background
+from reknit.threads import spawn
 from reknit.units import MIB
 
 WRITERS = 8
@@ -55,7 +55,7 @@ class EarlyWriter:
                 self._waiting.append((index, slot))
                 if self._running < WRITERS:
                     self._running += 1
-                    in_background(self._drain)
+                    spawn("writing packs early", self._drain)
 
     def stop(self) -> dict[int, Future[object]]:
         """Begin no more writes, and return those that were begun, by the slot's index."""
