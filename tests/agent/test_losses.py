@@ -134,7 +134,7 @@ HANGS_ONCE = """
 
 
 @pytest.mark.parametrize(
-    ("wedged", "activity"), [("reader.Reader.fill", "restoring"), ("snapshot.Slot.scan", "saving")]
+    ("wedged", "activity"), [("reader.Reader.fill", "restoring"), ("snapshot.Slot.examine", "saving")]
 )
 def test_a_hang_in_a_restore_or_a_save_is_a_stall(launch, directory, wedged, activity):
     save(directory, {"w": np.ones(1)})
