@@ -182,8 +182,31 @@ def test_a_stale_or_a_foreign_tier_is_not_resumed_from(start, directory, tmp_pat
     shutil.copytree(tier_of(directory), tier_of(other))
     shutil.rmtree(directory)
     for job in [start(each, "--steps", 5) for each in (directory, other)]:
-        assert re.search(r"(?s)They are discarded.*from 0\n", job.finish())
+        assert re.search(r"(?s)copies are discarded.*from 0\n", job.finish())
     assert committed(directory) == committed(other) == [5]
+
+
+@pytest.mark.slow
+def test_undrained_steps_outlast_a_failed_mount_and_another_job(start_host, launch, mount, tmp_path):
+    def start_both(*arguments):
+        flags = ["--join-timeout", 4]
+        return [start_host(index, mount.path, *arguments, among=(0, 1), flags=flags) for index in (0, 1)]
+
+    agents = start_both(*hold(2, "gate"))
+    agents[0].expect(r"\] held")
+    mount.go_down()
+    (tmp_path / "gate").touch()
+    assert all("lacks step 30" in agent.finish(1) for agent in agents)
+    (tmp_path / "server").mkdir()
+    assert all("step 30, which exists nowhere else" in agent.finish(2) for agent in start_both())
+    shutil.rmtree(tmp_path / "server")
+    mount.come_back()
+    launch.run("--dir", mount.path, SCRIPTS / "counter.py", "--steps", 0).finish()
+    assert all("It is kept in" in agent.finish() for agent in start_both("--steps", 5))
+    assert committed(mount.path)[-1] == 5
+    for index in 0, 1:
+        [aside] = (tmp_path / f"ssd{index}").glob("*-stale-*")
+        launch.reknit("checkpoints", "verify", aside, "--step", 30).finish()
 
 
 @needs_mounts

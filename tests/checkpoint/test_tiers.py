@@ -2,7 +2,7 @@
 
 import pytest
 
-from reknit import Keep, StorageError, SupersededError
+from reknit import ConfigError, Keep, StorageError, SupersededError
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import CommitMetadata, Pins
 from reknit.checkpoint.manager import CheckpointManager, JobContext
@@ -271,14 +271,12 @@ def test_damage_on_the_way_never_reaches_the_directory_nor_costs_it_a_checkpoint
     assert whole_steps_in(run.directory) == [1]
 
 
-@pytest.mark.parametrize("change", ["emptied", "another job", "another tier", "a rollback"])
-def test_a_stale_tier_is_discarded(run, change):
+@pytest.mark.parametrize("change", ["another job", "another tier", "a rollback"])
+def test_a_stale_tier_with_undrained_commits_is_set_aside(run, change):
     run.save(1)
     run.drain()
     run.save(8, 9)
-    if change == "emptied":
-        run.directory.objects.clear()
-    elif change == "another job":
+    if change == "another job":
         without_tier(run, 2)
     elif change == "a rollback":
         fencing.claim_after(run.directory, fencing.latest(run.directory), "rollback")
@@ -290,9 +288,33 @@ def test_a_stale_tier_is_discarded(run, change):
         run.disks = stale
     expected = steps_in(run.directory)
     assert run.launch() == max(expected, default=None)
-    assert len(run.warnings) == 1
+    assert len(run.warnings) == len(run.aside) == 3
+    assert whole_steps_in(run.aside[0]) == [1, 8, 9]
     run.drain()
     assert whole_steps_in(run.directory) == expected
+
+
+def test_an_empty_directory_is_refused_while_commits_exist_only_on_the_tier(run):
+    run.save(1)
+    run.drain()
+    run.save(2)
+    mounted, run.directory.objects = run.directory.objects, {}
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=r"step 2.*mount it.*start afresh"):
+            run.launch()
+    run.directory.objects = mounted
+    assert run.launch() == 2
+    run.drain()
+    assert whole_steps_in(run.directory) == [1, 2]
+
+
+def test_an_emptied_directory_starts_afresh_if_all_had_arrived(run):
+    run.save(1, 2, 3)
+    run.drain()
+    run.directory.objects.clear()
+    assert run.launch() is None
+    assert not run.aside
+    assert not any(disk.used for disk in run.disks)
 
 
 def test_the_disk_of_another_run_with_the_same_numbers_is_not_mixed_in(monkeypatch):

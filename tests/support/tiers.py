@@ -120,6 +120,7 @@ class TieredRun:
     def __init__(self, monkeypatch, hosts=3, keep=3):
         self.disks = [Objects(f"disk{index}") for index in range(hosts)]
         self.directory, self.keep, self.is_down = Objects("directory"), keep, False
+        self.aside = []
         self.requests, self.warnings = [], []
         """Those to the directory, each as an action and a key."""
         self.around = lambda action, key, request: request()
@@ -142,7 +143,15 @@ class TieredRun:
 
     def open(self):
         disks = self.new_drainer()
-        open_tier(disks.store, disks, self._agents_directory(), self.job, self.warnings.append)
+        open_tier(
+            disks.store, disks, self._agents_directory(), self.job, self.warnings.append, self._set_aside
+        )
+
+    def _set_aside(self, index):
+        disk, aside = self.disks[index], Objects("aside")
+        aside.objects, disk.objects = disk.objects, {}
+        self.aside.append(aside)
+        return aside.location
 
     def new_drainer(self, absent=()):
         disks = [Watched(disk, self._for_agents()) for disk in self.disks]

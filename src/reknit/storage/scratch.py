@@ -1,6 +1,8 @@
 """A store on a host's scratch disk, which others use too."""
 
+import secrets
 import shutil
+import time
 from pathlib import Path
 
 from reknit import units
@@ -31,6 +33,12 @@ class ScratchStore(LocalStore):
                     "Free some space, or give another --local-dir."
                 )
         super().put(key, data)
+
+    def set_aside(self) -> str:
+        """Give the folder another name, which leaves this store empty. Return the new path."""
+        name = f"{self._root.name}-stale-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        with self._translating("rename", ""):
+            return str(self._root.rename(self._root.with_name(name)))
 
     def _check_root(self) -> None:
         pass

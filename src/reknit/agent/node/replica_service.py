@@ -92,7 +92,7 @@ class ReplicaService:
     def open_tier(self, command: protocol.OpenTier) -> None:
         generation, open_and_drain = (
             command.generation,
-            self.tier.opener(command, self._spread(command.donors)),
+            self.tier.opener(command, self._without_retries(command.donors)),
         )
         self._in_background(
             lambda: protocol.Reconciled(generation, open_and_drain().plans),
@@ -135,9 +135,12 @@ class ReplicaService:
         return any(name.startswith(lease_prefix(nodes)) for name in names)
 
     def _spread(self, donors: Sequence[Disk] = ()) -> SpreadStore:
+        return self._without_retries(donors).with_retries(_PATIENCE)
+
+    def _without_retries(self, donors: Sequence[Disk]) -> SpreadStore:
         assert self._layout
         layout = msgspec.structs.replace(self._layout, all=[*self._layout.all, *donors])
-        spread = SpreadStore.open(self._directory, layout).with_retries(_PATIENCE)
+        spread = SpreadStore.open(self._directory, layout)
         spread.warn = lambda text: self._report(Noted(text, is_warning=True))
         return spread
 

@@ -17,6 +17,7 @@ from reknit.cluster.nodes import NodeId
 from reknit.events.types import Noted
 from reknit.net.disks import Disks
 from reknit.storage import RetryingStore, Unavailable, open_store
+from reknit.storage.scratch import ScratchStore
 from reknit.text import printable
 
 _PATIENCE = 60.0
@@ -50,10 +51,17 @@ class TierService:
         self._opening, disks = command, self._disks()
         job = JobId(command.job_id, command.is_restart, command.ticket)
 
+        def set_aside(index: int) -> str:
+            disk = everywhere.disks[index]
+            assert isinstance(disk, PeerStore | ScratchStore)
+            return disk.set_aside()
+
         def work() -> Reconciliation:
             directory = self._open_directory()
             directory.timeout, directory.warn = _PATIENCE, self._warn
-            found = open_tier(everywhere, disks, directory, job, self._warn)
+            found = open_tier(
+                everywhere.with_retries(_PATIENCE), disks, directory, job, self._warn, set_aside
+            )
             with self._lock:
                 if self._opening is command:
                     self._start(job.name)

@@ -1,5 +1,6 @@
 """One host's directory as a service, and as the store that its peers see."""
 
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from reknit.errors import StorageError
 from reknit.net import addresses
 from reknit.net.channel import Channel, ConnectionPool, Endpoint, WireError
 from reknit.storage import ALIGNMENT, Full, Missing, Refused, Store, Unavailable, aligned_buffer
+from reknit.storage.scratch import ScratchStore
 
 LARGEST_BODY = LARGEST_MANIFEST
 
@@ -31,7 +33,7 @@ _buffers: list[memoryview] = []
 class _Request(msgspec.Struct, array_like=True):
     """A body to write or to ask follows in a frame of its own, as does the result of a `read`."""
 
-    action: Literal["put", "create", "read", "list", "delete", "ask"]
+    action: Literal["put", "create", "read", "list", "delete", "ask", "set_aside"]
     key: str
     offset: int = 0
     length: int = 0
@@ -78,7 +80,9 @@ class DiskService:
         action, key = request.action, request.key
         if action == "ask" and self.on_ask:
             return _Reply(answer=self.on_ask(bytes(body))), None
-        if action == "ask" or not _NAME.fullmatch(key) or ("/" in key) == (action == "list"):
+        if action == "set_aside" and isinstance(self._store, ScratchStore) and not self._is_read_only:
+            return _Reply(answer=os.fsencode(self._store.set_aside())), None
+        if action in ("ask", "set_aside") or not _NAME.fullmatch(key) or ("/" in key) == (action == "list"):
             raise Refused(f"{key!r} is not a name that reknit stores.")
         if action == "read":
             return _Reply(), self._store.read(key, request.offset, request.length, scratch)
@@ -131,6 +135,9 @@ class PeerStore(Store):
 
     def ask(self, question: bytes) -> bytes:
         return self._ask(_Request("ask", "", 0, len(question)), question)[0].answer
+
+    def set_aside(self) -> str:
+        return os.fsdecode(self._ask(_Request("set_aside", ""))[0].answer)
 
     def _ask(
         self, request: _Request, body: bytes | memoryview | None = None, scratch: memoryview | None = None

@@ -33,7 +33,7 @@ def synchronize(local: Repository, directory: Repository) -> Catalog:
     """Make the local tier know exactly the directory's commits and the pending ones, with their scores."""
     here, drained = set(local.commits()), directory.commits()
     dropped = set(marked(local, keys.DROPPED))
-    if (newest := max([Commit(0, 0, 0), *here, *drained])) != _newest_seen(local.store):
+    if (newest := max([Commit(0, 0, 0), *here, *drained])) != _named_in(local.store, keys.NEWEST_SEEN):
         local.store.put(keys.NEWEST_SEEN, newest.key.encode())
     # Someone has deleted these from the directory, after their packs had left the local tier.
     gone = {each for each in here.difference(drained) if not is_resident(local.store, each)}
@@ -55,10 +55,17 @@ def synchronize(local: Repository, directory: Repository) -> Catalog:
 
 def note_dropped(local: Store, commits: Sequence[Commit]) -> None:
     """Mark those that the directory may have. The others need no mark, so none pile up in an outage."""
-    seen = _newest_seen(local) if commits else None
+    seen = _named_in(local, keys.NEWEST_SEEN) if commits else None
     for commit in commits:
         if not seen or commit <= seen:
             local.put(commit.key + keys.DROPPED, b"")
+
+
+def never_arrived(disk: Store) -> list[Commit]:
+    """Return the commits that may exist only on the local tier, going by one disk alone."""
+    arrived = _named_in(disk, keys.ARRIVED)
+    with_shards = set(map(keys.written_by, disk.list(keys.SHARDS)))
+    return [each for each in Repository(disk).commits() if each.order in with_shards and each != arrived]
 
 
 def marked(repository: Repository, suffix: str) -> list[Commit]:
@@ -73,9 +80,9 @@ def is_draining(directory: Repository, listed: list[Commit]) -> bool:
     return bool(late or marked(directory, keys.DRAINING))
 
 
-def _newest_seen(local: Store) -> Commit | None:
+def _named_in(local: Store, key: str) -> Commit | None:
     with suppress(Missing):
-        return Commit.parse(bytes(local.read(keys.NEWEST_SEEN, 0, KIB)).decode(errors="replace"))
+        return Commit.parse(bytes(local.read(key, 0, KIB)).decode(errors="replace"))
     return None
 
 

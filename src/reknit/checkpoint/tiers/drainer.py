@@ -147,6 +147,8 @@ class Drainer:
         """Keep only the pending commits and the newest, which serves a restart and the next save."""
         needed = sorted({*catalog.pending, *catalog.kept[-1:]})
         if needed and (state := [*needed, *catalog.drained[-1:]]) != self._evicted_for:
+            if needed[-1] in catalog.drained:
+                self._local.store.put(keys.ARRIVED, needed[-1].key.encode())
             self._disks.evict(needed[-1].order, needed, self._watch("evicting"))
             self._evicted_for = state
 
