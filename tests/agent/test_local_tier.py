@@ -13,6 +13,7 @@ import reknit
 from reknit.checkpoint.tiers.store import tier_folder
 from reknit.events import types
 from reknit.events.rollups import read_status
+from reknit.events.tensorboard import read_scalars
 from reknit.storage import open_store
 
 from support.checkpoints import files
@@ -22,6 +23,15 @@ from support.hosts import EVERY_SAVE, await_size, until
 from support.processes import SCRIPTS, wait_until
 
 FOR_EVER = ["--steps", 10**6, "--save-every", 10**6, "--at", 7, "print('under way')"]
+LOGS_EACH_STEP = """
+import os, time, numpy, reknit
+with reknit.Run({"weight": numpy.zeros(1)}, save_every=5) as run:
+    for step in run.steps(10):
+        print("held")
+        while not os.path.exists("gate"):
+            time.sleep(0.01)
+        run.log(loss=step)
+"""
 
 
 def final_weight(steps, rank=0):
@@ -170,6 +180,24 @@ def test_a_job_whose_last_step_cannot_arrive_is_not_done(start, mount, tmp_path)
     mount.come_back()
     assert "from 30\n" in start(mount.path).finish()
     assert committed(mount.path) == [20, 25, 30]
+
+
+@pytest.mark.slow
+def test_the_events_and_metrics_of_an_outage_arrive_with_the_next_launch(launch, mount, tmp_path, tier_of):
+    script = launch.script(LOGS_EACH_STEP)
+    command = ["--dir", mount.path, "--local-dir", "ssd", "--join-timeout", 2, script]
+    job = launch.run(*command)
+    job.expect(r"\] held")
+    mount.go_down()
+    (tmp_path / "gate").touch()
+    job.finish(1)
+    mount.come_back()
+    launch.run(*command).finish()
+    assert [each.ending for each in events_in(mount.path, types.JobEnded)] == ["failed", "done"]
+    assert len(events_in(mount.path, types.JobStarted)) == 2
+    losses = [value for name, _, value in read_scalars(open_store(mount.path)) if name == "loss"]
+    assert losses == list(range(10))
+    assert not files(tier_of(mount.path), "tensorboard")
 
 
 def test_a_stale_or_a_foreign_tier_is_not_resumed_from(start, directory, tmp_path, tier_of):
@@ -341,16 +369,6 @@ def test_a_newer_job_stops_one_with_a_tier(start, launch, directory):
 def test_hosts_that_do_not_share_the_directory_are_refused(start_host, tmp_path):
     agents = [start_host(index, tmp_path / f"private{index}", among=(0, 1)) for index in (0, 1)]
     assert all("must be a bucket or a directory that all hosts share" in each.finish(2) for each in agents)
-
-
-def test_prune_deletes_nothing_beside_a_copy_on_its_way(launch, directory):
-    with reknit.Checkpoints(directory) as checkpoints:
-        for step in 1, 2:
-            checkpoints.save(step, {"step": step})
-        checkpoints.wait()
-        (directory / "manifests" / "000001-000003-step-3.json.draining").touch()
-        assert "local tier" in launch.reknit("checkpoints", "prune", directory, "--keep", 1).finish(2)
-    assert committed(directory) == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from reknit.checkpoint.repository.fencing import JobId
 from reknit.checkpoint.repository.retention import Summary
 from reknit.checkpoint.tiers import policy
 from reknit.checkpoint.tiers.store import tier_folder
+from reknit.cli.checkpoints import pruning as prune_command
 from reknit.storage import Full, RetryingStore
 
 from support.tiers import Objects, TieredRun, restored_step, state_at, steps_in, whole_steps_in
@@ -387,6 +388,48 @@ def test_what_is_pruned_from_the_directory_by_hand_stays_away(run):
     run.launch()
     run.drain()
     assert steps_in(run.directory) == steps_in(run.disks[0]) == [2, 3]
+
+
+def test_prune_spares_the_packs_that_an_older_commit_finds_in_the_directory(monkeypatch):
+    run = TieredRun(monkeypatch, keep=None)
+    monkeypatch.setattr(prune_command, "open_existing", lambda _: run.directory)
+    run.launch()
+    run.save(1, 2)
+    run.drain()
+    run.save(3, 4)
+    run.drainer.turn()
+
+    def prune_before_the_manifest(action, key, request):
+        if action == "put" and key.endswith(".index"):
+            prune_command.prune("directory", keep=1)
+        return request()
+
+    run.around = prune_before_the_manifest
+    run.drain()
+    assert whole_steps_in(run.directory) == [3, 4]
+    assert run.directory.used == ONE_SAVE + 2 * ONE_CHANGE
+
+
+def test_prune_frees_the_room_itself_once_the_drain_is_over(run, monkeypatch):
+    monkeypatch.setattr(prune_command, "open_existing", lambda _: run.directory)
+    run.save(1, 2, 3)
+    run.drain()
+    run.drainer.close(frees_all=True)
+    prune_command.prune("directory", keep=1)
+    assert run.directory.used == ONE_SAVE + ONE_CHANGE
+
+
+def test_an_idle_drainer_lists_a_long_run_seldom_and_still_notices_a_newer_job(run, monkeypatch):
+    monkeypatch.setattr("reknit.checkpoint.tiers.drainer._LISTED_IN_AN_IDLE_TURN", 1)
+    run.save(1, 2, 3)
+    run.drain()
+    run.requests.clear()
+    for _ in range(6):
+        run.drainer.idle_turn()
+    assert run.requests.count(("list", "manifests")) == 2
+    without_tier(run, job=JobId("newer", ticket=fencing.take_ticket(run.directory)))
+    with pytest.raises(SupersededError):
+        run.drainer.idle_turn()
 
 
 def test_scores_go_both_ways(run):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from reknit.errors import StorageError
 from reknit.events.backlog import Backlog
+from reknit.events.forwarding import ForwardingStore
 from reknit.events.rollups import roll_up
 from reknit.events.segments import SegmentWriter
 from reknit.events.tensorboard import encode_metrics
@@ -27,28 +28,37 @@ _CLOSE_WITHIN = 10.0
 
 
 class _Storage(NamedTuple):
-    store: MirroredStore
+    nearest: MirroredStore
+    store: Store
     segments: SegmentWriter
 
 
-def _open(directory: str) -> _Storage:
-    """Open the log. For a bucket that imports a client, which reads files that may be on a hung mount."""
-    retrying = open_store(directory, timeout=_CLOSE_WITHIN)
+def _open_quietly(location: str) -> Store:
+    """For a bucket this imports a client, which reads files that may be on a hung mount."""
+    retrying = open_store(location, timeout=_CLOSE_WITHIN)
     retrying.warn = lambda text: None  # The checkpoints' own warning says it better.
-    store = MirroredStore(retrying)
-    return _Storage(store, SegmentWriter(store))
+    return retrying
+
+
+def _open(directory: str, tier: str | None) -> _Storage:
+    nearest = MirroredStore(_open_quietly(tier or directory))
+    store = ForwardingStore(nearest, lambda: _open_quietly(directory)) if tier else nearest
+    return _Storage(nearest, store, SegmentWriter(store))
 
 
 class Journal:
-    def __init__(self, directory: str) -> None:
-        self._opened = in_background(lambda: _open(directory))
+    def __init__(self, directory: str, tier: str | None = None) -> None:
+        """With a local `tier`, the log goes there first, so it can be read and is kept in an outage."""
+        self._opened = in_background(lambda: _open(directory, tier))
         self._events: deque[Event] = deque()
         self._metrics: deque[Measured | Resumed | Scored] = deque()
         self._files = Backlog()
         self._closing = threading.Event()
         self._lock = threading.Lock()
         self._writer = spawn("writing the event log", self._write)
-        self._roller = spawn("rolling up the event log", self._roll_up)
+        self._roller = spawn("rolling up the log", lambda: self._roll_up(self._opened.result().nearest))
+        if tier:
+            spawn("rolling up the log", lambda: self._roll_up(_open_quietly(directory)))
 
     def record(self, event: Event) -> None:
         if isinstance(event, Measured | Scored) or (isinstance(event, Resumed) and not event.rank):
@@ -58,23 +68,32 @@ class Journal:
             self._events.append(event)
 
     def mirror_to(self, stores: list[Store]) -> None:
-        self._opened.add_done_callback(lambda opened: setattr(opened.result().store, "mirrors", stores))
+        self._opened.add_done_callback(lambda opened: setattr(opened.result().nearest, "mirrors", stores))
 
-    def flush(self) -> None:
+    def flush(self, *, in_haste: bool = False) -> None:
+        """`in_haste` says that the directory behind a tier is down, and not worth waiting for."""
         wait([spawn("flushing the event log", self._store_events)], _FLUSH_WITHIN)
+        if not in_haste and (forwarding := self._forwarding):
+            forwarding.flush(_FLUSH_WITHIN)
 
     def close(self, *, in_haste: bool = False) -> None:
         self._closing.set()
-        seconds = _FLUSH_EVERY if in_haste else _CLOSE_WITHIN
-        if self._writer in wait([self._writer, self._roller], seconds).done:
+        if self._writer in wait([self._writer, self._roller], _CLOSE_WITHIN).done:
             self._writer.result()
+        if forwarding := self._forwarding:
+            forwarding.close(_FLUSH_EVERY if in_haste else _CLOSE_WITHIN)
 
-    def _roll_up(self) -> None:
+    @property
+    def _forwarding(self) -> ForwardingStore | None:
+        store = self._opened.result().store if self._opened.done() and not self._opened.exception() else None
+        return store if isinstance(store, ForwardingStore) else None
+
+    def _roll_up(self, store: Store) -> None:
         is_behind = True
         while not self._closing.wait(_CATCH_UP_EVERY if is_behind else _ROLL_UP_EVERY):
             is_behind = False
             with suppress(StorageError):
-                is_behind = roll_up(self._opened.result().store)
+                is_behind = roll_up(store)
 
     def _store_events(self) -> bool:
         segments = self._opened.result().segments

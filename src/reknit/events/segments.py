@@ -66,7 +66,7 @@ class LogListing:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.sizes = store.list(EVENTS)
-        self.segments = segments = list(_covering(self.sizes))
+        self.segments = segments = list(covering(self.sizes))
         """Each writer's in order, the earliest writer's first."""
         self.settled = len(segments)
         """How many come before those that the last writer may yet merge."""
@@ -120,7 +120,7 @@ def _decoded(contents: list[bytes]) -> Iterator[Event]:
             yield event
 
 
-def _covering(sizes: dict[str, int]) -> Iterator[LogSegment]:
+def covering(sizes: dict[str, int]) -> Iterator[LogSegment]:
     """Yield the segments, less those that a merged one repeats."""
     matches = filter(None, map(_SEGMENT.fullmatch, sizes))
     covered: defaultdict[str, int] = defaultdict(int)

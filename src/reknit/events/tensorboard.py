@@ -36,10 +36,14 @@ def encode_metrics(events: list[Measured | Resumed | Scored]) -> tuple[str, byte
     return f"{TENSORBOARD}/events.out.tfevents.{events[0].time:.6f}.{secrets.token_hex(4)}", b"".join(records)
 
 
+def is_metrics_file(key: str) -> bool:
+    return bool(_OURS.fullmatch(key))
+
+
 def read_scalars(store: Store) -> Iterator[tuple[str, int, float]]:
     """Yield each name, step and value in the order of their logging, thinned out in a long run."""
     sizes = store.list(TENSORBOARD)
-    keys = sorted(filter(_OURS.fullmatch, sizes))
+    keys = sorted(filter(is_metrics_file, sizes))
     stride = 1 + sum(sizes[key] for key in keys) // _BYTES_TO_DECODE
     for key in keys:
         for event in _thinned(list(_intact_events(bytes(store.read(key, 0, sizes[key])))), stride):

@@ -20,7 +20,7 @@ from reknit.threads import spawn
 
 _LOOK_EVERY = 0.25
 _ASK_EVERY = 5.0
-"""So soon it learns of a newer job, and of a score that was stored in the directory."""
+"""So soon it learns of a newer job."""
 _RETRY_EVERY = 1.0
 _QUIET_FOR = 3.0
 _WARN_EVERY = 60.0
@@ -74,11 +74,12 @@ class DrainService:
             self._disks, directory, self._job, on_progress=self._note_progress, on_wait=self._note_wait
         )
         failing_since: float | None = None
+        is_idle = False
         with directory.observed(self._check_wanted):
             while not self._stopped.is_set():
-                self._wake.clear()
+                was_idle, is_idle = is_idle, False
                 try:
-                    self._turn(drainer)
+                    is_idle = self._turn(drainer, is_idle=was_idle)
                     failing_since = None
                 except TakenOver as error:
                     self._answer(self._flush, str(error), exit_status(error))
@@ -90,15 +91,18 @@ class DrainService:
                         self._note_problem(str(error))
                     self._stopped.wait(_RETRY_EVERY)
 
-    def _turn(self, drainer: Drainer) -> None:
+    def _turn(self, drainer: Drainer, *, is_idle: bool) -> bool:
+        """Return whether nothing was left to copy, and no commit has been announced since."""
+        if not is_idle:
+            self._wake.clear()
         flush = self._flush
-        has_copied = drainer.turn()
+        has_copied = drainer.idle_turn() if is_idle and not flush else drainer.turn()
         self._tell(drainer)
         if has_copied:
-            return
+            return False
         if flush:
             self._conclude(drainer, flush)
-        self._wake.wait(_ASK_EVERY)
+        return not self._wake.wait(_ASK_EVERY)
 
     def _conclude(self, drainer: Drainer, flush: protocol.Flush) -> None:
         newest = max([*drainer.drained, *drainer.damaged], default=None)

@@ -39,10 +39,8 @@ class EventRecorder:
         # Where any host may lead, the log begins once its side is the one that goes on.
         always_leads = not (nodes.index or job.is_elastic(nodes.size))
         self._screens = nodes.ids if always_leads else [nodes.own_id]
-        self._journal = Journal(self._directory) if self._directory and always_leads else None
+        self._journal = Journal(self._directory, spec.tier) if self._directory and always_leads else None
         self._tier = spec.tier
-        self._tier_journal = Journal(spec.tier) if spec.tier and self._journal else None
-        """The local tier has a log of its own, so that `status` can read it while the directory is down."""
         self._is_directory_down = False
         self._early: deque[types.Event] = deque(maxlen=_EARLY_EVENTS)
         self._inputs: dict[int, float] = {}
@@ -72,16 +70,14 @@ class EventRecorder:
             if isinstance(output, types.Noted) and self._is_news(output):
                 lines.append(self._messages.line_of(output))
         if self._journal:
-            self._maintain(self._tier_journal or self._journal, report)
+            self._maintain(self._journal, report)
         for node, line in itertools.product(screens, lines):
             self._send(node, line)
 
     def close(self) -> None:
-        if self._tier_journal:
-            self._tier_journal.close()
         if self._journal:
             self._journal.close(in_haste=self._is_directory_down)
-        self._journal = self._tier_journal = None
+        self._journal = None
 
     def _note_role(self, notice: reports.Notice) -> None:
         match notice:
@@ -90,8 +86,7 @@ class EventRecorder:
                 self._early.clear()
                 self._record(self._messages.job_started())
             case reports.Notice.DECIDED if self._directory and not self._journal:
-                self._journal = Journal(self._directory)
-                self._tier_journal = Journal(self._tier) if self._tier else None
+                self._journal = Journal(self._directory, self._tier)
             case reports.Notice.FOLLOWING:
                 self._screens = [self._nodes.own_id]
                 self.close()
@@ -99,9 +94,7 @@ class EventRecorder:
     def _record(self, event: types.Event) -> None:
         self._early.append(event)
         while self._journal and self._early:
-            self._journal.record(event := self._early.popleft())
-            if self._tier_journal and not isinstance(event, types.Measured):
-                self._tier_journal.record(event)
+            self._journal.record(self._early.popleft())
 
     def _maintain(self, journal: Journal, report: object) -> None:
         """Keep the log on all disks, so that it outlasts any host, and store it before hosts leave."""
@@ -113,9 +106,7 @@ class EventRecorder:
             case reports.LeftUndrained() | types.SafeSteps():
                 self._is_directory_down = isinstance(report, reports.LeftUndrained)
             case reports.NodesPreempted():
-                journal.flush()
-                if self._tier_journal and self._journal and not self._is_directory_down:
-                    self._journal.flush()
+                journal.flush(in_haste=self._is_directory_down)
             case reports.JobOver():
                 self.close()
 

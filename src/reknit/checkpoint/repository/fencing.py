@@ -45,6 +45,8 @@ class AttemptRecord(msgspec.Struct):
     ticket: int = 0
     """Jobs get rising numbers as they start, and keep them through restarts. 0 if it is not known."""
     process: ProcessId | None = None
+    has_tier: bool = False
+    """Its commits come from a local tier in any order, and count on the packs that they find here."""
 
 
 def take_ticket(store: Store) -> int:

@@ -23,6 +23,8 @@ class Catalog(NamedTuple):
     """What it has dropped. A manifest that has merely vanished from the local tier is not among them."""
     drained: list[Commit]
     """What the directory has, in order."""
+    is_pruned: bool
+    """Someone else has deleted commits from the directory, and may have left their packs."""
 
     @property
     def pending(self) -> list[Commit]:
@@ -50,7 +52,7 @@ def synchronize(local: Repository, directory: Repository) -> Catalog:
     )
     _copy(local.store, directory.store, ours - theirs)
     _copy(directory.store, local.store, theirs - ours)
-    return Catalog(sorted(kept), dropped, drained)
+    return Catalog(sorted(kept), dropped, drained, bool(gone - dropped))
 
 
 def note_dropped(local: Store, commits: Sequence[Commit]) -> None:
@@ -72,12 +74,6 @@ def marked(repository: Repository, suffix: str) -> list[Commit]:
     """Return the commits that had that mark in the last listing."""
     marks = (key.removesuffix(suffix) for key in repository.beside_manifests if key.endswith(suffix))
     return list(filter(None, map(Commit.parse, marks)))
-
-
-def is_draining(directory: Repository, listed: list[Commit]) -> bool:
-    """Return whether a commit is on its way, or an old one has arrived since those were `listed`."""
-    late = [each for each in set(directory.commits()).difference(listed) if listed and each < listed[-1]]
-    return bool(late or marked(directory, keys.DRAINING))
 
 
 def _named_in(local: Store, key: str) -> Commit | None:

@@ -17,7 +17,11 @@ from reknit.checkpoint.tiers.collecting import Collector
 from reknit.checkpoint.tiers.disks import TierDisks, Watch
 from reknit.checkpoint.tiers.lineage import NumberedClaim, TakenOver
 from reknit.errors import StorageError
+from reknit.events.forwarding import forward_leftovers
 from reknit.storage import Store
+
+_LISTED_IN_AN_IDLE_TURN = 100
+"""Manifests, on average."""
 
 
 class Drainer:
@@ -42,21 +46,22 @@ class Drainer:
         self._on_progress, self._on_wait = on_progress, on_wait
         self._collector = Collector(disks.store, self._directory, lambda nbytes: on_progress())
         self._claim: NumberedClaim | None = None
-        self._is_older_turn = self._has_failed = False
+        self._is_older_turn = self._has_failed = self._has_forwarded_logs = False
         self._evicted_for: list[Commit] | None = None
-        self._archived_for = 0
+        self._archived_for = self._idle_turns = 0
         self._furthest: tuple[object, int] = None, 0
 
     def turn(self) -> bool:
         """Tidy both tiers, and copy one commit. Return whether there was one."""
+        self._idle_turns = 0
         if not self._claim:
             self._directory.read_index()
         self._copy_claim()
         catalog = synchronize(self._local, self._directory)
         self.drained = catalog.drained
-        for repository in self._local, self._directory:
-            for cut_short in marked(repository, keys.DRAINING):
-                repository.store.delete(cut_short.key + keys.DRAINING)
+        self._collector.may_have_leftovers |= catalog.is_pruned
+        for cut_short in marked(self._local, keys.DRAINING):
+            self._local.store.delete(cut_short.key + keys.DRAINING)
         kept = self._local.summaries(catalog.kept)
         self.damaged |= {c: why for c in catalog.pending if (why := self._local.damaged.get(c))}
         self.damaged = {commit: why for commit, why in self.damaged.items() if commit in catalog.pending}
@@ -67,11 +72,22 @@ class Drainer:
         is_urgent = commit and commit == catalog.kept[-1] and not self._is_older_turn
         if not is_urgent or self._has_failed:
             self._collector.collect(catalog, self._attempt)
+        if not (is_urgent or self._has_forwarded_logs):
+            forward_leftovers(self._local.store, self._directory.store)
+            self._has_forwarded_logs = True
         self._has_failed, self._is_older_turn = False, False
         if commit:
             self._copy(commit)
             self._is_older_turn = commit == catalog.kept[-1]
         return bool(commit)
+
+    def idle_turn(self) -> bool:
+        """Look for a newer job, when no commit is known to wait. The longer the run, the fewer also list."""
+        self._idle_turns += 1
+        if self._idle_turns * _LISTED_IN_AN_IDLE_TURN >= len(self.drained):
+            return self.turn()
+        self._copy_claim()
+        return False
 
     def close(self, *, frees_all: bool) -> None:
         """Tell the commands that the directory gets no more. With `frees_all`, empty the local tier."""
@@ -104,12 +120,10 @@ class Drainer:
         # Without this mark, `keep` would drop every commit before a slow link has carried it.
         local.put(mark, b"")
         try:
-            self._directory.store.put(mark, b"")
             root = self._local.root(commit)
             if damage := self._disks.upload(self._attempt, root, self._base(), self._watch(commit)):
                 raise Damage(damage)
             self._commit(root)
-            self._directory.store.delete(mark)
         except Damage as damage:
             self._collector.may_have_leftovers = True
             if self._local.exists(commit):  # Or else it was dropped before the mark was seen.

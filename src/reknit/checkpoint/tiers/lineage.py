@@ -114,7 +114,7 @@ def copy_claim(local: Store, directory: Store, own: NumberedClaim) -> None:
     # The commands ask whether the process that writes to the directory still runs, and that is the agent.
     pid = os.getpid()
     record = msgspec.structs.replace(
-        own.record, host=socket.gethostname(), pid=pid, process=ProcessId.of(pid)
+        own.record, host=socket.gethostname(), pid=pid, process=ProcessId.of(pid), has_tier=True
     )
     while True:
         theirs = NumberedClaim.newest_in(directory)

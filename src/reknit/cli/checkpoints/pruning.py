@@ -10,7 +10,6 @@ from reknit.checkpoint.repository import pruning
 from reknit.checkpoint.repository.liveness import Writer
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.repository.retention import Keep, ranked
-from reknit.checkpoint.tiers.catalog import is_draining
 from reknit.cli.checkpoints.common import Force, candidates, damage_in
 from reknit.cli.display import AsJson, Directory, open_existing, print_json, progress
 from reknit.errors import ConfigError
@@ -39,6 +38,8 @@ def prune(
     policy, pinned = (None, set[Order]()) if keep is None else _retention(repository, keep, every, best, mode)
     # Ask for the writer before reading the commits again, or a job's last one could be missed.
     writer = Writer.of(store)
+    # A commit on its way from a local tier may need any pack. Only the drain knows which, so it deletes them.
+    leaves_packs = writer.may_drain_more(store) and not (force and writer.state != "running")
     repository.read_index()
     commits = repository.commits()
     newest = max((commit.order for commit in commits), default=(0, 0))
@@ -46,11 +47,8 @@ def prune(
     has_ended = writer.state == "ended" or (writer.state == "unknown" and force)
     first_live_attempt = writer.attempt + 1 if has_ended else writer.attempt
     garbage = pruning.find_garbage(repository, policy, max(newest, (first_live_attempt, 0)), pinned)
-    if not has_ended and is_draining(repository, commits):
-        raise ConfigError(
-            f"A job is copying a checkpoint to {store.location} from its local tier, and may need packs "
-            "that no commit here refers to yet. Nothing was deleted. Try again in a moment."
-        )
+    if leaves_packs:
+        garbage = garbage._replace(objects={})
     steps, freed = [commit.step for commit in garbage.commits], sum(garbage.objects.values())
     if not dry_run:
         with progress("Deleting", freed) as advance:
@@ -64,6 +62,11 @@ def prune(
             f"{'Would delete' if dry_run else 'Deleted'} {units.count(len(steps), 'checkpoint')}{which}, "
             f"{units.size(freed)}."
         )
+        if leaves_packs:
+            print(
+                "A local tier may hold checkpoints that need the packs, so its job frees their room. "
+                "If that job will not run again, add --force."
+            )
         if any(each.spread for each in repository.summaries(repository.commits()[-1:])):
             print("This is one disk of several. Prune the others too, or the next launch copies it all back.")
 
