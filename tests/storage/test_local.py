@@ -1,12 +1,16 @@
 import errno
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from reknit import ConfigError, StorageError
 from reknit.storage import LocalStore, Missing, local, open_store, resolve
+
+from support.disks import needs_mounts
 
 
 def test_a_put_syncs_the_file_and_every_new_folder(directory, monkeypatch):
@@ -105,3 +109,29 @@ def test_what_another_host_makes_is_seen_through_nfs_caches(tmp_path, monkeypatc
         (tmp_path / "run/a").mkdir(parents=True, exist_ok=True)
         (tmp_path / "run/a/b").write_bytes(b"x")
         assert ask(store) in (b"x", {"a/b": 1})
+
+
+UNMOUNTS = """
+import os, pathlib, subprocess, pytest
+from reknit.storage import LocalStore, Unavailable
+subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "disk"], check=True)
+os.makedirs("disk/events")
+os.makedirs("disk/run/events")
+stores = [LocalStore(pathlib.Path(each)) for each in ("disk", "disk/run")]
+for store in stores:
+    store.put("events/a", b"")
+subprocess.run(["umount", "disk"], check=True)
+for store in stores:
+    pytest.raises(Unavailable, store.put, "events/b", b"")
+    pytest.raises(Unavailable, store.list, "events")
+    pytest.raises(Unavailable, store.delete, "events/a")
+assert not os.listdir("disk")
+subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "disk"], check=True)
+stores[0].put("events/b", b"")
+"""
+
+
+@needs_mounts
+def test_nothing_is_written_beneath_a_mount_that_has_gone(tmp_path):
+    (tmp_path / "disk").mkdir()
+    subprocess.run(["unshare", "-Urm", sys.executable, "-c", UNMOUNTS], cwd=tmp_path, check=True, timeout=60)

@@ -25,12 +25,13 @@ class LocalStore(Store):
     def __init__(self, root: Path) -> None:
         self.location = str(root)
         self._root = root
-        self._root_existed = False
+        self._root_existed = self._was_mount_point = False
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         path = self._root / key
         partial = path.with_name(f"{path.name}{PARTIAL}{secrets.token_hex(4)}")
         with self._translating("write", key):
+            self._check_root()
             self._make_folder(path.parent)
             try:
                 _write_new(partial, memoryview(data))
@@ -46,6 +47,7 @@ class LocalStore(Store):
         with self._translating("write", key):
             if self._mount_problem:
                 raise Refused(self._mount_problem)
+            self._check_root()
             self._make_folder(path.parent)
             try:
                 _write_new(path, memoryview(data))
@@ -75,13 +77,17 @@ class LocalStore(Store):
                     with suppress(FileNotFoundError):  # It was pruned during the listing.
                         if entry.is_file():
                             sizes[f"{folder}/{entry.name}"] = entry.stat().st_size
+            self._check_root()  # The mount may have gone during the listing.
         return sizes
 
     def delete(self, key: str) -> None:
         path = self._root / key
-        with self._translating("delete", key), suppress(FileNotFoundError):
-            path.unlink()
-            _sync_folder(path.parent)
+        with self._translating("delete", key):
+            try:
+                path.unlink()
+                _sync_folder(path.parent)
+            except FileNotFoundError:
+                self._check_root()
 
     @cached_property
     def _mount_problem(self) -> str | None:
@@ -93,8 +99,18 @@ class LocalStore(Store):
         existed = self._root_existed  # Read it first, since another thread may make the root meanwhile.
         if self._root.is_dir():
             self._root_existed = True
+            with suppress(FileNotFoundError):  # It has gone just now, which the next request tells.
+                self._check_mounted()
         elif existed or self._root.is_symlink():
             raise Unavailable(f"{self._root} has disappeared. Is its file system still mounted?")
+
+    def _check_mounted(self) -> None:
+        """Raise if the directory was a mount point, and now shows the bare folder beneath."""
+        was_mount_point = self._was_mount_point
+        if self._root.stat().st_dev != (self._root / os.pardir).stat().st_dev:
+            self._was_mount_point = True
+        elif was_mount_point:
+            raise Unavailable(f"{self._root} is no longer mounted.")
 
     def _make_folder(self, folder: Path) -> None:
         if folder.is_dir():
