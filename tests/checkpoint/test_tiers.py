@@ -144,6 +144,23 @@ def test_a_commit_arrives_though_keep_drops_it_on_the_way(monkeypatch):
     assert whole_steps_in(run.directory) == [3]
 
 
+def test_a_commit_that_keep_drops_just_after_the_listing_is_not_called_damaged(monkeypatch):
+    run, later = TieredRun(monkeypatch, keep=1), [2]
+    run.launch()
+    run.save(1)
+
+    def save_meanwhile(action, key, request):
+        while later and action == "read" and key.endswith("step-1.json"):
+            run.save(later.pop())
+        return request()
+
+    run.around = save_meanwhile
+    run.drainer.turn()
+    assert (later, run.drainer.damaged) == ([], {})
+    run.drain()
+    assert whole_steps_in(run.directory) == [2]
+
+
 def test_a_copy_that_was_cut_short_goes_on_where_it_stopped(run):
     run.save(1, 2)
 

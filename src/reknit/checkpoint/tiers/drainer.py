@@ -63,7 +63,9 @@ class Drainer:
         for cut_short in marked(self._local, keys.DRAINING):
             self._local.store.delete(cut_short.key + keys.DRAINING)
         kept = self._local.summaries(catalog.kept)
-        self.damaged |= {c: why for c in catalog.pending if (why := self._local.damaged.get(c))}
+        for each in self._local.damaged.keys() & catalog.pending:
+            if self._local.exists(each):  # Or else `keep` has dropped it since the listing.
+                self.damaged[each] = self._local.damaged[each]
         self.damaged = {commit: why for commit, why in self.damaged.items() if commit in catalog.pending}
         pending = set(catalog.pending) - self.damaged.keys()
         commit = policy.next_to_copy(kept, pending, is_older_turn=self._is_older_turn)
