@@ -83,6 +83,10 @@ def test_the_line_to_add_fits_the_script(project, source, line):
     assert line in project(source)
 
 
+def test_reknits_own_source_on_the_path_is_not_taken_for_the_scripts(project):
+    assert "reknit.Run(" in project("if wanted:\n import reknit", env={"PYTHONPATH": str(ROOT / "src")})
+
+
 @pytest.mark.parametrize(
     ("source", "is_watched"),
     [

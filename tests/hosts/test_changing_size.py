@@ -194,11 +194,17 @@ def test_on_a_bucket_each_generation_takes_a_lease_and_a_lone_host_goes_on(hosts
     def start(index):
         return hosts.start(index, *until(tmp_path / "gate"), flags=["--min-hosts", 1])
 
+    def await_logged(size):
+        """A leader that is killed takes its last second of events with it."""
+        wait_until(lambda: len(read_rolled_up(open_store(bucket)).hosts.training) == size)
+
     hosts.disks = [bucket] * 3
     agents = [start(index) for index in range(3)]
     await_size(agents, 3)
+    await_logged(3)
     kill(agents[lost])
     await_size([agents[1], agents[2 - lost]], 2)
+    await_logged(2)
     kill(agents[2 - lost])
     await_size([agents[1]], 1)
     agents[lost] = start(lost)

@@ -45,7 +45,8 @@ def project_nodes(
             yield node
             level = node.level if isinstance(node, ast.ImportFrom) else 0
             folders = [os.path.normpath(os.path.join(file, *[".."] * level))] if level else roots
-            for name in imported_by(node):
+            # reknit's own source, which a package puts on the path, names every framework and trainer.
+            for name in (each for each in imported_by(node) if each.partition(".")[0] != "reknit"):
                 found = next(filter(None, (_files_of(name, each) for each in folders)), [])
                 files += [each for each in found if len(files) < _MOST_FILES and each not in files]
 

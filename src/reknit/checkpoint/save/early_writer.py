@@ -1,5 +1,6 @@
 """Writes packs before the plan has asked for them, so that storage works while the state is being copied."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Container
@@ -11,6 +12,7 @@ from reknit.units import MIB
 
 WRITERS = 8
 _WORTH_IT = 4 * MIB
+_SHARE_DURING_COPY = 1 / 32
 
 SlotLayout = tuple[int, tuple[int, ...]]
 """Where a slot begins, and the sizes of its chunks."""
@@ -47,15 +49,22 @@ class EarlyWriter:
         self._waiting: deque[tuple[int, Slot]] = deque()
         self._begun: dict[int, Future[object]] = {}
         self._running = 0
+        self._allowed = 1.0
+        """How many writes may have begun. They take processor time from the copy, which training waits for."""
 
     def offer(self, index: int, slot: Slot) -> None:
         """Take a slot that has been copied. Any thread may call this."""
         if layout_of(slot) in self._likely:
             with self._lock:
                 self._waiting.append((index, slot))
-                if self._running < WRITERS:
-                    self._running += 1
-                    spawn("writing packs early", self._drain)
+                self._allowed += _SHARE_DURING_COPY
+                self._add_threads()
+
+    def speed_up(self) -> None:
+        """Write all that was offered, since training no longer waits."""
+        with self._lock:
+            self._allowed = math.inf
+            self._add_threads()
 
     def stop(self) -> dict[int, Future[object]]:
         """Begin no more writes, and return those that were begun, by the slot's index."""
@@ -67,10 +76,18 @@ class EarlyWriter:
         """Wait until no write reads the snapshot any more, or can add to what a failed save has left."""
         wait(self.stop().values())
 
+    def _ready(self) -> int:
+        return int(min(len(self._waiting), self._allowed - len(self._begun)))
+
+    def _add_threads(self) -> None:
+        for _ in range(min(self._ready(), WRITERS - self._running)):
+            self._running += 1
+            spawn("writing packs early", self._drain)
+
     def _drain(self) -> None:
         while True:
             with self._lock:
-                if not self._waiting:
+                if not self._ready():
                     self._running -= 1
                     return
                 index, slot = self._waiting.popleft()

@@ -236,6 +236,7 @@ class Saver:
         self, writer: PackWriter, snapshot: Snapshot, notes: CommitMetadata, only_if_changed: bool
     ) -> Saved:
         commit = writer.commit
+        writer.early.speed_up()
         self._set_closed(False)  # `Checkpoints` may save again after `close`.
         try:
             with self._store.observed(self._note_progress):
