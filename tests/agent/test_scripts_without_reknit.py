@@ -12,6 +12,7 @@ from reknit.ipc import messages
 from reknit.worker.bootstrap.script import uses_run
 
 from simulation.cluster import Cluster
+from support.processes import ROOT
 
 DIES_ONCE = """
     import os

@@ -15,6 +15,7 @@ from reknit.agent.protocol import Lease, Vote
 from reknit.checkpoint.format import keys
 from reknit.cluster.nodes import MeetingPoint, NodeList, open_seat
 from reknit.config.job import Job
+from reknit.events.rollups import read_rolled_up
 from reknit.ipc.messages import Imported
 from reknit.net.tasks import Task
 from reknit.storage import open_store
@@ -196,7 +197,7 @@ def test_on_a_bucket_each_generation_takes_a_lease_and_a_lone_host_goes_on(hosts
 
     def await_logged(size):
         """A leader that is killed takes its last second of events with it."""
-        wait_until(lambda: len(read_rolled_up(open_store(bucket)).hosts.training) == size)
+        wait_until(lambda: len(read_rolled_up(open_store(bucket)).changes.training) == size)
 
     hosts.disks = [bucket] * 3
     agents = [start(index) for index in range(3)]
