@@ -50,7 +50,7 @@ class EarlyWriter:
         self._begun: dict[int, Future[object]] = {}
         self._running = 0
         self._allowed = 1.0
-        """How many writes may have begun. They take processor time from the copy, which training waits for."""
+        """How many writes may have begun. They slow the copy, which training waits for."""
 
     def offer(self, index: int, slot: Slot) -> None:
         """Take a slot that has been copied. Any thread may call this."""
