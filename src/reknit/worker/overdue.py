@@ -21,7 +21,7 @@ def calling_when_overdue(seconds: float, on_overdue: Callable[[], object]) -> It
         yield
         return
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    has_ended = threading.Event()
+    has_ended, callbacks = threading.Event(), [on_overdue]
 
     def watch() -> None:
         poll = select.poll()
@@ -30,7 +30,8 @@ def calling_when_overdue(seconds: float, on_overdue: Callable[[], object]) -> It
             pass
         pause = seconds
         while not has_ended.wait(pause):
-            on_overdue()
+            for callback in callbacks:
+                callback()
             pause = _REPEAT_EVERY
         os.close(reader)
 
@@ -40,8 +41,9 @@ def calling_when_overdue(seconds: float, on_overdue: Callable[[], object]) -> It
         yield
     finally:
         signal.set_wakeup_fd(before)
-        os.write(
-            writer, bytes([_END])
-        )  # Forked children keep the pipe open, so closing it would wake nobody.
+        # The thread may outlast the script, and must not keep its objects from being finalized in order.
+        callbacks.clear()
+        # Forked children keep the pipe open, so closing it would wake nobody.
+        os.write(writer, bytes([_END]))
         has_ended.set()
         os.close(writer)
