@@ -79,7 +79,7 @@ def test_reknits_own_phases_stall_unless_bytes_move(moves_bytes, alarms):
     assert [alarm.is_failure for alarm in ticks if alarm] == alarms
 
 
-@pytest.mark.parametrize("home", ["/opt/job/lib/reknit", "/work/src/reknit", "/x/site-packages/reknit"])
+@pytest.mark.parametrize("home", ["/opt/job/lib/reknit", "/srv/src/reknit", "/x/site-packages/reknit"])
 def test_a_stall_names_the_scripts_line_wherever_reknit_lies(home):
     dump = f'Thread 0x1:\n  File "{home}/records/api.py", line 9 in take\n'
     dump += '  File "/home/reknit/train.py", line 4 in main\n'

@@ -15,6 +15,8 @@ from reknit.checkpoint.repository.roots import pack_sizes, read_root
 from reknit.storage import Missing, Store
 
 _MOST_NAMED = 8
+_SAMPLE = 32
+"""So many packs are looked for at a time. A wipe or an expiry rule takes far more than one."""
 
 
 class PackIndex:
@@ -101,6 +103,12 @@ def is_stored(store: Store, key: str, size: int) -> bool:
     with suppress(Missing):
         return bool(store.read(key, size - 1, 1))
     return False
+
+
+def sample_of(sizes: dict[str, int], turn: int) -> dict[str, int]:
+    """Return some of the packs, and others in each turn."""
+    stride = max(1, -(-len(sizes) // _SAMPLE))
+    return dict(list(sizes.items())[turn % stride :: stride])
 
 
 def seats_in(store: Store) -> list[tuple[int, int]]:

@@ -95,9 +95,8 @@ class Reader:
             self.on_progress(sum(span.length for span in run))
 
         wanted = list(hashes)
-        if not all(
-            each in self._spans for each in wanted
-        ):  # The manifest gains packs as its shards are read.
+        # The manifest gains packs as its shards are read.
+        if not all(each in self._spans for each in wanted):
             self._spans = {
                 piece_hash: _Span(key, offset, length, piece_hash)
                 for key, pack in self._packs.items()

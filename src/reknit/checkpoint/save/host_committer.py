@@ -9,6 +9,7 @@ from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Damage, Item, ItemTable, Pack
 from reknit.checkpoint.placement import Placement
 from reknit.checkpoint.repository import pruning
+from reknit.checkpoint.repository.pack_index import sample_of
 from reknit.checkpoint.repository.references import References
 from reknit.checkpoint.repository.roots import read_root
 from reknit.checkpoint.save import planner, sharing
@@ -23,9 +24,6 @@ from reknit.checkpoint.save.messages import (
 from reknit.checkpoint.save.planner import Part
 from reknit.errors import ReknitError
 from reknit.threads import gc_paused
-
-_SAMPLE = 32
-"""So many packs are looked for in each save. A wipe or an expiry rule takes far more than one."""
 
 log = logging.getLogger("reknit")
 
@@ -68,7 +66,7 @@ class HostCommitter:
         unwritten = needed.difference(*(pack.pieces for pack in reused.values()))
         parts, self._parts, self._items = self._parts, [], {}
         self._sections, self._packs = sections, reused
-        self._reused_sample = _sample(_sizes(reused), assignment.base.sequence) if assignment.base else {}
+        self._reused_sample = sample_of(_sizes(reused), assignment.base.sequence) if assignment.base else {}
         shares = planner.assign_writers(parts, unwritten), planner.assign_checkers(parts, reused)
         return list(map(WritePlan, *shares))
 
@@ -83,7 +81,7 @@ class HostCommitter:
         shard, data = shards.encode(commit.shard_key(self._host), self._ranks, tables)
         self._store.put(shard.key, data)
         self._references.remember(commit, shard, packs)
-        sample = _sample(_sizes(new), commit.sequence) | self._reused_sample
+        sample = sample_of(_sizes(new), commit.sequence) | self._reused_sample
         return HostWritten(
             shard,
             sum(length for pack in packs.values() for _, length in pack.pieces.values()),
@@ -109,7 +107,7 @@ class HostCommitter:
         previous = self._previous[1] if self._previous and self._previous[0] == base else None
         packs = planner.reusable(self._packs_of(base) if previous is None else previous, needed)
         sizes, not_durable = _sizes(packs), self._placement.not_durable
-        is_sound = previous is not None and not not_durable(_sample(sizes, base.sequence))
+        is_sound = previous is not None and not not_durable(sample_of(sizes, base.sequence))
         gone = set() if is_sound else not_durable(sizes)
         return {key: pack for key, pack in packs.items() if key not in gone}
 
@@ -121,12 +119,6 @@ class HostCommitter:
                 return shards.read_packs(self._store, root.shards[self._host])
             return {} if self._host else root.packs
         return {}
-
-
-def _sample(sizes: dict[str, int], turn: int) -> dict[str, int]:
-    """Return some of the packs, and others in each turn."""
-    stride = max(1, -(-len(sizes) // _SAMPLE))
-    return dict(list(sizes.items())[turn % stride :: stride])
 
 
 def _sizes(packs: dict[str, Pack]) -> dict[str, int]:

@@ -9,11 +9,11 @@ import msgspec
 
 from reknit.checkpoint.format import keys, shards
 from reknit.checkpoint.format.keys import Commit, Order
-from reknit.checkpoint.format.manifest import Damage, Pack, Shard
+from reknit.checkpoint.format.manifest import Damage, Shard
 from reknit.checkpoint.replication.copying import Copier
 from reknit.checkpoint.replication.store import SpreadStore
 from reknit.checkpoint.repository import fencing, pruning
-from reknit.checkpoint.repository.pack_index import is_stored
+from reknit.checkpoint.repository.pack_index import is_stored, sample_of
 from reknit.checkpoint.repository.references import References
 from reknit.errors import ReknitError
 from reknit.storage import RetryingStore, Store
@@ -21,7 +21,6 @@ from reknit.text import printable
 from reknit.threads import in_background, map_all
 
 _ANSWER_WITHIN = 1.0
-_SAMPLE = 32
 _AT_ONCE = 16
 
 
@@ -109,18 +108,17 @@ class Transfers:
 
 def _already_there(local: Store, directory: Store, shard: Shard, base: Shard | None) -> dict[str, int]:
     """Return the packs that came with the `base`, so that a frozen model costs no traffic."""
-    shared: dict[str, Pack] = {}
+    shared: dict[str, int] = {}
     with suppress(Damage):
         if base:
             there = shards.read_packs(directory, base)
             for key, pack in shards.read_packs(local, shard).items():
                 if key in there and pack.pieces.keys() <= there[key].pieces.keys():
-                    shared[key] = pack
-    # A wipe or an expiry rule takes far more than one, and each commit looks for others.
-    stride, (_, turn) = -(-len(shared) // _SAMPLE) or 1, keys.written_by(shard.key) or (0, 0)
-    sample = list(shared)[turn % stride :: stride]
-    found = map_all(lambda key: is_stored(directory, key, shared[key].size), sample, threads=_AT_ONCE)
-    return {key: pack.size for key, pack in shared.items()} if all(found) else {}
+                    shared[key] = pack.size
+    _, turn = keys.written_by(shard.key) or (0, 0)
+    sample = sample_of(shared, turn)
+    found = map_all(lambda key: is_stored(directory, key, sample[key]), sample, threads=_AT_ONCE)
+    return shared if all(found) else {}
 
 
 def _evict(disk: Store, work: Evict, on_progress: Callable[[int], object]) -> None:
