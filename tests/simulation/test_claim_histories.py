@@ -17,6 +17,7 @@ from reknit.checkpoint.restore.selection import Selection
 from reknit.checkpoint.save import saver, scrubber
 from reknit.cluster import group
 
+from simulation import faults
 from simulation.seeds import for_seeds
 from simulation.test_commit_histories import History, at_once, state_at
 from simulation.threads import FlakyStore
@@ -35,6 +36,7 @@ class Client(FlakyStore):
 
     def retry(self, kind, request):
         if not self._until_pause:
+            faults.count("paused process")
             self._scheduler.sleep(self._scheduler.random.uniform(20, 150))
         self._until_pause -= 1
         return super().retry(kind, request)
@@ -75,6 +77,7 @@ class Restarts(History):
             if launch >= LAUNCHES and number in self.claims.values():
                 return
             if self.chance.random() < 0.1:  # The whole job pauses.
+                faults.count("paused job")
                 self.scheduler.sleep(self.chance.uniform(20, 150))
 
     def _launch(self, number, job):

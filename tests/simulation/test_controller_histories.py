@@ -12,6 +12,7 @@ from reknit.agent.controller.rendezvous import RendezvousState
 from reknit.agent.controller.worker_group import WorkerGroupState
 from reknit.ipc.messages import Raised
 
+from simulation import faults
 from simulation.cluster import Cluster
 from simulation.seeds import for_seeds
 
@@ -69,7 +70,9 @@ def strike(cluster):
     chance, index = cluster.random, cluster.random.randrange(len(cluster.nodes))
     agent, seconds = cluster.agents[index], chance.choice([0.5, 3, 9, 30, 60])
     worker = chance.choice([each for each in agent.workers.values() if each.is_alive] or [None])
-    match chance.choice(["worker"] * 4 + ["agent", "preempt", "partition", "freeze", "disk", "interrupt"]):
+    kind = chance.choice(["worker"] * 4 + ["agent", "preempt", "partition", "freeze", "disk", "interrupt"])
+    is_up = agent.status is None
+    match kind:
         case "worker" if worker:
             hurt(worker, chance.choice(["kill", "raise", "stop", "hang" if cluster.uses_run else "kill"]))
             worker.is_unkillable = (
@@ -91,6 +94,10 @@ def strike(cluster):
             cluster.after(seconds, cluster.full_disks.discard, index)
         case "interrupt" if chance.random() < 0.3:
             agent.get_signal(signal.SIGINT)
+        case _:
+            return
+    if is_up:
+        faults.count(kind)
 
 
 def hurt(worker, how):
@@ -130,6 +137,7 @@ def test_one_fault_costs_one_restart_and_is_named():
         cluster.run_to_step(cluster.random.randint(1, 15))
         how = cluster.random.choice(["kill", "raise", "stop", "hang", "host"])
         worker = cluster.generation.workers[cluster.random.randrange(cluster.ranks.world_size)]
+        faults.count("agent" if how == "host" else "worker")
         if how == "host":
             worker.agent.exit()
             cluster.after(cluster.random.uniform(0, 20), cluster.boot, worker.agent.index)
@@ -159,6 +167,7 @@ def test_a_preemption_repeats_no_step_and_costs_no_restart():
         cluster.run_to_step(cluster.random.randint(1, 15))
         agent = cluster.random.choice(cluster.history)
         agent.get_signal(signal.SIGTERM)
+        faults.count("preempt")
         cluster.run_until(lambda: agent.status is not None)
         cluster.boot(agent.index)
         assert agent.status == 75

@@ -5,6 +5,7 @@ import signal
 
 from reknit.agent.controller import reports
 
+from simulation import faults
 from simulation.cluster import Cluster
 from simulation.seeds import for_seeds
 from simulation.test_controller_histories import (
@@ -56,14 +57,15 @@ def strike(cluster):
     seconds = chance.choice([0.5, 3, 9, 20, 40])
     if cluster.committed == cluster.steps:  # A host that came back now would start the job again.
         return
-    match chance.choice(FAULTS):
-        case "kill" | "power" | "preempt" as how:
+    kind, is_up = chance.choice(FAULTS), cluster.agents[index].status is None
+    match kind:
+        case "kill" | "power" | "preempt":
             for each in sorted(struck):
-                if how == "power":
+                if kind == "power":
                     cluster.partitioned.add(each)
                     cluster.after(seconds, cluster.partitioned.discard, each)
                 agent = cluster.agents[each]
-                agent.get_signal(signal.SIGTERM) if how == "preempt" else agent.exit()
+                agent.get_signal(signal.SIGTERM) if kind == "preempt" else agent.exit()
                 cluster.after(seconds, revive, cluster, agent)
         case "wipe" if not cluster.wiped and cluster.storage.survives_without(index):
             cluster.wiped = True
@@ -76,12 +78,15 @@ def strike(cluster):
         case "freeze" if not cluster.agents[index].is_frozen:
             cluster.has_frozen = True
             cluster.agents[index].freeze(seconds)
-        case "worker":
-            for worker in list(cluster.agents[index].workers.values())[:1]:
-                hurt(worker, chance.choice(["kill", "stop", "hang"]))
+        case "worker" if workers := list(cluster.agents[index].workers.values()):
+            hurt(workers[0], chance.choice(["kill", "stop", "hang"]))
         case "disk" if not cluster.shares_disk:
             cluster.full_disks.add(index)
             cluster.after(seconds, cluster.full_disks.discard, index)
+        case _:
+            return
+    if is_up:
+        faults.count(kind)
 
 
 def revive(cluster, agent):

@@ -14,6 +14,8 @@ from reknit.cluster.kvstore import MemoryKVStore
 from reknit.net.snapshot_homes import RECORD_SLOTS, RESCUE_SLOT, BufferKey
 from reknit.worker.snapshot_pace import EVERY_STEP, PacePolicy
 
+from simulation import faults
+from simulation.seeds import for_seeds
 from support.processes import wait_until
 
 NONE = SnapshotId(0, 0)
@@ -58,7 +60,8 @@ def newest_common(buffers):
 @pytest.mark.parametrize("lead", [1, 3, 50])
 def test_a_snapshot_that_all_ranks_have_is_never_given_up_for_an_older_or_none(lead):
     """With a `lead` of 1 the ranks meet in every step, as in a collective, and then none is left out."""
-    for seed in range(60):
+
+    def play(seed):
         chance = random.Random(seed)
         buffers, best = [[Buffer(), Buffer()] for _ in range(chance.randint(1, 5))], None
         skips = 0 if lead == 1 else chance.choice([0, 0.2])
@@ -78,9 +81,12 @@ def test_a_snapshot_that_all_ranks_have_is_never_given_up_for_an_older_or_none(l
                 mover = chance.choice([r for r, serial in enumerate(reached) if serial < min(reached) + lead])
                 reached[mover] = next(ranks[mover])
                 found = newest_common(buffers)
-                assert (found or NONE) >= (best or NONE), seed
-                assert lead > 1 or not min(reached) or found >= (attempt, min(reached)), seed
+                assert (found or NONE) >= (best or NONE)
+                assert lead > 1 or not min(reached) or found >= (attempt, min(reached))
                 best = found
+            faults.count("kill")
+
+    for_seeds(play, 60, scale=0.2)
 
 
 def test_hosts_confirm_snapshots_again_after_one_that_is_always_first_has_left_one_out():
@@ -136,10 +142,12 @@ def test_step_records_count_only_with_a_survivors_tensors_of_the_same_step():
 
 
 def test_a_snapshot_serves_any_hosts_that_are_left_unless_two_neighbours_are_lost():
-    for seed in range(300):
+    def play(seed):
         chance, name = random.Random(seed), SnapshotId(1, 1)
         hosts, each, slot = chance.randint(2, 6), chance.randint(1, 3), chance.choice([0, RECORD_SLOTS[0]])
         left = chance.sample(range(hosts), chance.randint(1, hosts))
+        for _ in range(hosts - len(left)):
+            faults.count("lost host")
         given = [
             offer(
                 name,
@@ -155,13 +163,15 @@ def test_a_snapshot_serves_any_hosts_that_are_left_unless_two_neighbours_are_los
         ]
         given += [offer(name, 0, hosts * each, slot=RESCUE_SLOT, node=str(left[0]))] if slot else []
         found = choose(given, NONE, None)[0]
-        assert bool(found) == all(host in left or (host + 1) % hosts in left for host in range(hosts)), seed
+        assert bool(found) == all(host in left or (host + 1) % hosts in left for host in range(hosts))
         for size in (hosts * each, hosts * each + 1) if found else ():
             route = found[0].route(rank := chance.randrange(size), size, here := str(chance.choice(left)))
             wanted = [rank] if size == hosts * each else list(range(hosts * each))
-            assert [part.key.position for part in route.parts] == wanted, seed
-            assert [share.node for share in route.shares] == [here] * each, seed
-            assert bool(route.rescue) == bool(slot), seed
+            assert [part.key.position for part in route.parts] == wanted
+            assert [share.node for share in route.shares] == [here] * each
+            assert bool(route.rescue) == bool(slot)
+
+    for_seeds(play, 300)
 
 
 @pytest.mark.parametrize("record_share", [None, 0.01, 0.4])

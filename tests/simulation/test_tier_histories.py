@@ -7,6 +7,7 @@ from reknit import Keep, ReknitError
 from reknit.checkpoint.repository import fencing
 from reknit.checkpoint.repository.repository import Repository
 
+from simulation import faults
 from simulation.seeds import for_seeds
 from support.tiers import Crash, TieredRun, steps_in, whole_steps_in
 
@@ -29,6 +30,8 @@ class History:
                 run.save(self.step)
             case "outage":
                 run.is_down = not run.is_down
+                if run.is_down:
+                    faults.count("outage")
             case "turn" if not run.is_down:
                 run.drainer.turn()
             case "crash":
@@ -39,6 +42,7 @@ class History:
                 if action == "lose a disk":  # The third has no packs, so no copy need be made up.
                     for disk in run.disks[2:]:
                         disk.objects.clear()
+                        faults.count("lost disk")
                 if action == "launch":
                     run.job = run.job._replace(name=f"{run.job.name}+", is_restart=False)
                     run.job = run.job._replace(ticket=fencing.take_ticket(run.directory))
@@ -66,6 +70,8 @@ class History:
         was, self.run.around = self.run.around, Crash(self.chance.randrange(160), self.chance.random() < 0.5)
         with suppress(ReknitError):
             work()
+        if self.run.around.left < 0:
+            faults.count("crash")
         self.run.around = was
 
 

@@ -9,6 +9,8 @@ from greenlet import getcurrent, greenlet
 from reknit.cluster.kvstore import MemoryKVStore
 from reknit.storage import Full, Missing, RetryingStore, Store, Unavailable
 
+from simulation import faults
+
 
 class Scheduler:
     """Also stands in for the `time` module."""
@@ -48,6 +50,8 @@ class Scheduler:
 
     def kill(self, process):
         """Never run its threads again, so that none cleans up."""
+        if any(thread.process == process for thread in self._waiting):
+            faults.count("kill")
         for thread in self._waiting:
             if thread.process == process:
                 self._waiting[thread] = lambda: False, math.inf
@@ -118,6 +122,7 @@ class MemoryStore(Store):
 
     def put(self, key, data):
         if sum(map(len, self.objects.values())) + len(data) > self.capacity:
+            faults.count("full disk")
             raise Full("There is no room.")
         self.objects[key] = bytes(data)
 
@@ -152,6 +157,7 @@ class FlakyStore(RetryingStore):
         fails = chance.random() < self._failure_rate
         result = None if fails and chance.random() < 0.5 else request()
         if fails:
+            faults.count("lost request")
             raise Unavailable("The request or its answer was lost.")
         return result
 
