@@ -1,4 +1,4 @@
-"""The docs' links lead somewhere, their Python runs, and their job files are valid."""
+"""The docs' Python runs, and their job files are valid. `make docs` checks their links."""
 
 import re
 
@@ -54,6 +54,12 @@ from reknit.worker.script_session import goes_on, running
 from reknit.worker.session import Options, Session
 state, total, train_step = {}, 3, dict
 """
+KILL = """
+import os, reknit
+def kill_once(step):
+    if (step, os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (34, "1", "0"):
+        os.kill(os.getpid(), 9)
+"""
 # Each is one script: a page, the numbers of its snippets, what comes before them, and flags.
 SCRIPTS = [
     ("README.md", [0], TORCH + "loader = [batch_for(0)]\n", []),
@@ -74,25 +80,12 @@ SCRIPTS = [
 RUN_ELSEWHERE = {("docs/format.md", 0), ("docs/gpus.md", 0), ("docs/transformers.md", 0)}
 # By trainers/test_lightning_jobs.py.
 RUN_ELSEWHERE |= {("docs/lightning.md", 0), ("docs/accelerate.md", 0), ("docs/accelerate.md", 1)}
+# By the test of the tutorial, below.
+RUN_ELSEWHERE |= {("docs/tutorial.md", 0), ("docs/tutorial.md", 1)}
 
 
 def snippets(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
-
-
-def test_links_lead_somewhere():
-    pattern = r"\]\((?!https?:)([^)#]*)#?([^)]*)\)"
-    links = [(page, *link) for page in PAGES for link in re.findall(pattern, page.read_text())]
-    assert any(anchor for _, _, anchor in links)
-    for page, target, anchor in links:
-        path = page.parent / target if target else page
-        assert path.exists(), f"{page.name}: {target}"
-        assert not anchor or anchor in anchors(path), f"{page.name}: {target}#{anchor}"
 
 
 def test_no_snippet_is_left_out():
@@ -109,6 +102,22 @@ def test_the_snippets_run(launch, tmp_path, page, numbers, given, flags):
     script = launch.script(source.replace("10_000", "10").replace("s3://", ""))
     # A standby would import the framework a second time, for a restart that never comes.
     assert "reknit: Done" in launch.run("--dir", "run", "--cold", *flags, script).finish()
+
+
+def test_the_tutorials_script_ends_with_the_same_weights_after_a_kill(launch):
+    plain, new_loop = snippets(ROOT / "docs/tutorial.md")
+    [old_loop] = re.findall(r"^for epoch.*?\n(?=\n)", plain, re.DOTALL | re.MULTILINE)
+    edited = KILL + plain.replace(old_loop, new_loop)
+
+    def train(name, source, in_each_step):
+        script = launch.script(source.replace("time.sleep(0.5)", in_each_step))
+        return launch.run("--dir", name, "--cold", "--snapshots", "every-step", "-n", 2, script).finish()
+
+    [weights] = re.findall(r"weights \w{16}", train("calm", plain, "pass"))
+    output = train("killed", edited, "kill_once(run.step)")
+    assert "Done after 1 restart" in output
+    assert "Resumed from step" in output
+    assert weights in output
 
 
 @pytest.mark.parametrize("page", ["submitting", "kubernetes", "sagemaker", "vertex"])
