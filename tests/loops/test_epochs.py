@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+from tqdm import tqdm
 
 import reknit
 from reknit.checkpoint.repository.repository import Repository
@@ -316,7 +317,27 @@ SHAPES = [
     loader_for_each_epoch,
 ]
 SHAPES += [lasting_generator_and_rare_sampler, two_kinds_of_validation, stateful_validation]
-SHAPES += [augmented_validation]
+
+
+def with_progress(rows):
+    seen = 0
+    for row in rows:
+        yield row
+        if (seen := seen + 1) % 2 == 0:
+            print(f"{seen} of {len(rows)}")
+
+
+def counted_around_progress_bars(enter, fault):
+    state = {"seen": []}
+    with enter(state) as run:
+        for epoch in run.epochs(2):
+            for index, x in enumerate((with_progress, tqdm)[epoch](run.batches(range(4))), start=1):
+                fault()
+                state["seen"].append((index, x))
+    return state
+
+
+SHAPES += [augmented_validation, counted_around_progress_bars]
 
 
 @pytest.mark.parametrize(
@@ -328,11 +349,29 @@ def test_other_shapes_of_the_loop(directory, train, how):
     assert processes > 3
 
 
+def until_two(rows):
+    for row in rows:
+        if row == 2:
+            break
+        yield row
+
+
+def after_a_header(rows):
+    yield "header"
+    for row in rows:  # noqa: UP028
+        yield row
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
         lambda each: itertools.islice(each, 2),
-        lambda each: enumerate(x for x in each),
+        lambda each: enumerate(x for x in each if x),
+        lambda each: enumerate(x for x in each for _ in range(2)),
+        lambda each: enumerate(x for part in (each, each) for x in part),
+        lambda each: enumerate(x for x in filter(None, each)),
+        lambda each: enumerate(until_two(each)),
+        lambda each: enumerate(after_a_header(each)),
         lambda each: zip("ab", each, strict=False),
     ],
 )

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from reknit.worker.loops.wrappers import check_collector, enumerate_around
+from reknit.worker.loops.wrappers import advance_count, check_collector, enumerates_around
 
 
 class BatchIterator:
@@ -18,7 +18,7 @@ class BatchIterator:
         self._loader = loader
         self._checked = checked
         self._site = site
-        self._has_begun = self._is_winding = False
+        self._has_begun = False
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -27,15 +27,11 @@ class BatchIterator:
         return self
 
     def __next__(self) -> Any:
-        if self._is_winding:
-            return None
         if not self._has_begun:
             self._has_begun, skipped = True, next(self._batches)
-            if (skipped or self._site not in self._checked) and (counter := enumerate_around(self)):
-                self._is_winding = True  # `enumerate` reads its count only once this call has returned.
-                for _ in range(skipped):
-                    next(counter)
-                self._is_winding = False
+            if skipped or self._site not in self._checked:
+                for counter in enumerates_around(self):
+                    advance_count(counter, skipped)  # It reads its count only once this call has returned.
             if self._site not in self._checked:
                 check_collector(sys._getframe(1))
             self._checked.add(self._site)

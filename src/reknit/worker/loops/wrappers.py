@@ -1,5 +1,6 @@
 """Finds the iterators that a script has wrapped around a loop, whose own counts are in no checkpoint."""
 
+import ctypes
 import dis
 import gc
 import inspect
@@ -13,13 +14,14 @@ from typing import Any
 from reknit.errors import ConfigError
 from reknit.state.heap import refers_to
 from reknit.state.inputs import ResumableInput, input_of
+from reknit.worker.loops.control_flow import variable_passed_on
 
 _COUNTERS = {enumerate, zip, itertools.islice}
 _COLLECTS = "LIST_APPEND", "SET_ADD", "MAP_ADD"
 
 
-def enumerate_around(loop: Iterator[Any]) -> Iterator[Any] | None:
-    """Return the `enumerate` that a loop is directly in. Raise if anything else counts its batches."""
+def enumerates_around(loop: Iterator[Any]) -> list[Iterator[Any]]:
+    """Return each `enumerate` that counts a loop's batches one by one. Raise if anything else counts them."""
     callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
     between = list(itertools.takewhile(lambda frame: frame.f_code.co_flags & inspect.CO_GENERATOR, callers))
 
@@ -27,29 +29,48 @@ def enumerate_around(loop: Iterator[Any]) -> Iterator[Any] | None:
         """Return whether it is the loop, or a generator such as tqdm's that is now asking the loop."""
         return each is loop or (type(each) is GeneratorType and each.gi_frame in between)
 
+    def has_its_batches(each: Any) -> bool:
+        if type(each) is not GeneratorType or each.gi_frame not in between[:1]:
+            return each is loop
+        name = variable_passed_on(each.gi_code, each.gi_frame.f_lasti)
+        return each.gi_frame.f_locals.get(name) is loop
+
     found = [each for each in gc.get_objects() if type(each) in _COUNTERS and refers_to(each, is_loop, 3)]
     for each in found:
-        if not (type(each) is enumerate and any(part is loop for part in gc.get_referents(each))):
+        if not (type(each) is enumerate and any(map(has_its_batches, gc.get_referents(each)))):
             raise ConfigError(
-                f"`{type(each).__name__}` would start anew when `run.batches` resumes in mid-epoch. Put only "
-                "`enumerate` directly around it, as in tqdm(enumerate(run.batches(loader))). "
+                f"`{type(each).__name__}` would start anew when `run.batches` resumes in mid-epoch. Only "
+                "`enumerate` may count its batches, directly or around one progress bar. "
                 "To end it early, use `break`."
             )
-    return found[0] if found else None
+    return found
+
+
+def advance_count(counter: Iterator[Any], items: int) -> None:
+    """Move an `enumerate` on without reading from it, since the generator in it may be running."""
+    count = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+    if count.value != counter.__reduce__()[1][1]:
+        raise ConfigError("This Python's `enumerate` cannot be resumed. Count the batches in a variable.")
+    count.value += items
 
 
 def check_epochs(frame: FrameType) -> None:
     """Raise if anything counts the epochs that the generator of `frame` yields."""
+    if counter := counter_around(frame):
+        raise ConfigError(
+            f"`{counter.__name__}` would start anew when `run.epochs` resumes at a later epoch. "
+            "Loop over `run.epochs` itself, and use the epoch as an index, as in rates[epoch]."
+        )
+
+
+def counter_around(frame: FrameType) -> type | None:
+    """Return `zip`, `enumerate` or `islice`, if the generator of `frame` is directly in one."""
 
     def is_loop(each: Any) -> bool:
         return type(each) is GeneratorType and each.gi_frame is frame
 
-    for each in gc.get_objects():
-        if type(each) in _COUNTERS and any(map(is_loop, _iterators_in(each))):
-            raise ConfigError(
-                f"`{type(each).__name__}` would start anew when `run.epochs` resumes at a later epoch. "
-                "Loop over `run.epochs` itself, and use the epoch as an index, as in rates[epoch]."
-            )
+    counters = (each for each in gc.get_objects() if type(each) in _COUNTERS)
+    return next((type(each) for each in counters if any(map(is_loop, _iterators_in(each)))), None)
 
 
 def check_collector(caller: FrameType) -> None:
