@@ -148,6 +148,20 @@ def test_no_metric_of_many_ranks_is_dropped(directory, monkeypatch, outage):
     assert [len(points) for points in read_metrics(open_store(directory)).values()] == [200] * 128
 
 
+def test_a_change_of_size_shows_though_the_lost_leader_had_stored_nothing():
+    started = types.JobStarted(["train.py"], 3, "b", 3, time=0)
+    shrunk = types.HostsAssigned(["a", "b", "c"], [1, 2], {}, 2, "2 workers", before=[0, 1, 2], time=1)
+    assert list(map(str, summarize([started, shrunk], now=2).changes)) == ["shrank from 3 to 2 hosts: a left"]
+
+
+def test_a_failure_is_stored_without_waiting_for_the_next_flush(directory, monkeypatch):
+    monkeypatch.setattr("reknit.events.journal._FLUSH_EVERY", 3600)
+    journal, failure = Journal(str(directory)), types.Failed("a", 1, "killed")
+    journal.record(failure)
+    wait_until(lambda: read_events(open_store(directory)) == [failure])
+    journal.close()
+
+
 def test_who_trains_and_waits_holds_only_while_that_launch_does():
     started = types.JobStarted(["train.py"], 3, "a", 3, time=0)
     assigned = types.HostsAssigned(["a", "b", "c"], [0, 1], {2: "a spare"}, 2, "2 workers", time=1)

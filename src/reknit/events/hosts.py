@@ -45,7 +45,8 @@ class HostChanges(msgspec.Struct):
 
     def add(self, event: types.Event) -> None:
         if isinstance(event, types.HostsAssigned):
-            before, now = self.training, [event.names[index] for index in event.training]
+            before = [event.names[index] for index in event.before] or self.training
+            now = [event.names[index] for index in event.training]
             joined, left = sorted(set(now) - set(before)), sorted(set(before) - set(now))
             if before and (joined or left):
                 self.found.append(HostChange(event.time, len(before), len(now), joined, left))

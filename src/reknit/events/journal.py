@@ -13,7 +13,19 @@ from reknit.events.forwarding import ForwardingStore
 from reknit.events.rollups import roll_up
 from reknit.events.segments import SegmentWriter
 from reknit.events.tensorboard import encode_metrics
-from reknit.events.types import HEARTBEAT, Alive, Entered, Event, Measured, Pace, Phase, Resumed, Scored
+from reknit.events.types import (
+    HEARTBEAT,
+    Alive,
+    Entered,
+    Event,
+    Failed,
+    HostsAssigned,
+    Measured,
+    Pace,
+    Phase,
+    Resumed,
+    Scored,
+)
 from reknit.storage import Store, open_store
 from reknit.storage.mirror import MirroredStore
 from reknit.threads import in_background, spawn
@@ -53,7 +65,7 @@ class Journal:
         self._events: deque[Event] = deque()
         self._metrics: deque[Measured | Resumed | Scored] = deque()
         self._files = Backlog()
-        self._closing = threading.Event()
+        self._closing, self._wake = threading.Event(), threading.Event()
         self._lock = threading.Lock()
         self._writer = spawn("writing the event log", self._write)
         self._roller = spawn("rolling up the log", lambda: self._roll_up(self._opened.result().nearest))
@@ -66,6 +78,8 @@ class Journal:
         is_same_on_all_ranks = isinstance(event, Entered | Resumed | Pace | Phase)
         if not isinstance(event, Measured) and not (is_same_on_all_ranks and event.rank):
             self._events.append(event)
+            if isinstance(event, Failed | HostsAssigned | Resumed):  # This host may be the next to fail.
+                self._wake.set()
 
     def mirror_to(self, stores: list[Store]) -> None:
         self._opened.add_done_callback(lambda opened: setattr(opened.result().nearest, "mirrors", stores))
@@ -78,6 +92,7 @@ class Journal:
 
     def close(self, *, in_haste: bool = False) -> None:
         self._closing.set()
+        self._wake.set()
         if self._writer in wait([self._writer, self._roller], _CLOSE_WITHIN).done:
             self._writer.result()
         if forwarding := self._forwarding:
@@ -122,7 +137,9 @@ class Journal:
         started = last_event = last_metrics = time.monotonic()
         is_last = False
         while not is_last:
-            is_last, now = self._closing.wait(_FLUSH_EVERY), time.monotonic()
+            self._wake.wait(_FLUSH_EVERY)
+            self._wake.clear()
+            is_last, now = self._closing.is_set(), time.monotonic()
             if not self._events and not is_last and now - last_event >= HEARTBEAT:
                 self._events.append(Alive())
             if self._store_events():

@@ -60,6 +60,8 @@ class HostsAssigned(Event, tag="HostsAssigned"):
     """Why each does."""
     world_size: int
     roles: str
+    before: list[int] = []
+    """Who trained until now. A leader that is killed may not have stored the event that said so."""
 
 
 class Resizing(Event, tag="Resizing"):

@@ -81,6 +81,7 @@ class HostMessages:
             waiting={nodes.task(node).position: _WHY_IDLE[why] for node, why in change.waiting.items()},
             world_size=change.ranks.world_size,
             roles=str(change.ranks),
+            before=[nodes.task(node).position for node in before],
         )
         size = f"{units.count(len(now), 'host')}, with {change.ranks}"
         come, gone = self._list(set(now) - set(before)), self._list(set(before) - set(now))
