@@ -7,14 +7,18 @@ import signal
 import numpy as np
 import pytest
 
+from reknit.agent.spec import WorkerSpec
 from reknit.checkpoint.format.manifest import CommitMetadata
 from reknit.checkpoint.memory.buffer import SharedBuffer
 from reknit.checkpoint.memory.copier import CopyPlan
 from reknit.checkpoint.memory.layout import BODY, HostShare, Label, SnapshotId, read_trailer
+from reknit.checkpoint.memory.room import snapshots_that_fit
 from reknit.checkpoint.memory.service import AgentBuffers
 from reknit.checkpoint.memory.store import SnapshotStore
 from reknit.checkpoint.save.items import WriteItem
 from reknit.cluster.group import ControlGroup
+from reknit.cluster.nodes import NodeList
+from reknit.config.job import Job
 from reknit.net.snapshot_homes import BufferKey, SnapshotHomes
 from reknit.state.tensor import ArrayTensor
 
@@ -177,7 +181,10 @@ def test_a_damaged_snapshot_and_no_checkpoint_start_the_script_anew(launch, dire
 @pytest.mark.parametrize(
     ("available", "said"),
     [
-        (10**6, r"(?s)No snapshots are taken, since one needs 8.*7 steps were lost, since no snapshot had"),
+        (
+            10**6,
+            r"(?s)plan: no snapshots, since one needs 8.*7 steps were lost, since no snapshot had",
+        ),
         (2_500_000, r"(?s)holding 1\n.*Resumed from step 7. It is a snapshot in memory."),
     ],
     ids=["none", "one"],
@@ -190,6 +197,13 @@ def test_a_host_with_little_room_keeps_one_snapshot_or_says_that_it_does_without
     at = ["--at", -1, short, "--at", 7, count, "--at", 7, "restarts or die()"]
     output = launch.run("--dir", directory, *EVERY_STEP, COUNTER, "--size", 10**5, *NO_SAVES, *at).finish()
     assert re.search(said, output)
+
+
+def test_the_plan_gives_the_largest_state_that_a_snapshot_has_room_for(monkeypatch):
+    monkeypatch.setattr("reknit.agent.spec.available_memory", lambda: 8 * 10**9)
+    plan = WorkerSpec.of(Job(script="train.py"), NodeList()).describe()
+    assert "snapshots    auto, but none if this host's state needs over 3.0 GB" in plan
+    assert [snapshots_that_fit(8000, state, state) for state in (2000, 3000, 3001, 9000)] == [2, 1, 0, 0]
 
 
 AS_AFTER_AN_OOM_KILL = """

@@ -14,10 +14,12 @@ from pathlib import Path
 
 from reknit import units
 from reknit.checkpoint.format.manifest import digest
+from reknit.checkpoint.memory.room import largest_state
 from reknit.checkpoint.tiers.store import tier_folder
 from reknit.cluster.nodes import NodeId, NodeList
 from reknit.cluster.ranks import RankAssignment, assign_roles
 from reknit.config.job import Job
+from reknit.state.host_memory import available_memory
 from reknit.storage import is_bucket
 from reknit.text import printable
 from reknit.threads import usable_cores
@@ -116,8 +118,11 @@ class WorkerSpec:
         if self.job.missing_line:
             yield "restarts     none unless the script imports reknit, or you pass --max-restarts"
             yield f"to resume    add {self.job.missing_line}"
-        if self.job.snapshots != "auto":
-            yield f"snapshots    {self.job.snapshots}"
+        elif self.job.snapshots == "off":
+            yield "snapshots    off"
+        else:
+            room = units.size(largest_state(available_memory()))
+            yield f"snapshots    {self.job.snapshots}, but none if this host's state needs over {room}"
 
     def host_name(self, node: NodeId) -> str:
         return self.nodes.task(node).host if self.nodes.hosts else socket.gethostname()

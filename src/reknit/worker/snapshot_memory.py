@@ -91,7 +91,8 @@ class SnapshotMemory:
         self._unused, self.store = self.store, None
         if self.homes and self._manager.group.rank == min(self.homes.ranks):
             log.warning(
-                "No snapshots are taken, since %s. A failure goes back to the last checkpoint.", reason
+                "Change of plan: no snapshots, since %s. A failure goes back to the last checkpoint.",
+                reason,
             )
 
     def close(self, *, free: bool) -> None:

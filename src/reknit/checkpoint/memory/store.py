@@ -22,6 +22,7 @@ from reknit.checkpoint.memory.layout import (
     read_trailer,
 )
 from reknit.checkpoint.memory.rescue import rescue
+from reknit.checkpoint.memory.room import snapshots_that_fit
 from reknit.checkpoint.memory.source import SnapshotSource
 from reknit.checkpoint.save.items import WriteItem
 from reknit.cluster.group import ControlGroup
@@ -36,8 +37,6 @@ from reknit.net.snapshot_homes import (
 )
 from reknit.state.host_memory import available_memory
 
-_MOST_OF_MEMORY = 0.75
-"""Of what is available. Training may yet need more than it has needed so far."""
 _LOOK_EVERY = 0.002
 
 
@@ -207,7 +206,7 @@ class SnapshotStore:
             return len(SNAPSHOT_SLOTS)
         each = (plan.nbytes + (plan.own_end if self._rounds else 0)) * alike
         available = available_memory() + sum(buffer.size for buffer in self.buffers.local.values())
-        if (count := int((_MOST_OF_MEMORY * available - plan.nbytes * alike) // each)) < 1:
+        if (count := snapshots_that_fit(available, plan.nbytes * alike, each)) == 0:
             raise NoRoom(
                 f"one needs {units.size(each)} of memory on this host, and {units.size(available)} "
                 "is too little for that, a save and training"
