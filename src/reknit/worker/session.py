@@ -6,24 +6,20 @@ trainer may want to do both itself. `worker.script_session` adds them for one th
 
 import enum
 import itertools
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
-import msgspec
-
-from reknit import units
 from reknit.arguments import one_of, parse_duration, parse_interval
 from reknit.checkpoint.memory.restoring import FoundSnapshot
 from reknit.checkpoint.repository.repository import Step
 from reknit.checkpoint.repository.retention import DEFAULT_LAST, Keep
 from reknit.checkpoint.restore.selection import Patterns, Selection
-from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, ControlGroup, RoundType
-from reknit.errors import ConfigError, PeerError, ReknitError, StateError
+from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, ControlGroup
+from reknit.errors import ConfigError, PeerError, ReknitError
 from reknit.events import types
 from reknit.ipc.context import WorkerContext
 from reknit.state.inputs import ResumableInput
@@ -35,6 +31,7 @@ from reknit.worker.collective_timeouts import lifting_collective_timeouts
 from reknit.worker.consensus import NOTHING, StepConsensus, StepRequests
 from reknit.worker.directory import open_manager
 from reknit.worker.evaluator import Evaluate, score_checkpoints
+from reknit.worker.leaving import Leaving, agree_on_leaving, commit_final_state
 from reknit.worker.provisional_policy import ProvisionalPolicy
 from reknit.worker.resume import ResumePoint, WarmStart, note_run_left, report_resumed, resume
 from reknit.worker.save_scheduler import DurableCommit, SaveScheduler
@@ -46,8 +43,7 @@ from reknit.worker.telemetry.timer import StepTimer
 from reknit.worker.undo import UndoPoint
 
 if TYPE_CHECKING:
-    from reknit.state.torch_ddp import DDPBuckets
-    from reknit.state.torch_edits import TorchHyperparameters
+    from reknit.worker.torch_parts import TorchParts
 
 DEFAULT_SAVE_EVERY = "5m"
 _MEET_WITHIN = 10.0
@@ -55,8 +51,6 @@ _USUAL_GRACE = 30.0  # Of torchrun, Slurm and Kubernetes.
 _MOST_OVERRUN = 100  # Each step of a loop that should have ended costs a restore.
 
 Hyperparameters = Literal["edited", "saved", "script"]
-
-log = logging.getLogger("reknit")
 
 
 @dataclass(frozen=True)
@@ -84,22 +78,6 @@ class Action(enum.Enum):
     STOP = enum.auto()
     PREEMPT = enum.auto()
     """The step is committed. Close the session, and exit with `EXIT_PREEMPTED`."""
-
-
-class _Leaving(msgspec.Struct):
-    is_at_end: bool
-    """The loop ended by itself at this step, and would again in a restart."""
-    has_stepped: bool | None
-    requests: StepRequests
-
-    @staticmethod
-    def merged(ranks: list["_Leaving"]) -> "_Leaving":
-        has_stepped = {each.has_stepped for each in ranks} - {None} != {False}
-        requests = StepRequests.merged(each.requests for each in ranks)
-        return _Leaving(all(each.is_at_end for each in ranks), has_stepped, requests)
-
-
-_LEAVE: RoundType[_Leaving, _Leaving] = RoundType(_Leaving, _Leaving)
 
 
 class _Parts(NamedTuple):
@@ -164,7 +142,7 @@ class Session:
         self._ended_at = 0
         self._is_signalled = False
         self._is_preempted = False
-        self._buckets: DDPBuckets | None = None
+        self._torch: TorchParts | None = None
         self._started: _Parts | None = None
         self._cleanup: ExitStack | None = None
 
@@ -213,7 +191,7 @@ class Session:
             cleanup.push(lambda kind, error, traceback: self._report_end(sink, saves, error))
             cleanup.callback(manager.release)
             sink.send(types.Entered(manager.store.location))
-            edits = self._add_framework_parts(cleanup)
+            self._add_torch_parts(cleanup)
             memory = SnapshotMemory(manager, self._state, self._selection, self._worker)
             cleanup.push(lambda kind, error, traceback: memory.close(free=error is None))
             resumed = resume(
@@ -227,8 +205,8 @@ class Session:
                 self.is_stopped = found.notes.stopped
                 self._final_step = self.step if self.is_stopped or resumed.is_repeat else None
                 saves.durable = DurableCommit(found.commit, found.time)
-                if edits:
-                    self._apply_edits(edits, resumed, sink)
+                if self._torch:
+                    self._torch.choose_hyperparameters(self._hyperparameters, resumed, sink)
             if memory.restored:
                 commits = memory.must_free or bool(failure and failure.may_come_again)
                 saves.take_over(memory.restored, commits=commits)
@@ -286,8 +264,8 @@ class Session:
 
     def mark_caught_up(self) -> None:
         """Say that the script has done again all that it had done before the checkpoint."""
-        if self._buckets:
-            self._buckets.forget_saved()
+        if self._torch:
+            self._torch.mark_caught_up()
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         readers = {str(name): read_later(name, value) for name, value in metrics.items()}
@@ -379,8 +357,8 @@ class Session:
 
     def agree_on_open_step(self, has_stepped: bool | None) -> bool:
         """Return whether the step that a loop was left in was trained. None says this rank cannot tell."""
-        own = _Leaving(False, has_stepped, NOTHING)
-        return bool(self._agree(self._parts, f"leave the run at step {self.step}", own).has_stepped)
+        own, timeout = Leaving(False, has_stepped, NOTHING), self._manager.store.timeout
+        return bool(agree_on_leaving(self._parts.saves, self.step, own, timeout).has_stepped)
 
     def end_loop(self) -> None:
         """Say that a restart from this step would find nothing left to do in the loop."""
@@ -418,7 +396,7 @@ class Session:
         return self._started
 
     def _is_settling(self) -> bool:
-        return bool(self._buckets and self._buckets.is_settling())
+        return bool(self._torch and self._torch.is_settling())
 
     def _take_own(self) -> StepRequests:
         is_signalled, self._is_signalled = self._is_signalled, False
@@ -433,30 +411,12 @@ class Session:
             return Action.PREEMPT
         return Action.STOP if served.stop else Action.CONTINUE
 
-    def _add_framework_parts(self, cleanup: ExitStack) -> "TorchHyperparameters | None":
-        if "torch" not in sys.modules:
-            return None
-        from reknit.state import torch_ddp, torch_edits, torch_training
+    def _add_torch_parts(self, cleanup: ExitStack) -> None:
+        if "torch" in sys.modules:
+            from reknit.worker.torch_parts import TorchParts
 
-        self.run_parts |= torch_training.run_parts()
-        edits = self.run_parts["hyperparameters"] = torch_edits.TorchHyperparameters()
-        if torch_ddp.sums_depend_on_buckets():
-            self._buckets = self.run_parts["buckets"] = torch_ddp.DDPBuckets()
-            cleanup.callback(self._buckets.close)
-        return edits
-
-    def _apply_edits(self, edits: "TorchHyperparameters", resumed: ResumePoint, sink: EventSink) -> None:
-        then, now = resumed.summary and resumed.summary.notes.origin, resumed.origin
-        if then and then.run < now.run:  # The script has set them since its last run in this directory.
-            edits.take_scripts()
-        elif self._hyperparameters == "saved" or (
-            then and (then.run > now.run or (now.job and then.job == now.job))
-        ):
-            edits.keep_saved()  # A restart must go on exactly as the job would have.
-        elif self._hyperparameters == "script":
-            edits.take_scripts()
-        elif changes := edits.apply_edits():
-            sink.note(f"The script was edited, and its new settings take effect:{units.bullets(changes)}")
+            self._torch = cleanup.enter_context(closing(TorchParts()))
+            self.run_parts |= self._torch.by_name
 
     def _save_times(self, snapshot: FoundSnapshot | None) -> Iterator[float]:
         """Yield the seconds until each timed save. After a failure the first may come early.
@@ -482,15 +442,11 @@ class Session:
             self._restore_again(parts)
         return Action.STOP
 
-    def _agree(self, parts: _Parts, activity: str, own: _Leaving) -> _Leaving:
-        timeout = self._manager.store.timeout
-        return parts.saves.turns.gather_broadcast(_LEAVE, activity, lambda: own, _Leaving.merged, timeout)
-
     def _commit_final_state(self, parts: _Parts, has_stepped: Callable[[], bool]) -> None:
         parts.boundaries.drain()
         self.step = self.step if self._final_step is None else self._final_step
-        own = _Leaving(self._ended_at == self.step, has_stepped(), parts.boundaries.unserved)
-        agreed = self._agree(parts, f"leave the run at step {self.step}", own)
+        own = Leaving(self._ended_at == self.step, has_stepped(), parts.boundaries.unserved)
+        agreed = agree_on_leaving(parts.saves, self.step, own, self._manager.store.timeout)
         if self._overruns or parts.resumed.is_repeat:
             self._restore_again(parts)
             return
@@ -498,22 +454,7 @@ class Session:
             self.step += 1
             parts.timer.finish_step()
         self.is_stopped |= agreed.requests.stop
-        requests = StepRequests(stop=self.is_stopped, metrics=agreed.requests.metrics)
-        has_ended = agreed.is_at_end and not (
-            agreed.has_stepped or agreed.requests.save or agreed.requests.stop
-        )
-        before = parts.saves.commit_of(self.step) if has_ended else None
-        origin = msgspec.structs.replace(
-            parts.resumed.origin, has_left=True, resume_from=before and before.order
-        )
-        try:
-            parts.saves.save_last(self.step, requests, origin, only_if_changed=bool(before))
-        except StateError as error:
-            if not before:
-                raise
-            log.warning(
-                "Step %d is saved as the loop left it, without the changes since. %s", self.step, error
-            )
+        commit_final_state(parts.saves, self.step, parts.resumed.origin, agreed, is_stopped=self.is_stopped)
 
     def _restore_again(self, parts: _Parts) -> None:
         manager = self._manager
