@@ -75,12 +75,38 @@ def test_they_are_saved_while_another_rank_waits_to_save(launch, directory):
     assert Checkpoints(directory).committed()
 
 
-def copies(step_seconds, copy_seconds, steps, grace=30):
+@pytest.mark.parametrize(("snapshots", "first"), [("auto", 0), ("off", 1)])
+def test_they_are_saved_at_a_scripts_first_validation(launch, directory, tmp_path, snapshots, first):
+    script = launch.script(f"""
+        import os, time, numpy as np, reknit, reknit.worker.long_steps
+
+        reknit.worker.long_steps._SHARE_FOR_A_GUESS = 1e9  # However slow this machine's copies are.
+        state, rank = {{"w": np.zeros(3)}}, int(os.environ["RANK"])
+        with reknit.Run(state) as run:
+            for step in run.steps(10**6):
+                os.mkdir(f"{tmp_path}/{{step}}-{{rank}}")
+                while not os.path.exists(f"{tmp_path}/{{step}}-{{1 - rank}}"):  # As a collective would.
+                    time.sleep(0.001)
+                state["w"] += 1
+                if step and (step + {first}) % 100 == 0:
+                    print("validating", flush=True)
+                    time.sleep(600)
+    """)
+    job = launch.run("--dir", directory, "-n", 2, "--grace", 6, "--snapshots", snapshots, script)
+    job.expect(r"(?s)validating.*validating")
+    job.signal(signal.SIGTERM)
+    job.finish(75)
+    assert Checkpoints(directory).committed() == [100 - first]
+
+
+def copies(step_seconds, copy_seconds, steps, grace=30, start=0):
     """Return the steps after which the policy copies, and the share of the time that they take."""
-    policy, now, found = ProvisionalPolicy(grace, 0), 0.0, []
-    for step in range(1, steps + 1):
+    policy, now, found, planned = ProvisionalPolicy(grace, start), 0.0, [], set()
+    for step in range(start + 1, start + steps + 1):
         now += step_seconds(step)
-        if policy.is_due(step, now):
+        is_due = policy.is_due(now)
+        planned.update(policy.end_step(step, now))
+        if is_due or step in planned:
             policy.note_copy(now, now := now + copy_seconds)
             found.append(step)
     return found, len(found) * copy_seconds / now
@@ -98,6 +124,24 @@ def test_each_long_step_has_a_copy_before_it_once_two_have_shown_their_rhythm():
     assert found == list(range(1, 11))
     found, _ = copies(lambda step: 60 if step % 100 == 50 else 0.01, 5, 500)
     assert {249, 349, 449} <= set(found)
+
+
+@pytest.mark.parametrize("start", [0, 1234, 1999, 2000, 77_777])
+@pytest.mark.parametrize("counts_from", [0, 1])
+@pytest.mark.parametrize("interval", [100, 250, 500, 2000])
+def test_at_a_round_interval_a_launchs_first_long_step_has_one_too(interval, counts_from, start):
+    def is_long(step):
+        return step > 1 and (step - 1 + counts_from) % interval == 0
+
+    found, _ = copies(lambda step: 60 if is_long(step) else 0.5, 0.1, 4 * interval, start=start)
+    long_steps = [step for step in range(start + 10, start + 4 * interval) if is_long(step)]
+    assert {step - 1 for step in long_steps} <= set(found)
+
+
+@pytest.mark.parametrize("steps", [1000, 3000, 10_000])
+@pytest.mark.parametrize("copy_seconds", [0.001, 0.1, 0.5])
+def test_guesses_keep_a_short_run_under_a_hundredth_too(copy_seconds, steps):
+    assert copies(lambda step: 0.2, copy_seconds, steps)[1] < 0.01
 
 
 def test_the_work_after_an_epoch_has_a_copy_before_it_unless_it_has_always_been_short():

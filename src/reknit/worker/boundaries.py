@@ -39,6 +39,7 @@ class Boundaries:
         self._provisional = provisional
         self._every_steps = every_steps
         self._held = NOTHING
+        self._copy_after: set[int] = set()
 
     @property
     def unserved(self) -> StepRequests:
@@ -49,12 +50,8 @@ class Boundaries:
     ) -> StepRequests:
         """Save if it is time, unless `hold` puts that off."""
         consensus, snapshots = self._consensus, self._snapshots
-        if (
-            self._plans_copies
-            and not self._held.provisional
-            and self._provisional.is_due(step, time.monotonic())
-        ):
-            consensus.request(StepRequests(provisional=True))
+        if self._plans_copies:
+            self._plan_copies(step)
         if pace := snapshots.end_step():
             consensus.request(StepRequests(pace=pace))
         requests = self._without_snapshots(step, consensus.at_step_boundary(step))
@@ -99,6 +96,13 @@ class Boundaries:
         """Wait for the steps that are scheduled, while the watchdog can see it. Return the seconds lost."""
         return sum(pending.drain() for pending in self._resumed.pending_steps)
 
+    def _plan_copies(self, step: int) -> None:
+        policy, now = self._provisional, time.monotonic()
+        if not self._held.provisional and policy.is_due(now):
+            self._consensus.request(StepRequests(provisional=True))
+        if steps := policy.end_step(step, now, self._snapshots.seconds_each):
+            self._consensus.request(StepRequests(copy_after=frozenset(steps)))
+
     def _pause(self, step: int, own: StepRequests) -> StepRequests:
         """Return all that any rank has asked for and that has not been served."""
         own |= (
@@ -112,10 +116,14 @@ class Boundaries:
 
     def _without_snapshots(self, step: int | None, agreed: StepRequests) -> StepRequests:
         """Pass on what the ranks have agreed about snapshots, and return the rest."""
+        self._copy_after |= agreed.copy_after
+        if step is not None and step in self._copy_after:
+            self._copy_after = {each for each in self._copy_after if each > step}
+            agreed |= StepRequests(snapshot=True) if self._snapshots.is_on else StepRequests(provisional=True)
         self._snapshots.note_boundary(step, agreed.pace, is_asked=agreed.snapshot)
         if agreed is NOTHING or not agreed:
             return NOTHING
-        return msgspec.structs.replace(agreed, snapshot=False, pace=None)
+        return msgspec.structs.replace(agreed, snapshot=False, pace=None, copy_after=frozenset())
 
     def _serve(
         self, step: int, requests: StepRequests, *, is_last: bool = False, may_be_last: bool = False

@@ -35,6 +35,8 @@ class StepRequests(msgspec.Struct, frozen=True):
     snapshot: bool = False
     pace: SnapshotPace | None = None
     """How to take snapshots from now on."""
+    copy_after: frozenset[int] = frozenset()
+    """Later steps after which to copy the state, since a long one may follow."""
 
     @staticmethod
     def merged(several: Iterable["StepRequests"]) -> "StepRequests":
@@ -52,6 +54,7 @@ class StepRequests(msgspec.Struct, frozen=True):
             self.overdue or other.overdue,
             self.snapshot or other.snapshot,
             min(filter(None, (self.pace, other.pace)), default=None),
+            self.copy_after | other.copy_after,
         )
 
     def __bool__(self) -> bool:

@@ -2,6 +2,8 @@
 
 import math
 
+from reknit.worker.long_steps import LongStepForecast
+
 LONG_SHARE_OF_GRACE = 0.25
 """Work that takes longer may leave too little of the grace period for a save."""
 _SHARE_OF_TIME = 0.0025
@@ -20,21 +22,32 @@ class ProvisionalPolicy:
         self._due = 0.0
         self._share = _FIRST_SHARE
         self._last_boundary: float | None = None
-        self._last_long_step, self._next_long_step = step, -1
+        self._forecast = LongStepForecast(step)
+        self._short_steps, self._short_seconds = 0, 0.0
+        self._copy_seconds = 0.0
         self._pause_began: float | None = None
         self._longest_pause: float | None = None
 
-    def is_due(self, step: int, now: float) -> bool:
-        """Return whether to copy at this step's end: it is time, or the next step is likely to be long."""
-        before, self._last_boundary = self._last_boundary, now
-        if before is not None and now - before > self._long and not self._is_async:
-            last, self._last_long_step = self._last_long_step, step
-            self._next_long_step = 2 * step - last
+    def is_due(self, now: float) -> bool:
+        """Return whether it is time for the next copy."""
         if is_time := now >= self._due:
             self._due = math.inf  # The ranks may agree on a later step.
-        return is_time or step + 1 == self._next_long_step
+        return is_time
+
+    def end_step(self, step: int, now: float, snapshot_seconds: float | None = None) -> list[int]:
+        """Return further steps to copy after, since a long one may follow. A snapshot is a cheaper copy."""
+        before, self._last_boundary = self._last_boundary, now
+        if before is None or self._is_async:
+            return []
+        if not (is_long := now - before > self._long):
+            self._short_steps += 1
+            self._short_seconds += now - before
+        seconds = self._copy_seconds if snapshot_seconds is None else snapshot_seconds
+        copy_in_steps = seconds * self._short_steps / self._short_seconds if self._short_seconds else 0.0
+        return self._forecast.end_step(step, is_long=is_long, copy_in_steps=copy_in_steps)
 
     def note_copy(self, began: float, now: float) -> None:
+        self._copy_seconds = now - began
         self._due = now + max(_LEAST_INTERVAL, (now - began) / self._share)
         self._share = _SHARE_OF_TIME
         if self._last_boundary is not None:  # A slow copy does not make the next step a long one.

@@ -60,6 +60,10 @@ class Snapshots:
         """Whether a snapshot or a step record is."""
         return self._is_snapshot_due or self.pace.has_records
 
+    @property
+    def seconds_each(self) -> float | None:
+        return self._policy.snapshot.seconds if self.is_on else None
+
     def end_step(self) -> SnapshotPace | None:
         """Note that a step has ended. Return another pace, if all ranks should agree on one."""
         memory = self._memory
