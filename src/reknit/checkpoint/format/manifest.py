@@ -186,6 +186,10 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     def commit(self) -> keys.Commit:
         return keys.Commit(self.attempt, self.sequence, self.step)
 
+    def for_one_store(self) -> "Manifest":
+        """Return it without what only private disks need, for a copy that has all of its packs."""
+        return msgspec.structs.replace(self, spread=None, retained=None)
+
 
 class _Envelope(msgspec.Struct):
     xxh3_128: str

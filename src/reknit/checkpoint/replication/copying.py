@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-import msgspec
-
 from reknit.checkpoint.format import keys, manifest, shards
 from reknit.checkpoint.format.manifest import Damage, Manifest, Pack, Shard
 from reknit.checkpoint.restore.reader import read_pack
@@ -35,8 +33,7 @@ class Copier:
         with suppress(Missing):
             scores = root.commit.key + keys.SCORES
             self._target.put(scores, self._source.read(scores, 0, MIB))
-        alone = msgspec.structs.replace(root, spread=None, retained=None)
-        self._target.put(root.commit.key, manifest.encode(alone))
+        self._target.put(root.commit.key, manifest.encode(root.for_one_store()))
         return None
 
     def copy_shard(self, shard: Shard) -> str | None:

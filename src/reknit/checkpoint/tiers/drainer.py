@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-
 from reknit.checkpoint.format import keys, manifest
 from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.format.manifest import Damage, Manifest
@@ -143,7 +141,7 @@ class Drainer:
         self._write_index(drained)
         fencing.check_current(store, self._attempt)
         self._directory.expect([root.commit])
-        store.put(root.commit.key, manifest.encode(msgspec.structs.replace(root, spread=None, retained=None)))
+        store.put(root.commit.key, manifest.encode(root.for_one_store()))
         self.drained = drained
         self._on_progress()
         if self._archived_for != self._attempt and not fencing.archive_oldest(store, self._attempt):
