@@ -1,0 +1,1 @@
+"""Generates training scripts from seeds, and checks that interruptions change nothing that they compute."""
