@@ -67,9 +67,9 @@ def test_every_command_is_there_with_its_options():
 
 
 def test_every_key_of_status_is_there():
-    status, *others = rows("JSON", "Job files")
-    assert set(status[1]) == set(Status.__struct_fields__)
-    assert next(set(row[1]) for row in others if row[0] == ["failures"]) == set(Restart.__struct_fields__)
+    status, failure = rows("Keys of the status", "Keys of a"), rows("Keys of a failure", "Keys of the")
+    assert {key for row in status for key in row[0]} == set(Status.__struct_fields__)
+    assert {key for row in failure for key in row[0]} == set(Restart.__struct_fields__)
 
 
 def test_every_key_is_there_and_each_flag_has_a_key_of_its_name():
