@@ -54,9 +54,7 @@ def encode(batch):
 
 
 lines = reknit.Records(args.text, format="text", global_batch_size=GLOBAL_BATCH, shuffle=True)
-# What the strategy buffered would count as trained on.
-unbuffered = tf.distribute.InputOptions(experimental_per_replica_buffer_size=0)
-batches = iter(strategy.distribute_datasets_from_function(lambda _: lines.to_tf_dataset(encode), unbuffered))
+batches = iter(strategy.distribute_datasets_from_function(lambda _: lines.to_tf_dataset(encode)))
 
 
 def replica_step(windows):

@@ -1,10 +1,11 @@
 import importlib
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
-from reknit import Records
+from reknit import Records, Run, StateError
 
 from support.checkpoints import restore, save
 from support.processes import ROOT
@@ -156,3 +157,33 @@ def test_a_batch_of_dicts_is_a_dict_of_tensors(tf, write):
         lambda batch: tf.strings.to_number(batch["cls"])
     )
     assert (dataset.element_spec.shape.as_list(), values(dataset)) == ([None], [0, 1, 2, 3, 4])
+
+
+def test_a_strategys_default_buffer_skips_nothing(tf, write, directory):
+    def batches_up_to(steps):
+        records = Records(write("a.txt", text(FORTY)), global_batch_size=4)
+        strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+        batches = iter(strategy.distribute_datasets_from_function(lambda _: records.to_tf_dataset()))
+        with Run({"records": records}, directory=directory) as run:
+            return values(next(batches) for _ in run.steps(steps))
+
+    assert batches_up_to(4) + batches_up_to(8) == FORTY[:32]
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "refused"),
+    [
+        (lambda dataset: dataset.batch(2).map(lambda pair: pair[0]), None),
+        (lambda dataset: dataset.batch(2).prefetch(2), "Prefetch"),
+        (lambda dataset: dataset.shuffle(3).batch(2), "Shuffle"),
+        (lambda dataset: dataset.unbatch().batch(3), "Unbatch"),
+    ],
+)
+def test_a_loop_of_ones_own_refuses_a_step_that_holds_records_back(write, directory, pipeline, refused):
+    records = Records(write("a.txt", text(FORTY)), global_batch_size=4)
+    batches = iter(pipeline(records.to_tf_dataset()))
+    with (
+        pytest.raises(StateError, match=f"The {refused} step") if refused else nullcontext(),
+        Run({"records": records}, directory=directory) as run,
+    ):
+        assert values(next(batches) for _ in run.steps(2)) == FORTY[:4] + FORTY[8:12]

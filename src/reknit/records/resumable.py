@@ -146,6 +146,9 @@ class _Input(ResumableInput):
     def is_hosts_own(self) -> bool:
         return self.owner._cursor.source.is_hosts_own
 
+    def buffered_by(self) -> str | None:
+        return self.owner._cursor.buffered_by
+
     def check(self, state: Mapping[str, Any]) -> object:
         return self.owner._check(state)
 

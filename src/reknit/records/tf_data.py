@@ -15,11 +15,14 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 from numpy.typing import NDArray
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.data.ops.multi_device_iterator_ops import OwnedMultiDeviceIterator
 
 from reknit.records import columnar
 from reknit.records.ordering.batching import BatchPlan, Step
 from reknit.records.ordering.shared_cursor import SharedCursor
 from reknit.records.resumable import Resumable, cursor_of
+from reknit.records.tf_iterators import watch_iterators
 from reknit.state.inputs import input_of
 from reknit.state.tf_random_ops import taking_a_key
 from reknit.threads import in_background
@@ -106,6 +109,11 @@ class RecordsDataset(tf.data.Dataset):  # type: ignore[misc]
 
 
 input_of.register(RecordsDataset, lambda dataset: input_of(dataset.records))
+watch_iterators(
+    OwnedIterator,
+    OwnedMultiDeviceIterator,
+    lambda dataset: cursor_of(dataset.records) if isinstance(dataset, RecordsDataset) else None,
+)
 
 
 def _key_of(plan: BatchPlan, step: Step) -> np.int64:

@@ -37,6 +37,9 @@ class ResumableInput(Protocol):
     def is_hosts_own(self) -> bool:
         """Return whether it reads data that no other host can."""
 
+    def buffered_by(self) -> str | None:
+        """Return the name of what reads it ahead of training, so that its position is not training's."""
+
     def check(self, state: Mapping[str, Any]) -> object:
         """Raise `StateError` if the owner would refuse to load `state`. Change nothing."""
 

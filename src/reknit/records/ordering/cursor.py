@@ -114,6 +114,8 @@ class Cursor:
         """The step that led to `position`, unless a seek did."""
         self.is_exhausted = False
         """Whether `take` has reported the end since the last seek."""
+        self.buffered_by: str | None = None
+        """The step of a `tf.data` pipeline that takes records before training does, if there is one."""
         self._ahead: deque[Step] = deque()
         self._pid = os.getpid()
 

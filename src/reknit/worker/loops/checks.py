@@ -1,8 +1,8 @@
-"""Refuses the ways of reading data that a restart would begin again from the first record."""
+"""Refuses the ways of reading data with which a restart would repeat or skip records."""
 
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from reknit.errors import StateError
@@ -43,7 +43,13 @@ class StrayInputs:
         self._positions: dict[int, object] = {}
         self._moves: Counter[int] = Counter()
 
-    def look(self, saved: Iterable[ResumableInput]) -> None:
+    def look(self, saved: Sequence[ResumableInput]) -> None:
+        for buffer in filter(None, (each.buffered_by() for each in saved)):
+            raise StateError(
+                f"The {buffer} step of this tf.data pipeline holds back records, which a restart would skip. "
+                "Leave it out: Records shuffles, batches and reads ahead itself, and `to_tf_dataset(parse)` "
+                "parses in the background. Or train with reknit.tensorflow.fit, which takes any pipeline."
+            )
         known = {id(each.identity()) for each in saved}
         for key, each in {
             id(one.identity()): one for one in filter(None, map(input_of, list(live_inputs)))
