@@ -67,11 +67,11 @@ def _modules_of_reknit(kind):
     names = ["reknit.cli", "reknit.agent.main", "reknit.worker.run", "reknit.worker.bootstrap.main"]
     if kind in _ADAPTERS:
         names.append(f"reknit.{_ADAPTERS[kind]}")
-    packages = ["cli", "cli.checkpoints", *["state", "worker.loops", "torch"] * (kind != "keras")]
+    packages = ["cli", "cli.checkpoints", *["state", "worker", "worker.loops", "torch"] * (kind != "keras")]
     for package in (importlib.import_module(f"reknit.{each}") for each in packages):
         found = (each.name for each in pkgutil.iter_modules(package.__path__))
         names += [f"{package.__name__}.{each}" for each in found if not each.startswith(("tf_", "keras_"))]
-    return [*names, "reknit.records", "reknit.worker.checkpoints"]
+    return [*names, "reknit.records", "rich.progress"]
 
 
 def _import(names):

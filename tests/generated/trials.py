@@ -35,7 +35,7 @@ def judge(script, right, folder):
     for _ in range(len(plan.interruptions) + 1):
         if (status := launchers.run_job(folder, plan, script.ranks)) != launchers.PREEMPTED:
             break
-    log = (folder / "log").read_text(errors="replace")
+    log = "".join(each.read_text() for each in [*folder.glob("run/logs/**/*.log"), folder / "log"])
     if status == 0:
         details = comparing.differences(right, folder, script.ranks) or _check_checkpoint(right, folder)
         verdict = "different" if details else "equal"
