@@ -75,6 +75,13 @@ _CLASSES = {
                 yield data.default_collate([samples[index] for index in indices])
         """,
 }
+_SHARED = {
+    "self.rng.normal()": "shared.normal()",
+    "random.sample(self.batches, len(self.batches))": "shared.permutation(self.batches).tolist()",
+    "random.shuffle(order)": "shared.shuffle(order)",
+    "torch.randperm(len(samples))": "torch.from_numpy(shared.permutation(len(samples)))",
+}
+"""How the same code draws from a generator that is a variable of the script."""
 
 
 @dataclass
@@ -104,7 +111,9 @@ def write(script, choices, kinds, *, is_endless=False, may_own_generator=True):
     noises = {"none": 3, "torch": 2, "numpy": 1, "python": 1, "own": may_own_generator}
     # Batches seeds each sample by a rule of its own, which a plain script cannot follow.
     noise = "none" if kind == "batches" else choices.pick("augmentation", **noises)
+    is_shared = may_own_generator and choices.chance("the script's generator", 0.25)
     definitions = lines(
+        is_shared and "shared = np.random.default_rng(7)",
         block(
             "class Samples(data.Dataset):",
             block(
@@ -129,6 +138,8 @@ def write(script, choices, kinds, *, is_endless=False, may_own_generator=True):
         """,
         f"samples, held_out = Samples({count}, 1), Samples(6, 2)",
     )
+    for usual, of_script in _SHARED.items() if is_shared else ():
+        definitions = definitions.replace(usual, of_script)
     if kind in ("batches", "records"):
         forms = _resumable(script, choices, kind, count, size * script.ranks, is_endless)
     else:

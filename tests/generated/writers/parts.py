@@ -62,7 +62,10 @@ def network(choices, *, may_be_lazy, may_tie=True):
 
 
 def optimizer(choices, parameters, name="optimizer"):
-    return "torch.optim." + _OPTIMIZERS[choices.pick(name, *_OPTIMIZERS)].format(parameters)
+    kind = choices.pick(name, *_OPTIMIZERS)
+    if kind == "adagrad" and choices.made.get("lazy"):  # It makes its slots at once.
+        kind = "adam"
+    return "torch.optim." + _OPTIMIZERS[kind].format(parameters)
 
 
 def scheduler(choices, of, name="scheduler"):
