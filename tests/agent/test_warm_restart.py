@@ -68,6 +68,26 @@ def test_another_environment_at_the_import_starts_cold(restart_twice):
     assert restart_twice(mode="'ab'[restarts == 2]") == ["a old cold", "a old warm", "b old cold"]
 
 
+def test_a_variable_that_a_skipped_import_sets_leaves_the_restart_warm(launch, directory):
+    """Transformers imports peft on the way to its `Trainer`, but not in a fork, which has those modules."""
+    launch.script(FRAMEWORK, "tf_keras.py")
+    launch.script("import os; IMPORTED_BY = os.getpid()", "keras.py")
+    script = launch.script("""
+        import os, sys, reknit
+        if is_first := os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            import tf_keras
+        import keras
+        print("saw", os.environ["SET_BY_FRAMEWORK"], "cold" if keras.IMPORTED_BY == os.getpid() else "warm")
+        del sys.modules["keras"], sys.modules["tf_keras"]
+        with reknit.Run({}) as run:
+            for step in run.steps(2):
+                if step and is_first:
+                    os.kill(os.getpid(), 9)
+    """)
+    output = launch.run("--dir", directory, script).finish()
+    assert re.findall("saw (.*)", output) == ["yes cold", "yes warm"]
+
+
 def test_an_edited_module_is_read_anew(restart_twice, launch):
     assert restart_twice(edit=lambda: launch.script("VALUE = 'edited'", "helper.py"))[2] == "fast edited warm"
 

@@ -125,15 +125,18 @@ class PreloadedImporter:
 
     def exec_module(self, placeholder: types.ModuleType) -> None:
         step = self._waiting[placeholder.__name__]
+        # Whatever came earlier is part of it too, as NumPy is of PyTorch. Its setting has their effects.
+        while (first := next(iter(self._waiting.values()))) is not step:
+            self._hand_out(first)
         if not step.fits(changes_since(self._at_launch)):
             self._start_cold()
-        # Whatever came earlier is part of it too, as NumPy is of PyTorch.
-        for name, each in list(self._waiting.items()):
+        self._hand_out(step)
+
+    def _hand_out(self, step: Preloaded) -> None:
+        for name in step.brought:
             sys.modules.update(self._hidden[name])
             del self._waiting[name]
-            apply_changes(each.effects)
-            if not any(later is step for later in self._waiting.values()):
-                break
+        apply_changes(step.effects)
 
 
 def _frames() -> list[types.FrameType]:
