@@ -44,7 +44,10 @@ def plain(value: object) -> str:
 
 
 def clock(timestamp: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
+    except (OverflowError, OSError):
+        return "an impossible time"
 
 
 @contextmanager

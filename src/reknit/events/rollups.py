@@ -70,7 +70,7 @@ def _newest(log: LogListing) -> tuple[int, StatusBuilder]:
     matches = filter(None, map(_KEY.fullmatch, log.sizes))
     for count, key in sorted(((int(match[1]), match[0]) for match in matches), reverse=True):
         if count <= log.settled and key == _key_of(log.segments[:count]):
-            with suppress(Missing, msgspec.DecodeError, UnicodeDecodeError):
+            with suppress(Missing, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 rollup = msgspec.json.decode(log.store.read(key, 0, log.sizes[key]), type=_Rollup)
                 if xxhash.xxh3_128_hexdigest(bytes(rollup.state)) == rollup.xxh3_128:
                     return count, msgspec.json.decode(rollup.state, type=StatusBuilder)

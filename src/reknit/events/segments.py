@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from reknit.events.types import AnyEvent, Event
+from reknit.events.types import AnyEvent, Event, HostsAssigned, Pace
 from reknit.storage import Missing, Store
 from reknit.threads import map_all
 from reknit.units import MIB
@@ -23,6 +23,7 @@ _SEGMENT = re.compile(rf"{EVENTS}/([0-9]+-[0-9a-f]+)-([0-9]+)-([0-9]+)\.jsonl")
 _MERGE_EVERY = (256, 16)
 _READERS = 16
 _READ_AT_ONCE = 4 * MIB
+_LATEST_TIME = 1e11  # In the year 5138.
 
 
 class SegmentWriter:
@@ -114,10 +115,23 @@ def _decoded(contents: list[bytes]) -> Iterator[Event]:
     for data in contents:
         for line in data.splitlines():
             try:
-                event = decode(line)
-            except (msgspec.DecodeError, UnicodeDecodeError):  # It is damaged, or from a newer release.
+                _check(event := decode(line), line)
+            except (msgspec.DecodeError, ValueError, RecursionError):  # Damaged, or from a newer release.
                 continue
             yield event
+
+
+def _check(event: Event, line: bytes) -> None:
+    """Raise `ValueError` for what no writer stores. A line has no hash that would show damage."""
+    if b'"time"' not in line or not 0 <= event.time < _LATEST_TIME:  # The default is the reader's own time.
+        raise ValueError("the time is missing or impossible")
+    if isinstance(event, Pace):
+        for text in event.metrics.values():
+            float(text)
+    elif isinstance(event, HostsAssigned):
+        places = *event.training, *event.waiting, *event.before
+        if not all(0 <= each < len(event.names) for each in places):
+            raise ValueError("a host has no name")
 
 
 def covering(sizes: dict[str, int]) -> Iterator[LogSegment]:

@@ -125,7 +125,7 @@ def check_signature(signature: blake3, received: bytes) -> None:
 def decode(data: bytes | memoryview, kind: Any) -> Any:
     try:
         return msgspec.msgpack.decode(data, type=kind)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise WireError(f"it sent a message that this release does not know ({error})") from None
 
 

@@ -43,18 +43,23 @@ class Header(NamedTuple):
         return SnapshotId(self.attempt, self.serial)
 
     def encode(self) -> bytes:
-        return _HEADER.pack(*self)
+        return _checked(_HEADER.pack(*self))
 
     @classmethod
     def read(cls, read: Read) -> "Header":
-        data = read(0, _HEADER.size)
-        return cls(*_HEADER.unpack(data)) if len(data) == _HEADER.size else cls()
+        """Return an empty one if it is damaged, or is being written just now."""
+        data = bytes(read(0, PASSED))
+        return cls(*_HEADER.unpack_from(data)) if data == _checked(data[: _HEADER.size]) else cls()
+
+
+def _checked(data: bytes) -> bytes:
+    return data + xxhash.xxh3_128_digest(data)
 
 
 _HEADER = struct.Struct(f"4q{HASH_BYTES}s")
 _MARK = struct.Struct("2q")
 
-PASSED = _HEADER.size
+PASSED = _HEADER.size + HASH_BYTES
 """In a rank's first buffer: the last snapshot that the rank has taken or left out."""
 WENT_ON = PASSED + _MARK.size
 """In a rank's first buffer: the last snapshot after which the rank has finished another step."""

@@ -8,7 +8,7 @@ import msgspec
 from reknit import units
 from reknit.checkpoint.format import keys
 from reknit.checkpoint.format.keys import Commit
-from reknit.checkpoint.format.manifest import Damage, Spread
+from reknit.checkpoint.format.manifest import PACK_BYTES, Damage, Spread
 from reknit.checkpoint.replication import ring
 from reknit.checkpoint.repository.retention import Summary
 from reknit.checkpoint.repository.roots import pack_sizes, read_root
@@ -101,7 +101,7 @@ class PackIndex:
 def is_stored(store: Store, key: str, size: int) -> bool:
     """Ask for a pack's last byte."""
     with suppress(Missing):
-        return bool(store.read(key, size - 1, 1))
+        return 0 < size <= PACK_BYTES and bool(store.read(key, size - 1, 1))
     return False
 
 

@@ -1,26 +1,14 @@
-"""Fuzzes the parsers of records. It needs `pip install atheris`, and takes libFuzzer's flags:
+"""Random bytes would never pass a CRC, so an input is made of records, a format, and damage to them."""
 
-python fuzz/records.py -max_total_time=300 [CORPUS_FOLDER]
-
-Random bytes would never pass a CRC, so an input is a recipe: records, a format, and damage to do to them.
-"""
-
-import logging
-import sys
-import tempfile
 import zlib
-from pathlib import Path
 
-import atheris
+from reknit.errors import ConfigError, DataError
+from reknit.records import Records
+from reknit.records.formats.options import ReadOptions
+from reknit.records.formats.scanner import Scanner
+from reknit.records.ordering import order
 
-with atheris.instrument_imports(include=["reknit"]):
-    from reknit.errors import ConfigError, DataError
-    from reknit.records import Records
-    from reknit.records.formats.options import ReadOptions
-    from reknit.records.formats.scanner import Scanner
-    from reknit.records.ordering import order
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.fuzzing import damaged, fuzz
 from support.records import PACKERS, flat, recordio, recordio_parts, tar, text, tfrecord
 
 LIMIT = 40
@@ -44,14 +32,6 @@ WRITERS = [
 PACKINGS = [bytes, bytes, bytes, zlib.compress, *PACKERS.values()]
 
 
-def damaged(data, recipe):
-    for _ in range(recipe.ConsumeIntInRange(0, 2)):
-        at = recipe.ConsumeIntInRange(0, len(data))
-        end = at + recipe.PickValueInList([0, 1, 4, 13, len(data)])
-        data = data[:at] + recipe.ConsumeBytes(recipe.ConsumeIntInRange(0, 16)) + data[end:]
-    return data
-
-
 def scanned(data, name, step, skips_damage):
     """The records, or None if the data is refused. Any other exception is a finding."""
     scanner = Scanner("it", ReadOptions(name, LIMIT).framing(), skips_damage=skips_damage)
@@ -62,8 +42,7 @@ def scanned(data, name, step, skips_damage):
         return None
 
 
-def indexed(data, name, folder=tempfile.TemporaryDirectory()):  # noqa: B008
-    path = Path(folder.name, "data")
+def indexed(data, name, path):
     path.write_bytes(data)
     options = {"max_record_size": LIMIT, "on_damage": "skip", "index_dir": path / "unusable"}
     try:
@@ -72,12 +51,11 @@ def indexed(data, name, folder=tempfile.TemporaryDirectory()):  # noqa: B008
         return []
 
 
-def check(raw):
-    recipe = atheris.FuzzedDataProvider(raw)
-    (name, write), pack = recipe.PickValueInList(WRITERS), recipe.PickValueInList(PACKINGS)
-    step, count = recipe.ConsumeIntInRange(1, 64), recipe.ConsumeIntInRange(0, 6)
-    records = [recipe.ConsumeBytes(recipe.ConsumeIntInRange(0, LIMIT + 8)) for _ in range(count)]
-    data = damaged(pack(inner := damaged(write(records), recipe)), recipe)
+def check(random, path):
+    (name, write), pack, step = random.choice(WRITERS), random.choice(PACKINGS), random.randint(1, 64)
+    records = [random.randbytes(random.randint(0, LIMIT + 8)) for _ in range(random.randint(0, 6))]
+    inner = damaged(write(records), random, random.randint(0, 2))
+    data = damaged(pack(inner), random, random.choice([0, 0, 1, 2]))
 
     strict, lenient = (scanned(data, name, 1 << 20, skips) for skips in (False, True))
     assert all(len(record) <= LIMIT for record in lenient or []), "the limit is kept"
@@ -92,12 +70,10 @@ def check(raw):
         assert trickled == lenient, "it does not matter how the bytes arrive"
     # An index also leaves out what came before a compressed stream's damage.
     is_comparable = strict is not None or (lenient is not None and pack is bytes)
-    if is_comparable and zlib.crc32(raw) % 8 == 0:  # It is slow.
-        assert indexed(data, name) == lenient, "the index leads to the same records"
+    if is_comparable and random.random() < 0.1:  # It is slow.
+        assert indexed(data, name, path) == lenient, "the index leads to the same records"
 
 
-if __name__ == "__main__":
-    logging.disable()
-    order.BLOCK_RECORDS = 2
-    atheris.Setup(sys.argv, check)
-    atheris.Fuzz()
+def test_any_bytes_give_records_or_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(order, "BLOCK_RECORDS", 2)
+    fuzz(lambda random: check(random, tmp_path / "data"), 500)
