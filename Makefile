@@ -4,7 +4,7 @@ FRAMEWORK_TESTS := tests/training tests/loops tests/trainers tests/fit tests/gpu
 CLUSTER_TESTS := tests/hosts tests/servers tests/chaos
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kubernetes/bin:$(CURDIR)/.tools/node_modules/.bin:$(PATH)
 
-.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-oldest-transformers test-gpu simulate chaos lint compile bench
+.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-oldest-transformers test-gpu simulate fuzz chaos lint compile bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py $(FRAMEWORK)
@@ -50,10 +50,14 @@ test-gpu: compile
 simulate: .venv/installed
 	SIMULATION_HISTORIES=5000 .venv/bin/pytest -q -n 2 --timeout 0 --durations 5 tests/simulation
 
-# 200 faults: 50 in each of four jobs, over two frameworks and two kinds of storage.
+# Each parser gets a minute of seeded inputs. `make test` runs the first few of them.
+fuzz: compile
+	FUZZ_SECONDS=$${FUZZ_SECONDS:-60} .venv/bin/pytest -q -rP -n 2 --timeout 0 tests/fuzz
+
+# 300 faults: 30 in each of ten jobs, over the frameworks, the kinds of storage, spares and changes of size.
 # With CI set, it fails where it would skip for want of MinIO or namespaces.
-chaos: .venv/installed
-	CI=1 CHAOS_FAULTS=50 CHAOS_RESTARTS=100 .venv/bin/pytest -q -n 2 tests/chaos
+chaos: compile
+	CI=1 CHAOS_FAULTS=30 CHAOS_RESTARTS=100 .venv/bin/pytest -q -n 2 --dist worksteal tests/chaos
 
 lint: .venv/installed
 	.venv/bin/ruff check

@@ -1,9 +1,15 @@
-"""torch|keras|fit DATA STEPS PAUSE: trains with dropout, until STEPS or until a file `enough` appears."""
+"""SCENARIO NAME STEPS: trains for STEPS at full speed, or with 0, slowly until a file `enough` appears.
+
+It reads `rows.txt`, whose first column numbers the records, and notes what it does in `NAME.trace`.
+"""
 
 import hashlib
+import json
 import os
+import socket
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from step_records import use_records
@@ -11,21 +17,42 @@ from step_records import use_records
 import reknit
 from reknit.checkpoint.memory.hosts import HostBuffers
 from reknit.checkpoint.memory.source import SnapshotSource
+from reknit.events import types
 from reknit.storage import RetryingStore
+from reknit.worker.telemetry.sink import EventSink
 
-framework, data, steps, pause = sys.argv[1:]
+(framework, _, *options), name, steps = sys.argv[1].split("-"), sys.argv[2], int(sys.argv[3])
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+keeps_size = "min_hosts" not in options
 
-
-records = reknit.Records(data, global_batch_size=24, shuffle=True)
-# The ballast makes saves and restores last long enough to be hit.
-ballast = np.random.RandomState(int(os.environ["RANK"])).random(500_000)
+# The ballast makes saves and restores last long enough to be hit. To be rescued or to go to
+# another size, it must be the same on all ranks.
+ballast = np.random.RandomState(rank if keeps_size and "rescues" not in options else 0).random(500_000)
 state = {"ballast": ballast, "sequence": b"", "steps": 0}
 # While a save that a step count asked for is in flight, there are no snapshots or step records.
-save_every = ("0.5s" if os.environ.get("CHAOS_RESCUES") else 3) if float(pause) else None
-has_stepped = False
-if os.environ.get("CHAOS_RESCUES"):  # A survivor can stand in only for large tensors that all ranks have.
+save_every = None if steps else "0.5s" if options else 3
+if "rescues" in options:
     use_records()
-    ballast[:] = np.random.RandomState(0).random(len(ballast))
+
+
+def has_stepped():
+    """In this process. A variable would come back with the state."""
+    return "HAS_STEPPED" in os.environ
+
+
+def note(kind, **facts):
+    place = {"host": int(socket.gethostname().removeprefix("node")), "rank": rank, "size": size}
+    with open(f"{name}.trace", "a") as trace:
+        trace.write(json.dumps({"kind": kind, "time": time.monotonic(), **place, **facts}) + "\n")
+
+
+def note_and_send(sink, event, send=EventSink.send):
+    if isinstance(event, types.Committed):
+        note("committed", step=event.step)
+    elif isinstance(event, types.Resumed):
+        source = "rescue" if event.is_rescue else "snapshot" if event.is_from_snapshot else "checkpoint"
+        note("resumed", step=event.step, seconds=event.seconds, source=source, lost=event.steps_lost)
+    send(sink, event)
 
 
 def hold_when_asked(owner, method, moment):
@@ -35,7 +62,7 @@ def hold_when_asked(owner, method, moment):
     def held(store, key, *arguments):
         result = inner(store, key, *arguments)
         is_data = owner is SnapshotSource or key.startswith("packs/")
-        if is_data and (method == "put" or not has_stepped) and os.path.exists(moment):
+        if is_data and (method == "put" or not has_stepped()) and os.path.exists(moment):
             print(f"held in a {moment}", flush=True)
             while os.path.exists(moment):
                 time.sleep(0.01)
@@ -44,6 +71,7 @@ def hold_when_asked(owner, method, moment):
     setattr(owner, method, held)
 
 
+EventSink.send = note_and_send
 hold_when_asked(RetryingStore, "put", "save")
 hold_when_asked(RetryingStore, "read", "restore")
 hold_when_asked(SnapshotSource, "read", "restore")
@@ -51,51 +79,139 @@ if os.path.exists("flipped"):  # Only a restore from the checkpoint reads the da
     HostBuffers.offers = lambda buffers: []
 
 
-def rows_of(batch):
-    state["sequence"] = hashlib.sha256(b"\n".join([state["sequence"], *batch])).digest()
-    return np.array([line.split() for line in batch], np.float32)
+def begin_step(rows):
+    """Return the rank's rows."""
+    numbers = [round(float(row[0]) * 1000) for row in rows]
+    note("batch", step=state["steps"], records=numbers)
+    if keeps_size:
+        state["sequence"] = hashlib.sha256(state["sequence"] + str(numbers).encode()).digest()
+    time.sleep(0 if steps else 0.08)
+    return rows
 
 
 def end_step():
-    """Returns whether to stop."""
-    global has_stepped
-    if not has_stepped:
-        print(f"went on from {state['steps']} at {time.monotonic()}", flush=True)
-    has_stepped = True
+    """Return whether to stop. Rank 0 names a later step, which the others read before they get there."""
+    if not has_stepped():
+        note("first step", step=state["steps"])
+        os.environ["HAS_STEPPED"] = "1"
     state["ballast"] += 1
     state["steps"] += 1
-    time.sleep(float(pause))
-    return os.path.exists("enough") if float(pause) else state["steps"] == int(steps)
+    if steps:
+        return state["steps"] == steps
+    time.sleep(0.02)
+    if rank == 0 and os.path.exists("enough") and not os.path.lexists("last"):
+        os.symlink(str(state["steps"] + 2), "last")
+    return os.path.lexists("last") and state["steps"] >= int(os.readlink("last"))
+
+
+def parse(lines):
+    return begin_step(np.array([line.split() for line in lines], np.float32))
+
+
+def records():
+    return reknit.Records("rows.txt", global_batch_size=24, shuffle=True)
 
 
 def loop(model, optimizer, train):
-    state.update(model=model, optimizer=optimizer, data=records)
+    state.update(model=model, optimizer=optimizer, data=records())
     with reknit.Run(state, save_every=save_every) as run:
         for _ in run.steps(10**9):
-            run.log(loss=train(rows_of(next(records))))
+            run.log(loss=train(parse(next(state["data"]))))
             if end_step():
                 run.stop()
 
 
-def with_torch():
+def torch_model():
+    """Dropout and batch statistics depend on the size. Doubles keep rounding far below one lost record."""
     import torch
     from torch import nn
 
+    class Model(nn.Sequential):
+        def forward(self, rows):
+            rows = rows.double()
+            return {"loss": (super().forward(rows) - rows[:, 1:2]).square().mean()}
+
+    torch.manual_seed(rank)
+    between = [nn.BatchNorm1d(64), nn.Dropout(0.3)] if keeps_size else [nn.Tanh()]
+    return Model(nn.Linear(8, 64), *between, nn.Linear(64, 1)).double()
+
+
+def torch_optimizer(model):
+    import torch
+
+    if keeps_size:
+        return torch.optim.AdamW(model.parameters())
+    return torch.optim.SGD(model.parameters(), 0.001, momentum=0.5)
+
+
+def with_torch():
+    import torch
+
     torch.distributed.init_process_group("gloo")
-    torch.manual_seed(torch.distributed.get_rank())
-    layers = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.3), nn.Linear(64, 1))
-    model = nn.parallel.DistributedDataParallel(layers)
-    optimizer = torch.optim.AdamW(model.parameters())
+    model = torch.nn.parallel.DistributedDataParallel(torch_model())
+    optimizer = torch_optimizer(model)
 
     def train(rows):
         optimizer.zero_grad()
-        loss = (model(torch.from_numpy(rows)) - torch.from_numpy(rows[:, :1])).square().mean()
+        loss = model(torch.from_numpy(rows))["loss"]
         loss.backward()
         optimizer.step()
         return loss
 
     loop(model, optimizer, train)
     return [each.numpy() for each in model.state_dict().values()]
+
+
+def with_transformers():
+    import transformers
+
+    class Pacer(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = end_step()
+
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(begin_step(inputs["rows"]))["loss"]
+
+    model, rows = torch_model(), [{"rows": row} for row in np.loadtxt("rows.txt")]
+    args = transformers.TrainingArguments(
+        "out",
+        per_device_train_batch_size=24 // size,
+        max_steps=10**6,
+        save_strategy="no",
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    trainer = Trainer(model, args, train_dataset=rows, callbacks=[Pacer()])
+    reknit.transformers.attach(trainer, state=state, save_every=save_every)
+    trainer.train()
+    return [each.numpy() for each in model.state_dict().values()]
+
+
+def with_lightning():
+    import lightning
+    import torch
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = torch_model()
+
+        def training_step(self, rows):
+            self.log("loss", loss := self.model(begin_step(rows))["loss"])
+            return loss
+
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = end_step()
+
+        def configure_optimizers(self):
+            return torch_optimizer(self)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    module, trainer = Module(), lightning.Trainer(max_epochs=-1, strategy="ddp", num_nodes=size, **quiet)
+    reknit.lightning.attach(trainer, state=state, save_every=save_every)
+    trainer.fit(module, torch.utils.data.DataLoader(np.loadtxt("rows.txt"), 24 // size, shuffle=True))
+    return [each.numpy() for each in module.state_dict().values()]
 
 
 def with_keras():
@@ -117,21 +233,24 @@ def with_keras():
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
         return loss
 
-    def parse(batch):
-        rows = tf.ensure_shape(tf.numpy_function(rows_of, [batch], tf.float32), [None, 8])
+    def with_labels(lines):
+        rows = tf.ensure_shape(tf.numpy_function(parse, [lines], tf.float32), [None, 8])
         return rows, rows[:, :1]
 
     if framework == "fit":
         stopper = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda batch, logs: setattr(model, "stop_training", end_step())
         )
-        options = {"epochs": 10**6, "callbacks": [stopper], "verbose": 0, "save_every": save_every}
-        reknit.tensorflow.fit(model, records.to_tf_dataset().map(parse), state=state, **options)
+        settings = {"epochs": 10**6, "callbacks": [stopper], "verbose": 0, "save_every": save_every}
+        reknit.tensorflow.fit(model, records().to_tf_dataset().map(with_labels), state=state, **settings)
     else:
         loop(model, optimizer, tf.function(lambda rows: strategy.run(on_replica, [rows])))
     return [strategy.experimental_local_results(each.value)[0].numpy() for each in model.variables]
 
 
-weights = with_torch() if framework == "torch" else with_keras()
-digest = hashlib.sha256(b"".join(each.tobytes() for each in (*weights, ballast))).hexdigest()
-print(f"after {state['steps']} steps: weights {digest}, records {state['sequence'].hex()}")
+TRAINERS = {"torch": with_torch, "transformers": with_transformers, "lightning": with_lightning}
+weights = np.concatenate([each.ravel() for each in TRAINERS.get(framework, with_keras)()]).tolist()
+exact = hashlib.sha256(ballast.tobytes() + state["sequence"]).hexdigest()
+Path(f"{name}-{rank}.json").write_text(
+    json.dumps({"steps": state["steps"], "exact": exact, "weights": weights})
+)

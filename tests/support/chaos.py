@@ -1,35 +1,81 @@
-"""A job on three hosts, and the faults that a campaign strikes it with."""
+"""A job on several hosts, and the faults that a campaign strikes it with."""
 
+import json
 import re
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import psutil
 
 from support import servers
 from support.checkpoints import flip_bit
 from support.network import hosts_flag
-from support.processes import SCRIPTS, wait_until
+from support.processes import ROOT, SCRIPTS, wait_until
 
-BUCKET_HOST = 3
+BUCKET_HOST = 7
 DISK_BYTES = 200_000_000
+_COUNT_LEADERS = """
+import sys
+sys.path.append(sys.argv[1])
+from support.events import events_in, types
+print("leaders:", len(events_in(sys.argv[2], types.JobStarted)))
+"""
+
+
+class Scenario(NamedTuple):
+    framework: str
+    storage: str
+    """`disks` are the hosts' own, a `bucket` is MinIO on a further host, and a `tier` is both."""
+    hosts: int = 3
+    spares: int = 0
+    min_hosts: int = 0
+    rescues: bool = False
+    """Whether each step gets a step record. By default that depends on timings, and so on the load."""
+
+    def __str__(self):
+        extras = [name for name in ("spares", "min_hosts", "rescues") if getattr(self, name)]
+        return "-".join([self.framework, self.storage, *extras])
+
+    @property
+    def is_elastic(self):
+        return bool(self.spares or self.min_hosts)
+
+
+class Trace:
+    """What the workers of `chaos_job.py` note down, in a file that outlives their hosts."""
+
+    def __init__(self, path):
+        path.touch()
+        self._path, self._offset, self._notes = path, 0, {}
+
+    def __getitem__(self, kind):
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file.read().split(b"\n")[:-1]:
+                note = SimpleNamespace(**json.loads(line))
+                self._notes.setdefault(note.kind, []).append(note)
+                self._offset += len(line) + 1
+        return self._notes.get(kind, [])
 
 
 class Job:
-    """With `in_bucket` it saves to MinIO on a fourth host, and otherwise to the hosts' own disks."""
-
-    def __init__(self, network, framework, *, in_bucket, rescues=""):
-        self.rescues = rescues
+    def __init__(self, network, scenario):
         self.network = network
-        self.framework = framework
-        self.machines = [self.equip(network.boot(index)) for index in range(3)]
-        self.bucket_host = in_bucket and self._start_minio()
+        self.scenario = scenario
+        self.hosts = range(scenario.hosts)
+        self.machines = [self.equip(network.boot(index)) for index in self.hosts]
+        self.bucket_host = scenario.storage != "disks" and self._start_minio()
+        self.trace = Trace(network.folder / "run.trace")
         self.agents = {}
         self.all_agents = []
         self.struck = set()
-        """Hosts whose agent may have exited, and is to be started again."""
+        """Hosts whose agent is to exit, and then to be started again."""
+        self.may_exit = set()
 
     def equip(self, machine):
         machine.call("mount", "-t", "tmpfs", "-o", f"size={DISK_BYTES}", "disk", self.network.disk)
@@ -38,29 +84,43 @@ class Job:
     def disk(self, host):
         return Path(f"/proc/{self.machines[host].first_pid}/root{self.network.disk}")
 
-    def start(self, host, name="run", steps=10**9, pause=0.1):
-        directory = f"s3://chaos/{name}" if self.bucket_host else self.network.disk / name
-        flags = [
-            hosts_flag(self.machines),
-            "--dir",
-            directory,
-            "--max-restarts",
-            50,
-            "--log-dir",
-            f"logs{host}",
-        ]
-        script = [SCRIPTS / "chaos_job.py", self.framework, "rows.txt", steps, pause]
-        endpoint = f"http://{self.network.ip_of(BUCKET_HOST)}:9000"
-        self.agents[host] = self.machines[host].reknit(
-            "run", *flags, *script, AWS_ENDPOINT_URL=endpoint, CHAOS_RESCUES=self.rescues
-        )
+    def directory(self, name="run"):
+        return f"s3://chaos/{name}" if self.bucket_host else self.network.disk / name
+
+    def start(self, host, name="run", steps=0):
+        scenario = self.scenario
+        flags = [hosts_flag(self.machines), "--dir", self.directory(name), "--log-dir", f"logs{host}"]
+        flags += ["--local-dir", self.network.disk] * (scenario.storage == "tier")
+        flags += ["--spares", scenario.spares] * bool(scenario.spares)
+        flags += ["--min-hosts", scenario.min_hosts] * bool(scenario.min_hosts)
+        script = [SCRIPTS / "chaos_job.py", scenario, name, steps]
+        self.agents[host] = self.machines[host].reknit("run", *flags, *script, **self._endpoint)
         self.all_agents.append(self.agents[host])
 
+    def ask(self, host, *command):
+        return self.machines[host].reknit(*command, **self._endpoint).finish()
+
+    def count_leaders(self, host):
+        """Each begins its part of the event log with a `JobStarted`."""
+        command = [sys.executable, "-c", _COUNT_LEADERS, ROOT / "tests", self.directory()]
+        return int(self.machines[host].command(*command, **self._endpoint).expect(r"leaders: (\d+)")[1])
+
     def committed(self):
-        """The newest step whose manifest is everywhere that it belongs."""
-        roots = [self.bucket_host.storage / "chaos"] if self.bucket_host else map(self.disk, range(3))
-        listings = [{each.stem for each in root.glob("run/manifests/*.json")} for root in roots]
-        return max((int(name.rpartition("-")[2]) for name in set.intersection(*listings)), default=0)
+        """The newest step that reknit has called committed."""
+        return max((each.step for each in self.trace["committed"]), default=0)
+
+    def trainers(self):
+        """The hosts of the last launch that has taken a step."""
+        firsts = self.trace["first step"]
+        return sorted({each.host for each in firsts[-firsts[-1].size :]})
+
+    def is_whole(self):
+        """Whether every host trains, or has been told that it will not for now."""
+        return not self.struck and all(
+            re.search(rf"Host {host} \S+ waits: it is (?!getting)", agent.output.rpartition(" is pid ")[2])
+            for host, agent in self.agents.items()
+            if host not in self.trainers()
+        )
 
     def processes(self, host):
         return [each for each in self.machines[host].processes() if "python" in _command(each)[0]]
@@ -76,24 +136,35 @@ class Job:
         self.struck.add(host)
 
     def signal_worker(self, host, name):
-        """The one that lives now, or else the next."""
+        """The one that lives now, or else the next. Return its host, which is another if that one waits."""
 
-        def send():
+        def send(host):
             pids = re.findall(r"Started.* is pid (\d+)", self.agents[host].output)
             command = f"kill -{name} {pids and pids[-1]} 2> /dev/null && echo hit || true"
             return pids and "hit" in self.machines[host].call("bash", "-c", command)
 
-        self.await_(send)
+        hosts = [host, *self.hosts] if self.scenario.is_elastic else [host]
+        return self.await_(lambda: next(([each] for each in hosts if send(each)), None))[0]
 
     def await_(self, condition):
-        wait_until(lambda: self.revive() or condition())
+        return wait_until(lambda: self.revive() or condition())
+
+    def await_commits(self, count):
+        for _ in range(count):
+            before = self.committed()
+            self.await_(lambda: self.committed() > before)  # noqa: B023
 
     def revive(self):
         for host, agent in self.agents.items():
             if agent.has_ended:
-                assert host in self.struck, f"the agent of host {host} ended by itself"
-                self.struck.remove(host)
+                assert host in self.struck | self.may_exit, f"the agent of host {host} ended by itself"
+                self.struck.discard(host)
+                self.may_exit.discard(host)
                 self.start(host)
+
+    @property
+    def _endpoint(self):
+        return {"AWS_ENDPOINT_URL": f"http://{self.network.ip_of(BUCKET_HOST)}:9000"}
 
     def _start_minio(self):
         machine = self.network.boot(BUCKET_HOST)
@@ -115,13 +186,13 @@ def _command(process):
 
 
 def kill_worker(job, host, random):
-    job.signal_worker(host, "KILL")
-    return [rf"reknit: rank {host} on node{host}\b.*: killed by SIGKILL"]
+    host = job.signal_worker(host, "KILL")
+    return [rf"reknit: rank \d on node{host}\b.*: killed by SIGKILL"]
 
 
 def stop_worker(job, host, random):
-    job.signal_worker(host, "STOP")
-    return [rf"reknit: rank {host} on node{host}\b.*: stopped by a signal"]
+    host = job.signal_worker(host, "STOP")
+    return [rf"reknit: rank \d on node{host}\b.*: stopped by a signal"]
 
 
 def preempt(job, host, random):
@@ -154,10 +225,21 @@ def outage(job, host, random):
     return []  # A short one passes without a word, and a process warns once a minute at most.
 
 
+def kill_in_outage(job, host, random):
+    """With a local tier the job saves, restarts and saves again while the bucket is down."""
+    job.bucket_host.unplug()
+    job.await_commits(2)
+    launches, patterns = len(job.trace["first step"]), kill_worker(job, host, random)
+    job.await_(lambda: len(job.trace["first step"]) > launches)
+    job.await_commits(2)
+    job.bucket_host.plug_in()
+    return patterns
+
+
 def fill_disk(job, host, random):
     filler = job.disk(host) / "filler"
     if "reknit: Plan" not in job.agents[host].output:  # Its checks will refuse to start.
-        job.struck.add(host)
+        job.may_exit.add(host)
     with suppress(OSError), filler.open("wb", buffering=0) as file:
         until = time.monotonic() + random.uniform(3, 6)
         while time.monotonic() < until:  # It also takes what pruning frees.
@@ -166,13 +248,13 @@ def fill_disk(job, host, random):
                 continue
             time.sleep(0.005)
     filler.unlink()
-    return ["No space left"]
+    return ["No space left|is full"]
 
 
 def flip_bits(job, host, random):
     """In all of one host's packs and manifests, and then a restore has to read them."""
-    job.signal_worker(host, "STOP")  # Or a new commit could take their place.
-    patterns = "run/packs/*.pack", "run/shards/*.jsonl", "run/manifests/*.json"
+    host = job.signal_worker(host, "STOP")  # Or a new commit could take their place.
+    patterns = "*/packs/*.pack", "*/shards/*.jsonl", "*/manifests/*.json"
     for file in [file for pattern in patterns for file in job.disk(host).glob(pattern)]:
         with suppress(FileNotFoundError):
             flip_bit(file, random.randrange(file.stat().st_size))
@@ -185,4 +267,5 @@ def _lost(host):
 
 ANYWHERE = [kill_worker, kill_worker, stop_worker, preempt, kill_agent, partition]
 OF_A_WHOLE_HOST = [kill_agent, wipe_host, partition]
-DESTRUCTIVE = [wipe_host, flip_bits]
+OF_STORAGE = {"disks": [fill_disk], "bucket": [outage], "tier": [outage, fill_disk]}
+DESTRUCTIVE = {"disks": [wipe_host, flip_bits], "bucket": [wipe_host], "tier": [wipe_host, flip_bits]}

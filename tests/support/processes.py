@@ -50,6 +50,8 @@ def is_gone(pid):
 class Process:
     def __init__(self, command, cwd, environment):
         self.output = ""
+        self.lines = []
+        """Each with the time at which it came, on the monotonic clock."""
         self._position = 0
         self._popen = subprocess.Popen(
             [str(part) for part in command],
@@ -109,7 +111,8 @@ class Process:
     def _read(self):
         with self._popen.stdout as lines:
             for line in lines:
-                self.output += line.decode(errors="replace")
+                self.lines.append((time.monotonic(), text := line.decode(errors="replace")))
+                self.output += text
 
 
 class Launcher:
