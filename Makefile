@@ -4,7 +4,7 @@ FRAMEWORK_TESTS := tests/training tests/loops tests/trainers tests/fit tests/gpu
 CLUSTER_TESTS := tests/hosts tests/servers tests/chaos
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kubernetes/bin:$(CURDIR)/.tools/node_modules/.bin:$(PATH)
 
-.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-oldest-transformers test-gpu simulate fuzz chaos lint compile bench
+.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-oldest-transformers test-gpu simulate fuzz chaos lint docs compile bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py $(FRAMEWORK)
@@ -59,11 +59,15 @@ fuzz: compile
 chaos: compile
 	CI=1 CHAOS_FAULTS=30 CHAOS_RESTARTS=100 .venv/bin/pytest -q -n 2 --dist worksteal tests/chaos
 
-lint: .venv/installed
+lint: docs
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# The manual as a site, in build/site. A broken link or anchor fails it, which --quiet would prevent.
+docs: .venv/installed
+	NO_MKDOCS_2_WARNING=1 .venv/bin/python -m mkdocs build --strict
 
 # Where Python may not write bytecode, every process that a test starts would compile reknit again.
 compile: .venv/installed
