@@ -4,7 +4,7 @@ FRAMEWORK_TESTS := tests/training tests/loops tests/trainers tests/fit tests/gpu
 CLUSTER_TESTS := tests/hosts tests/servers tests/chaos
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kubernetes/bin:$(CURDIR)/.tools/node_modules/.bin:$(PATH)
 
-.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-oldest-transformers test-gpu simulate fuzz chaos lint docs compile bench
+.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-oldest-transformers test-gpu simulate generated fuzz chaos lint docs compile bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py $(FRAMEWORK)
@@ -46,6 +46,11 @@ test-oldest-transformers: compile
 # Every CUDA path on real devices. It fails without a GPU, and skips the tests that need two if there is one.
 test-gpu: compile
 	.venv/bin/pytest -q -rsP tests/gpu tests/state/test_torch.py tests/training/test_sharded.py --gpu
+
+FIRST_SEED ?= 0
+SCRIPTS ?= 500
+generated: compile
+	PYTHONPATH=tests .venv/bin/python -m generated $$(seq $(FIRST_SEED) $$(($(FIRST_SEED) + $(SCRIPTS) - 1)))
 
 simulate: .venv/installed
 	SIMULATION_HISTORIES=5000 .venv/bin/pytest -q -n 2 --timeout 0 --durations 5 tests/simulation
