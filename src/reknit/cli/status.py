@@ -127,10 +127,10 @@ def _step_time(summary: Status, seconds: float) -> Iterator[str]:
     yield units.duration(seconds)
     if summary.waits_for_input is not None:
         yield f"{summary.waits_for_input:.0%} of it waiting for input"
-    if summary.worst_input and summary.worst_input[0]:
-        yield f"{summary.worst_input[1]:.0%} on rank {summary.worst_input[0]}"
     if summary.waits_for_ranks:
         yield f"{summary.waits_for_ranks:.0%} waiting for other ranks"
+    if (worst := summary.worst_input) and worst[0] and round(worst[1], 2):
+        yield f"and rank {worst[0]} waits {worst[1]:.0%} for its input"
 
 
 def _with_age(timestamp: float) -> str:

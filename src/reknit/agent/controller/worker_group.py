@@ -216,7 +216,8 @@ class WorkerGroup:
                 if event.ending == "failed" and rank in self._silent:
                     self._dying.add(rank)
                 if rank == 0 and event.ending == "preempted":  # A worker cannot tell why it was signalled.
-                    self._out.emit(reports.Drained(event.step, bool(self._request) or not self.is_resizing))
+                    is_preempted = self._request == "preempted" or not (self._request or self.is_resizing)
+                    self._out.emit(reports.Drained(event.step, is_preempted))
             case types.Committed():
                 self.auxiliary.note_result("worker")
         if isinstance(event, types.AnyEvent):
