@@ -40,6 +40,20 @@ def test_fit_goes_on(stored, tmp_path):
     assert reknit.Checkpoints(stored / "fit").committed() == [3, 6]
 
 
+def test_fit_goes_on_in_the_middle_of_a_shuffled_dataset(stored):
+    weights = contents.fit_on_a_dataset(stored / "fit-dataset")
+    assert reknit.Checkpoints(stored / "fit-dataset").committed() == [2, 5]
+    assert weights == pytest.approx(json.loads((stored / "fit-dataset.json").read_text()), abs=1e-6)
+
+
+def test_an_evaluators_scores_still_name_the_best(stored):
+    with reknit.Checkpoints(stored / "scored", keep=reknit.Keep(last=1, best="loss")) as checkpoints:
+        state = {"w": np.zeros(1, int)}
+        assert checkpoints.restore(state, step="best") == state["w"][0] == 2
+        checkpoints.save(4, state, metrics={"loss": 1})
+    assert checkpoints.committed() == [2, 4]
+
+
 def test_milestones_and_the_best_outlive_a_job_that_does_not_repeat_its_rules(stored):
     with reknit.Checkpoints(stored / "milestones") as checkpoints:
         assert checkpoints.committed() == [10, 14, 20, 24, 25]
