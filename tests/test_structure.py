@@ -4,6 +4,8 @@ import ast
 import re
 from collections import Counter
 
+import pytest
+
 from support.processes import ROOT
 
 SOURCE = ROOT / "src" / "reknit"
@@ -84,3 +86,55 @@ def test_checkpoints_read_no_environment_variable():
     files = list((SOURCE / "checkpoint").rglob("*.py"))
     assert files
     assert [path for path in files if re.search(r"os\.(environ|getenv)", path.read_text())] == []
+
+
+ADAPTERS = {"lightning": "library.py", "transformers": "support.py"}
+"""Each trainer's adapter, and its file that lists the library's names."""
+FOR_ADAPTERS = re.compile(
+    r"reknit\.(errors|state\.(holder|inputs|inventory)|worker\.(session|loops(\.\w+)?|trainers\.\w+))"
+)
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_an_adapter_reaches_storage_ranks_and_the_agent_only_through_what_trainers_share(adapter):
+    imports = [node for path, node in nodes(ast.ImportFrom) if package_of(path) == adapter]
+    outer = {node.module for node in imports if re.match(rf"reknit\.(?!{adapter}\.)", node.module)}
+    assert "reknit.worker.trainers.run" in outer
+    assert [name for name in outer if not FOR_ADAPTERS.fullmatch(name)] == []
+    called = {
+        ast.unparse(node.func).rpartition(".")[2]
+        for path, node in nodes(ast.Call)
+        if package_of(path) == adapter
+    }
+    assert called & {"Session", "between_steps", "request", "resize", "skip_first_batches"} == set()
+
+
+def test_what_trainers_share_imports_neither_library():
+    imported = {
+        name.partition(".")[0]
+        for path, node in nodes(ast.Import | ast.ImportFrom)
+        if package_of(path) == "worker"
+        for name in (
+            [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+        )
+    }
+    assert "torch" in imported
+    assert imported & {"lightning", "pytorch_lightning", "transformers"} == set()
+
+
+@pytest.mark.parametrize(("adapter", "most"), [("lightning", 40), ("transformers", 17)])
+def test_an_adapter_uses_only_the_private_names_that_it_checks(adapter, most):
+    used, listed = set(), set()
+    for path, node in nodes(ast.Attribute | ast.Constant | ast.keyword):
+        if package_of(path) != adapter:
+            continue
+        if isinstance(node, ast.Attribute):
+            used.add(node.attr if ast.unparse(node.value) not in ("self", "sys") else "")
+        elif isinstance(node, ast.keyword):
+            used.add(node.arg or "")
+        elif isinstance(node.value, str):
+            listed.update(re.findall(r"\b_[A-Za-z]\w+", node.value) if path.name == ADAPTERS[adapter] else ())
+            used.add(node.value)
+    used = {name for name in used if re.fullmatch(r"_[A-Za-z]\w+", name)}
+    assert used - {"_is_running", "_modules"} == listed  # The adapter's own, and PyTorch's.
+    assert len(listed) <= most

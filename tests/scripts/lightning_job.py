@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -16,6 +17,7 @@ import reknit
 
 kind, faults = sys.argv[1], sys.argv[2:]
 ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+loses_best = any(each.startswith("lose") for each in faults)
 restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 
 
@@ -35,6 +37,9 @@ class Model(pl.LightningModule):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.faults[restarts : restarts + 1] == [f"hang {hook} {self.global_step}"] and rank == ranks - 1:
             threading.Event().wait()
+        if self.faults[restarts : restarts + 1] == [f"lose {hook} {self.global_step}"] and rank == 0:
+            shutil.rmtree(self.trainer.checkpoint_callback.dirpath)
+            os.kill(os.getpid(), signal.SIGKILL)
         if f"linger {hook} {self.global_step}" in self.faults:
             time.sleep(18)
         if f"preempt {hook} {self.global_step}" in self.faults and rank == 0:
@@ -69,7 +74,8 @@ def train(name, faults):
         max_epochs=3,
         default_root_dir=name,
         logger=pl.loggers.CSVLogger(name),
-        callbacks=pl.callbacks.ModelCheckpoint(monitor="val_loss"),
+        callbacks=pl.callbacks.ModelCheckpoint(monitor="val_loss", mode="max" if loses_best else "min"),
+        **{"accumulate_grad_batches": 2, "val_check_interval": 3} if loses_best else {},
         enable_progress_bar=False,
         enable_model_summary=False,
     )
@@ -88,6 +94,8 @@ def train(name, faults):
         "metrics": {key: each.item() for key, each in trainer.callback_metrics.items()},
         "best": os.path.basename(trainer.checkpoint_callback.best_model_path),
     }
+    if loses_best:
+        result["best loss"] = trainer.validate(model, DataLoader(range(6), 6), "best", verbose=False)
     if rank == 0:
         print(name, json.dumps(result), flush=True)
 

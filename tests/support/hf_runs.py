@@ -17,7 +17,8 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState
 
 import reknit
-from reknit.worker import resume, trainer_options
+from reknit.worker import resume
+from reknit.worker.trainers.run import finished_stages
 
 from support.hf_scripts import Script, best_model, outcome
 from support.processes import PATIENCE, free_port
@@ -68,7 +69,7 @@ def at(when, step, how="kill"):
 
 
 def new_process():
-    for remembered in resume._runs_left, trainer_options.finished_stages:
+    for remembered in resume._runs_left, finished_stages:
         remembered.clear()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

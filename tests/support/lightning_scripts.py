@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
 import reknit
-from reknit.worker.trainer_options import finished_stages
+from reknit.worker.trainers.run import finished_stages
 
 from support.interrupting import Killed, new_process
 

@@ -1,13 +1,18 @@
 """`Run` and `run.batches` on what Fabric or Accelerate has prepared, against the same loop without reknit."""
 
 import gc
+import random
 import re
+import signal
+from contextlib import suppress
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from support.interrupting import interrupted, undisturbed
+import reknit
+
+from support.interrupting import interrupted, new_process, undisturbed
 
 
 @pytest.fixture(autouse=True)
@@ -61,12 +66,54 @@ def with_accelerate(enter, fault):
     return [each.tolist() for each in model.parameters()], schedule.get_last_lr()
 
 
+class Shuffling(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.random.sample(range(12), 12))
+
+
+def with_a_prepared_stream(enter, fault):
+    """Accelerate makes each batch one step early, and this one's noise is from the step's generator."""
+    from accelerate import Accelerator
+
+    loader = DataLoader(Shuffling(), 3, collate_fn=lambda rows: torch.tensor(rows) + torch.rand(()))
+    loader = Accelerator(cpu=True).prepare(loader)
+    with enter(state := {"seen": []}) as run:
+        for _ in run.epochs(2):
+            for batch in run.batches(loader):
+                fault()
+                state["seen"].append((batch + torch.rand(())).tolist())
+    return state["seen"]
+
+
 @pytest.mark.parametrize("how", ["preempt", "kill"])
-@pytest.mark.parametrize("train", [with_fabric, with_accelerate])
+@pytest.mark.parametrize("train", [with_fabric, with_accelerate, with_a_prepared_stream])
 def test_it_ends_as_without_reknit(directory, train, how):
     result, launches = interrupted(train, directory, how)
     assert launches > 4
     assert result == undisturbed(train)
+
+
+@pytest.mark.parametrize("data", [Shuffling, lambda: range(12)])
+def test_a_prepared_loader_with_one_order_goes_on_with_other_batches_in_mid_epoch(directory, data):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    seen = []
+    for size, last_step in (3, 5), (2, 6), (2, 7), (4, None):
+        new_process(directory)
+        accelerator = Accelerator(
+            cpu=True, dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True)
+        )
+        loader = accelerator.prepare(DataLoader(data(), size, shuffle=data is not Shuffling))
+        with suppress(SystemExit), reknit.Run({}, directory=directory) as run:
+            for epoch in run.epochs(3):
+                for rows in run.batches(loader):
+                    seen += [(epoch, row) for row in rows.tolist()]
+                    if run.step + 1 == last_step:
+                        signal.raise_signal(signal.SIGTERM)
+    assert sorted(seen) == [(epoch, row) for epoch in range(3) for row in range(12)]
 
 
 @pytest.mark.slow

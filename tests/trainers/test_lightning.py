@@ -10,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from torch.utils.data import DataLoader
 from typer.testing import CliRunner
 
@@ -433,16 +433,102 @@ def test_it_resumes_from_a_bucket_and_keeps_the_best(tmp_path, bucket):
     assert f"step={best.commit.step}." in result["best"]
 
 
-def scoring(*losses, monitor="val_loss"):
+def scoring(*losses, kind=callbacks.ModelCheckpoint, monitor="val_loss", **saving):
     """Return a script whose epochs have these validation losses, and which keeps only the best file."""
 
     class Scored(Classifier):
         def validation_step(self, rows, index):
             self.log("val_loss", float(losses[self.current_epoch]))
 
-    return script(
-        Scored, callbacks=lambda: [callbacks.ModelCheckpoint(monitor=monitor)], max_epochs=len(losses)
-    )
+    return script(Scored, callbacks=lambda: [kind(monitor=monitor, **saving)], max_epochs=len(losses))
+
+
+class Aging(pl.Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        module.log("age", float(trainer.global_step))
+
+
+def with_the_first_as_best(*arguments, others=list, **options):
+    best = lambda: [*others(), Aging(), callbacks.ModelCheckpoint(monitor="age")]  # noqa: E731
+    return script(*arguments, callbacks=best, **options)
+
+
+def in_file(path):
+    saved = torch.load(path, weights_only=False)
+    slots = [each["state"] for each in saved["optimizer_states"]]
+    return saved["epoch"], saved["global_step"], saved["state_dict"], slots, saved.get("scale", 0)
+
+
+FIRST_IS_BEST = {
+    "stock": with_the_first_as_best(),
+    "in mid-accumulation": with_the_first_as_best(accumulate_grad_batches=2, val_check_interval=3),
+    "in mid-epoch": with_the_first_as_best(val_check_interval=2),
+    "at the last batch": with_the_first_as_best(check_val_every_n_epoch=2),
+    "hooks that add a group": with_the_first_as_best(Curriculum),
+    "moving average": with_the_first_as_best(others=averaging),
+    "weight averaging": with_the_first_as_best(others=lambda: [callbacks.StochasticWeightAveraging(0.01, 2)]),
+    "asynchronous": with_the_first_as_best(plugins=lambda _: AsyncCheckpointIO()),
+}
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        pytest.param(each, id=name, marks=[pytest.mark.slow] * (name != "stock"))
+        for name, each in FIRST_IS_BEST.items()
+    ],
+)
+def test_a_best_file_that_went_with_a_host_is_written_again(tmp_path, directory, caplog, train):
+    expected, own = launch(train, tmp_path / "plain"), tmp_path / "own"
+    with pytest.raises(SystemExit):
+        launch(train, own, preempting(every=10), directory=directory, keep=1)
+    shutil.rmtree(next(own.rglob("checkpoints")))
+    assert_same(launch(train, own, directory=directory, keep=1), expected)
+    files = (each / expected["best"] for each in (own, tmp_path / "plain"))
+    torch.testing.assert_close(*map(in_file, files), rtol=0, atol=0)
+    assert [
+        each.message for each in caplog.records if each.name == "reknit" and each.levelname != "INFO"
+    ] == []
+
+
+class Dying(callbacks.ModelCheckpoint):
+    """Fails once it has written the second epoch's file, before the run has saved."""
+
+    state_key = callbacks.ModelCheckpoint(monitor="val_loss").state_key
+
+    def on_train_epoch_end(self, trainer, module):
+        super().on_train_epoch_end(trainer, module)
+        if trainer.current_epoch == 1:
+            raise Killed
+
+
+def test_a_best_file_that_a_lost_launch_has_overwritten_is_written_again(tmp_path, directory):
+    with pytest.raises(Killed):
+        launch(scoring(2, 1, kind=Dying, filename="best"), tmp_path / "own", directory=directory)
+    train = scoring(2, 3, filename="best")  # The lost epoch turns out worse the second time.
+    assert_same(launch(train, tmp_path / "own", directory=directory), launch(train, tmp_path / "plain"))
+
+
+@pytest.mark.slow
+def test_the_best_file_of_a_finished_fit_is_there_for_the_next(tmp_path, directory):
+    def train(folder, attach):
+        first, module = FIRST_IS_BEST["stock"](folder / "first", attach), Classifier()
+        module.load_state_dict(torch.load(folder / "first" / first["best"], weights_only=False)["state_dict"])
+        attach(trainer := make_trainer(folder / "second", max_epochs=5))
+        trainer.fit(module, shuffled()(), DataLoader(Rows(3), 3))
+        return first | {"second": outcome(trainer, folder / "second")}
+
+    options = {"directory": directory, "keep": None}
+    with pytest.raises(SystemExit):
+        launch(train, tmp_path / "own", preempting(every=14), **options)
+    shutil.rmtree(next((tmp_path / "own/first").rglob("checkpoints")))
+    assert_same(launch(train, tmp_path / "own", **options), launch(train, tmp_path / "plain"))
+
+
+@pytest.mark.slow
+def test_saves_before_the_first_validation_give_no_warning(tmp_path, directory, caplog):
+    launch(script(max_epochs=1), tmp_path, directory=directory, save_every=1, keep=1)
+    assert "kept as the best" not in caplog.text
 
 
 @pytest.mark.slow
@@ -455,37 +541,33 @@ def test_a_best_model_that_went_with_a_host_is_not_missed_once_it_is_beaten(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_repeatable", [True, False])
-def test_a_best_model_that_lost_steps_have_deleted_is_beaten_again_or_an_error(
-    tmp_path, directory, is_repeatable
-):
-    train = scoring(2, 1, 3)
-    launch(train, tmp_path / "own", directory=directory, save_every=5, keep=None)
+@pytest.mark.parametrize("losses", [(2, 1, 3), (2, 3, 3)])
+def test_after_a_rollback_the_best_model_is_that_of_the_lasting_steps(tmp_path, directory, losses):
+    launch(scoring(2, 1, 3), tmp_path / "own", directory=directory, save_every=5, keep=None)
     rollback = CliRunner().invoke(app, ["checkpoints", "rollback", str(directory), "--step", "5"])
     assert rollback.exit_code == 0, rollback.output
-    if is_repeatable:
-        assert_same(launch(train, tmp_path / "own", directory=directory), launch(train, tmp_path / "plain"))
-    else:
-        with pytest.raises(reknit.CheckpointError, match=r"step=4.ckpt is gone.* val_loss 2\."):
-            launch(scoring(2, 3, 3), tmp_path / "own", directory=directory)
+    train = scoring(*losses)
+    assert_same(launch(train, tmp_path / "own", directory=directory), launch(train, tmp_path / "plain"))
 
 
-@pytest.mark.parametrize("remedy", ["put back", pytest.param("no monitor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("remedy", ["put back", "no monitor"])
 def test_a_best_model_that_is_gone_for_good_is_an_error_with_remedies_that_work(tmp_path, directory, remedy):
-    train, own = scoring(1, 2), tmp_path / "own"
-    expected = launch(train, tmp_path / "plain")
+    train, own = scoring(1, 2, 3, filename="best"), tmp_path / "own"
+    expected, keep = launch(train, tmp_path / "plain"), reknit.Keep(1, best="val_loss", mode="max")
     with pytest.raises(SystemExit):
-        launch(train, own, preempting(every=6), directory=directory)
+        launch(train, own, preempting(every=10), directory=directory, keep=keep)
     away = (own / expected["best"]).rename(tmp_path / "away")
-    for _ in range(2):
-        with pytest.raises(reknit.CheckpointError, match=r"step=4.ckpt is gone.* val_loss 1\."):
-            launch(train, own, directory=directory)
-        assert steps_in(directory)[-1] == 8
+    for fate in "is gone", "has been overwritten":
+        with pytest.raises(reknit.CheckpointError, match=rf"best.ckpt {fate}.* val_loss 1\..*of step 4"):
+            launch(train, own, directory=directory, keep=keep)
+        assert steps_in(directory)[-1] == 12
+        (own / expected["best"]).write_text("another model")
     if remedy == "put back":
         away.rename(own / expected["best"])
         assert_same(launch(train, own, directory=directory), expected)
     else:
-        result = launch(scoring(1, 2, monitor=None), own, directory=directory)
+        result = launch(scoring(1, 2, 3, monitor=None), own, directory=directory)
         assert result["weights"] == expected["weights"]
 
 
@@ -557,10 +639,10 @@ def test_a_lightning_that_reknit_does_not_know_is_an_error(tmp_path, monkeypatch
     trainer = make_trainer(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(CSVLogger, "__init__", lambda self, folder: None)
-        with pytest.raises(reknit.ConfigError, match=r"lacks CSVLogger._version"):
+        with pytest.raises(reknit.ConfigError, match=r"needs `CSVLogger._version`"):
             reknit.lightning.attach(trainer)
     del trainer.fit_loop.epoch_loop._batches_that_stepped
-    with pytest.raises(reknit.ConfigError, match=r"lacks trainer.fit_loop.epoch_loop._batches_that_stepped"):
+    with pytest.raises(reknit.ConfigError, match=r"needs `\w+EpochLoop._batches_that_stepped`"):
         reknit.lightning.attach(trainer)
     monkeypatch.setattr(pl, "__version__", "2.3.3")
     with pytest.raises(reknit.ConfigError, match=r"2.3.3 is too old. reknit supports Lightning 2.4 to"):

@@ -35,6 +35,16 @@ def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_best_file_from_the_middle_of_an_accumulation_is_written_again(launch, directory, kind):
+    faults = "step 2", "lose step 4"
+    output = launch.run("--dir", directory, "-n", 2, JOB, kind, *faults).finish()
+    assert "Done after 2 restarts" in output
+    assert result(output, "attached") == result(output, "plain")
+    assert result(output, "plain")["best"] == "epoch=0-step=1.ckpt"
+
+
+@pytest.mark.slow
 def test_under_ddp_a_kill_and_a_hang_lose_no_step_and_a_long_validation_is_no_stall(launch, directory):
     flags = "--dir", directory, "-n", 2, "--snapshots", "every-step", "--stall-timeout", 15
     faults = "step 3", "hang step 7", "linger validation 8"

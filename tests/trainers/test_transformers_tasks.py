@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 
 import reknit
 from reknit.cli import app
-from reknit.transformers import training
+from reknit.transformers import attaching, training
+from reknit.worker.trainers import run as trainer_run
 
 from support import hf_scripts as scripts
 from support.hf_runs import Faults, at, new_process, small_heap, train, train_on  # noqa: F401
@@ -107,9 +108,9 @@ def test_callbacks_that_may_take_long_run_in_a_phase(tmp_path, monkeypatch):
         args = script.args(**SAVING, max_steps=1)
         return transformers.Trainer(gpt(), args, train_dataset=rows(), callbacks=[Slow()])
 
-    seen, sessions, running = [], [], training.running
+    seen, sessions, running = [], [], trainer_run.running
     monkeypatch.setattr(
-        training, "running", lambda each, **named: sessions.append(each) or running(each, **named)
+        trainer_run, "running", lambda each, **named: sessions.append(each) or running(each, **named)
     )
     train(make, tmp_path, options={})
     assert seen == [True] * 3
@@ -301,6 +302,11 @@ def test_each_sample_is_trained_once_an_epoch_through_changes_of_size(tmp_path, 
     assert steps in (-1, found.steps[0])
 
 
+def lacking_a_host(attachment):
+    (run := trainer_run.TrainerRun(attachment)).full_world_size = 2
+    return run
+
+
 @slow
 def test_a_job_that_lacks_a_host_keeps_its_global_batch(tmp_path, monkeypatch):
     make, arguments = (
@@ -309,7 +315,7 @@ def test_a_job_that_lacks_a_host_keeps_its_global_batch(tmp_path, monkeypatch):
     )
     [expected, _] = train_on(2, make, tmp_path / "plain", arguments=arguments)
     train_on(2, make, tmp_path, at("step_begin", 1, "preempt"), options={}, arguments=arguments)
-    monkeypatch.setattr(training, "_full_world_size", lambda: 2)
+    monkeypatch.setattr(attaching, "TrainerRun", lacking_a_host)
     found = train(make, tmp_path, options={}, arguments=arguments)
     assert found.steps[:2] == expected.steps[:2]
     for name, each in expected.weights.items():

@@ -8,9 +8,8 @@ from unittest import mock
 from reknit.errors import ConfigError
 from reknit.lightning.library import Library
 from reknit.lightning.loggers import LogFolders
-from reknit.lightning.options import FitOptions
 from reknit.state.inventory import State
-from reknit.worker.trainer_options import options_of
+from reknit.worker.trainers.run import Attachment, TrainerRun
 
 
 def attach(trainer: Any, *, state: State | None = None, weigh_ranks: bool = True, **options: Any) -> None:
@@ -22,16 +21,17 @@ def attach(trainer: Any, *, state: State | None = None, weigh_ranks: bool = True
     library.check_strategy(trainer.strategy)
     if isinstance(trainer.fit, _AttachedFit):
         raise ConfigError("reknit is attached to this trainer already. Call `attach` once.")
-    trainer.fit = _AttachedFit(trainer, library, FitOptions(options_of(options), state, weigh_ranks))
+    trainer.fit = _AttachedFit(trainer, library, Attachment.of(state, options), weigh_ranks)
 
 
 class _AttachedFit:
     """Stands in for `trainer.fit`. Unlike a closure, it follows the trainer into a copy."""
 
-    def __init__(self, trainer: Any, library: Library, options: FitOptions) -> None:
+    def __init__(self, trainer: Any, library: Library, attachment: Attachment, weigh_ranks: bool) -> None:
         self._trainer = trainer
         self._library = library
-        self._options = options
+        self._attachment = attachment
+        self._weigh_ranks = weigh_ranks
         self._log_folders = LogFolders(trainer, library)
 
     def __call__(self, *arguments: Any, **named: Any) -> None:
@@ -43,6 +43,7 @@ class _AttachedFit:
                 # Lightning's handler runs a collective at any instant, and ends the process with status 0.
                 connector = trainer._signal_connector
                 patches.enter_context(mock.patch.object(connector, "register_signal_handlers"))
-                fit = TrainerFit(trainer, self._library, self._options, self._log_folders, sys._getframe(1))
+                run, caller = TrainerRun(self._attachment), sys._getframe(1)
+                fit = TrainerFit(trainer, self._library, run, self._log_folders, caller, self._weigh_ranks)
                 fit.install(patches)
             type(trainer).fit(trainer, *arguments, **named)

@@ -6,26 +6,20 @@ from typing import Any
 from unittest import mock
 
 from reknit.errors import ConfigError
-from reknit.ipc.context import current_context
 from reknit.lightning.library import Library
 from reknit.lightning.loaders import TrainingLoaders
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS, KeptBatches, has_function
-from reknit.worker.patching import Method, wrap_method
+from reknit.worker.trainers.patching import Method, wrap_method
 
 
 class DataSetup:
-    def __init__(self, trainer: Any, library: Library) -> None:
+    def __init__(self, trainer: Any, library: Library, kept: KeptBatches | None) -> None:
         self.loaders = TrainingLoaders()
         self._trainer = trainer
         self._loop = trainer.fit_loop
         self._module = library.module("loops.fit_loop")
-        worker = current_context()
-        self._kept = (
-            KeptBatches(worker.full_world_size, worker.world_size)
-            if worker and worker.full_world_size
-            else None
-        )
+        self._kept = kept
 
     @property
     def is_due(self) -> bool:

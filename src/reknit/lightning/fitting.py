@@ -10,41 +10,40 @@ from types import FrameType
 from typing import Any
 from unittest import mock
 
-from reknit.checkpoint.repository.retention import Keep
 from reknit.errors import ConfigError
-from reknit.ipc.context import current_context
 from reknit.lightning.fetching import DataSetup
 from reknit.lightning.library import Library
 from reknit.lightning.loggers import LogFolders
-from reknit.lightning.options import FitOptions
-from reknit.lightning.place import TrainerPlace
+from reknit.lightning.place import PART, TrainerPlace
 from reknit.lightning.settings import put_settings, settings_of
 from reknit.lightning.state import TrainerObjects
-from reknit.state.scalars import finite_metrics
-from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.rank_weights import RankWeights, weighing_losses
-from reknit.worker.patching import Method, wrap_method
-from reknit.worker.script_session import goes_on, running
 from reknit.worker.session import Session
-from reknit.worker.trainer_options import finished_stages, location_of
+from reknit.worker.trainers.patching import Method, wrap_method
+from reknit.worker.trainers.run import TrainerRun
 
 
 class TrainerFit:
     _session: Session
     _place: TrainerPlace
-    _objects: TrainerObjects
 
     def __init__(
-        self, trainer: Any, library: Library, options: FitOptions, log_folders: LogFolders, caller: FrameType
+        self,
+        trainer: Any,
+        library: Library,
+        run: TrainerRun,
+        log_folders: LogFolders,
+        caller: FrameType,
+        weigh_ranks: bool,
     ) -> None:
         self._trainer = trainer
         self._library = library
-        self._options = options
-        self._location = location_of(options.of_session)
+        self._run = run
+        self._weigh_ranks = weigh_ranks
         self._log_folders = log_folders
         self._caller = caller
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._data = DataSetup(trainer, library)
+        self._data = DataSetup(trainer, library, run.kept_batches)
         self._as_made: Any = None
         """The script's own settings of its optimizers and schedulers."""
         self._is_running = False
@@ -52,12 +51,11 @@ class TrainerFit:
         """Whether the ranks meet after this batch and its validation."""
         self._is_cut_short = False
         """Whether training ends in the middle of this epoch."""
-        self._scores: dict[str, Any] = {}
 
     def install(self, patches: ExitStack) -> None:
         def run_stage(run: Method) -> Any:
             with ExitStack() as inner:  # A tuner runs the loop before this, and undoes what that did.
-                wrap_method(inner, self._loop, "run", self._run)
+                wrap_method(inner, self._loop, "run", self._run_loop)
                 return run()
 
         def set_up(setup: Method, *arguments: Any) -> None:
@@ -69,48 +67,50 @@ class TrainerFit:
         wrap_method(patches, self._loop, "setup_data", self._setup_data)
         wrap_method(patches, self._trainer, "_run_stage", run_stage)
 
-    def _run(self, run: Method) -> None:
-        trainer, loop = self._trainer, self._loop
+    def _run_loop(self, run_loop: Method) -> None:
+        trainer, loop, run = self._trainer, self._loop, self._run
         self._library.check_training(trainer)
         self._data.check_schedulers()
         loop.setup_data()
         if loop._combined_loader is None or not loop.max_batches:
-            run()
+            run_loop()
             return
         # What these hooks make, such as a copy of the first weights, is then the same in every launch.
         has_started = self._start_training()
-        self._objects = TrainerObjects(trainer, self._library)
-        state = self._objects.state(self._options.state)
-        stage = finished_stages[self._location]
-        session = self._session = Session(state, self._options.of_session, current_context(), stage=stage)
+        objects = TrainerObjects(trainer, self._library)
+        place = self._place = TrainerPlace(
+            trainer, self._library, run, objects, self._data, self._log_folders
+        )
+        run.open(objects.state(), objects.trained, place.best_file.monitor)
+        session = self._session = run.session
         if session.world_size != trainer.world_size:
             raise ConfigError(
                 f"The job has {session.world_size} ranks, but the Trainer has {trainer.world_size}, so each "
                 'would train alone. Pass strategy="ddp", with `devices` and `num_nodes` as in the job.'
             )
-        place = self._place = session.run_parts["lightning"] = TrainerPlace(
-            trainer, self._library, session, self._objects, self._data, self._log_folders
-        )
         loaded = None if trainer.ckpt_path is None else settings_of(trainer)
         if loaded:  # The session would take what `ckpt_path` has loaded for edits of the script.
             put_settings(trainer, self._as_made)
-        with running(session, first_step=self._steps_loaded()), ExitStack() as patches:
+        with run.running({PART: place}, self._steps_loaded()), ExitStack() as patches:
             if loaded and not place.saved:
                 put_settings(trainer, loaded)
             if session.resumed_step and not place.saved:
                 raise ConfigError(
-                    f"Step {session.resumed_step} in {self._location} was not saved from Lightning's "
+                    f"Step {session.resumed_step} in {run.location} was not saved from Lightning's "
                     "Trainer, so it does not say which batch is next. Give it as `init_from` to a new run."
                 )
-            place.begin(state, self._caller, patches)
+            place.begin(self._caller, patches)
             if place.saved and not has_started:  # `ckpt_path` was at the end, but the run was rolled back.
                 loop.on_run_start()
                 has_started = True
             self._wrap_loops(patches)
-            self._train(run, has_started)
+            self._train(run_loop, has_started)
         if place.saved:  # It had ended before this process, and closing has restored its final state.
+            if place.rebuild_best_file(may_overwrite=False):  # A later `fit` may have written that file.
+                run.best.restore_last(objects.state())
             place.put_values()
-        finished_stages[self._location] += 1
+        place.model_checkpoints.warn_of_lost()
+        run.finish()
 
     def _start_training(self) -> bool:
         if self._loop.skip:
@@ -119,13 +119,12 @@ class TrainerFit:
         self._loop.on_run_start()
         return True
 
-    def _train(self, run: Method, has_started: bool) -> None:
+    def _train(self, run_loop: Method, has_started: bool) -> None:
         session, place, loop = self._session, self._place, self._loop
         self._data.loaders.working = functools.partial(session.working, "skipping batches")
         if session.is_over:
             if place.saved:
                 place.put_values()
-                place.model_checkpoints.find_lost()
                 self._data.loaders.restore(place.saved["loaders"], is_in_epoch=False)
         elif has_started:
             self._expect()
@@ -133,10 +132,9 @@ class TrainerFit:
                 self._resume()
             if not loop.done:
                 with mock.patch.multiple(loop, reset=_nothing, on_run_start=_nothing, on_run_end=_nothing):
-                    run()
-            place.model_checkpoints.require_best()
+                    run_loop()
+            place.model_checkpoints.require_best(place.best_file.why_not_rebuilt)
         self._data.loaders.end_training()
-        place.model_checkpoints.warn_of_lost()
         session.end_loop()
         if has_started:
             with session.phase("end of training"):
@@ -163,13 +161,15 @@ class TrainerFit:
             done = place.batches_done_now()
             iter(fetcher)
             place.arrive()
-            if place.after == "batch":
-                self._pauses = done is None  # The place is whole again only with the new count.
-                epoch_loop.on_advance_end(fetcher)
+            if is_unfinished := place.after == "batch":
+                self._finish_batch(functools.partial(type(epoch_loop).on_advance_end, epoch_loop), fetcher)
             if done is not None:
                 place.set_batches_done(done)
                 self._trainer.lightning_module.zero_grad()  # The next batch may not begin an accumulation.
-            self._is_cut_short = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
+            if is_unfinished:
+                self._pauses = done is None
+                self._pause_after_batch()
+            self._is_cut_short = epoch_loop.done and not self._is_at_last_batch()
             with mock.patch.object(epoch_loop, "_restarting", True):  # Or it would call `iter` again.
                 on_run_start(fetcher)
 
@@ -179,7 +179,7 @@ class TrainerFit:
         loop, epoch_loop = self._loop, self._epoch_loop
         self._is_running = True
         patches.callback(setattr, self, "_is_running", False)
-        if self._options.weigh_ranks and self._session.world_size > 1:
+        if self._weigh_ranks and self._session.world_size > 1:
             patches.enter_context(weighing_losses(RankWeights(list, self._data.loaders.share).weight))
         self._should_validate = epoch_loop._should_check_val_fx
         wrap_method(patches, loop, "on_advance_start", self._start_epoch)
@@ -210,18 +210,24 @@ class TrainerFit:
         place.after, place.validates = "batch", self._should_validate(fetcher)
         is_step = counts.completed > before and not epoch_loop._should_accumulate()
         self._pauses = is_step and (
-            place.validates or epoch_loop._num_ready_batches_reached() or self._is_at_max_steps()
+            place.validates
+            or place.best_file.is_uncommitted
+            or self._is_at_last_batch()
+            or self._is_at_max_steps()
         )
         if not is_step:
             return
-        self._objects.check_unreplaced()
         if logged := place.metrics.of_step():
             session.log(logged)
-        goes_on(session.end_step(hold=lambda: self._pauses))
+        self._run.end_step(hold=self._pauses)
         if self._pauses:
-            goes_on(session.before_long_work(can_save=lambda: True))
+            self._run.before_long_work()
 
     def _end_batch(self, end: Method, fetcher: Any) -> None:
+        self._finish_batch(end, fetcher)
+        self._pause_after_batch()
+
+    def _finish_batch(self, end: Method, fetcher: Any) -> None:
         place, epoch_loop = self._place, self._epoch_loop
         epoch_loop._should_check_val_fx = lambda fetcher: place.validates
         try:
@@ -229,10 +235,22 @@ class TrainerFit:
         finally:
             del epoch_loop._should_check_val_fx
         place.after = "validation"
-        if self._pauses and not epoch_loop._num_ready_batches_reached():
+
+    def _pause_after_batch(self) -> None:
+        place, epoch_loop = self._place, self._epoch_loop
+        if self._pauses and not self._is_at_last_batch():
             # A run that is given more steps goes on from here, and not from after the end of this epoch.
             self._is_cut_short = epoch_loop.done
             self._pause(is_last=self._is_cut_short)
+        elif place.best_file.is_uncommitted and not epoch_loop._should_accumulate():
+            self._pause()
+        elif place.best_file.is_uncommitted and not self._run.full_world_size:
+            # Only the same ranks can go on from half an accumulation, so the next step is saved too.
+            place.is_accumulating = True
+            self._pause()
+            place.is_accumulating = False
+            self._run.ask_to_save()
+        place.best_file.is_uncommitted = False
 
     def _validate(self, validate: Method) -> Any:
         known = self._place.metrics.known()
@@ -254,23 +272,26 @@ class TrainerFit:
                 is_stopping or self._is_at_max_steps() or 0 <= trainer.max_epochs <= trainer.current_epoch
             )
             self._pause(is_last=bool(is_last))
+        self._place.best_file.is_uncommitted = False
 
     def _save_checkpoint(self, save: Method, filepath: Any, *arguments: Any, **named: Any) -> None:
         with self._session.phase("saving"):
             save(filepath, *arguments, **named)
-        self._place.model_checkpoints.note([filepath])
+        self._place.model_checkpoints.note(str(filepath))
+        self._place.best_file.note(str(filepath))
 
     def _report(self, known: dict[str, Any]) -> None:
         if metrics := self._place.metrics.since(known):
             self._session.log(metrics)
-            self._scores |= metrics
+            self._run.note_scores(metrics)
 
-    def _pause(self, *, is_last: bool) -> None:
-        """Serve the saves that have waited for this point, and save a score that checkpoints are kept by."""
-        keep, scores, self._scores = self._options.of_session.keep, self._scores, {}
-        is_scored = isinstance(keep, Keep) and keep.best in scores
-        metrics = finite_metrics(scores) if is_scored else {}
-        goes_on(self._session.between_steps(StepRequests(save=is_last or is_scored, metrics=metrics)))
+    def _pause(self, *, is_last: bool = False) -> None:
+        self._place.best_file.commit()
+        self._run.pause(save=is_last)
+
+    def _is_at_last_batch(self) -> bool:
+        progress = self._epoch_loop.batch_progress
+        return bool(progress.is_last_batch or progress.current.ready == self._trainer.num_training_batches)
 
     def _is_at_max_steps(self) -> bool:
         return bool(0 <= self._trainer.max_steps <= self._trainer.global_step)
@@ -278,14 +299,14 @@ class TrainerFit:
     def _steps_loaded(self) -> int:
         """Return the steps that Lightning has restored from `ckpt_path`."""
         trainer = self._trainer
-        if trainer.ckpt_path is None or finished_stages[self._location]:
+        if trainer.ckpt_path is None:
             return 0
         is_automatic = trainer.lightning_module.automatic_optimization
         return int(trainer.global_step if is_automatic else self._epoch_loop.batch_progress.total.processed)
 
     def _expect(self) -> None:
         trainer = self._trainer
-        if trainer.lightning_module.automatic_optimization and not finished_stages[self._location]:
+        if trainer.lightning_module.automatic_optimization and not self._run.stage:
             total = trainer.estimated_stepping_batches
             if 0 < total < float("inf"):
                 self._session.expect(int(total))

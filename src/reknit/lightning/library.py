@@ -2,51 +2,37 @@
 
 import importlib
 import inspect
-import operator
 import re
-from collections.abc import Callable
 from typing import Any
 
 from reknit.errors import ConfigError
+from reknit.worker.trainers.names import require_names
 
-OLDEST, NEWEST = (2, 4), (2, 6)
-
+_OLDEST, _SUPPORTED = (2, 4), "Lightning 2.4 to 2.6"
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
-_LOOP, _EPOCH, _VALIDATION = "fit_loop", "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
-_IN_TRAINER = {
-    "": "_run_stage _signal_connector.register_signal_handlers",
-    "._logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics _current_fx "
-    "_first_loop_iter",
-    f".{_LOOP}": "run setup_data skip done reset on_run_start on_advance_start advance on_advance_end "
-    "on_run_end epoch_progress _combined_loader _data_fetcher _restarting _should_reload_train_dl "
-    "_last_train_dl_reload_epoch _can_stop_early",
-    f".{_EPOCH}": "on_run_start advance on_advance_end batch_progress _results _batches_that_stepped "
-    "_should_accumulate _should_check_val_fx _num_ready_batches_reached",
-    f".{_VALIDATION}": "run setup_data _combined_loader _has_run _last_val_dl_reload_epoch "
-    "_seen_batches_per_dataloader",
-}
+_IN_TRAINER = """
+    _run_stage _signal_connector.register_signal_handlers _logger_connector._callback_metrics
+    _logger_connector._logged_metrics _logger_connector._progress_bar_metrics _logger_connector._current_fx
+    _logger_connector._first_loop_iter
+"""
+_IN_FIT_LOOP = """
+    run setup_data skip done reset on_run_start on_advance_start advance on_advance_end on_run_end state_dict
+    on_save_checkpoint epoch_progress _combined_loader _restarting _should_reload_train_dl
+    _last_train_dl_reload_epoch _can_stop_early
+"""
+_IN_EPOCH_LOOP = """
+    on_run_start advance on_advance_end batch_progress _results _batches_that_stepped _should_accumulate
+    _should_check_val_fx val_loop.run val_loop.setup_data val_loop._combined_loader val_loop._has_run
+    val_loop._last_val_dl_reload_epoch val_loop._seen_batches_per_dataloader
+"""
+_RESULTS = "trainer.connectors.logger_connector.result"
 _IN_MODULES = {
     "loops.fit_loop": "_process_dataloader _request_dataloader _select_data_fetcher",
-    "loops.loop": "_Loop",
-    "loops.progress": "_BaseProgress",
-    "trainer.connectors.logger_connector.result": "_Metadata _ResultMetric _Sync",
-    "utilities.combined_loader": "CombinedLoader._state_dicts",
+    _RESULTS: "_Metadata._sync _ResultMetric _Sync._should",
+    "core.optimizer": "_MockOptimizer",
     "callbacks": "ModelCheckpoint.file_exists",
     "loggers.csv_logs": "ExperimentWriter._check_log_dir_exists",
 }
-_IN_INSTANCES: dict[str, tuple[Callable[[Any], object], str]] = {
-    "trainer.connectors.logger_connector.result": (
-        lambda module: module._ResultMetric(module._Metadata("", ""), True),
-        "value cumulated_batch_size has_reset _forward_cache _update_count",
-    ),
-    "utilities.combined_loader": (
-        lambda module: iter(module.CombinedLoader([()], "max_size_cycle")),
-        "_flattened _mode _iterator._consumed",
-    ),
-    "loggers.csv_logs": (lambda module: module.CSVLogger(""), "_version _experiment _fs"),
-    "strategies": (lambda module: module.DDPStrategy(), "_start_method"),
-}
-"""What only an instance has, and how to make one."""
 
 
 class Library:
@@ -61,31 +47,13 @@ class Library:
             )
         self.name = names[0]
         version = importlib.import_module(self.name).__version__
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
-            raise ConfigError(f"Lightning {version} is too old. {_SUPPORTED}")
-        missing = [
-            f"trainer{path}.{name}"
-            for path, names in _IN_TRAINER.items()
-            for name in names.split()
-            if not _has(trainer, f"{path}.{name}"[1:])
-        ]
-        missing += [
-            f"{path}.{name}"
-            for path, names in _IN_MODULES.items()
-            for name in names.split()
-            if not _has(self.module(path), name)
-        ]
-        missing = missing or [
-            f"{type(instance).__name__}.{name}"
-            for path, (make, names) in _IN_INSTANCES.items()
-            for instance in [make(self.module(path))]
-            for name in names.split()
-            if not _has(instance, name)
-        ]
-        if missing:
-            raise ConfigError(
-                f"Lightning {version} lacks {', '.join(missing)}, which reknit needs to resume. {_SUPPORTED}"
-            )
+        release, loop = f"Lightning {version}", trainer.fit_loop
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+            raise ConfigError(f"{release} is too old. reknit supports {_SUPPORTED}.")
+        needed = [(trainer, _IN_TRAINER), (loop, _IN_FIT_LOOP), (loop.epoch_loop, _IN_EPOCH_LOOP)]
+        needed += [(self.module(path), names) for path, names in _IN_MODULES.items()]
+        require_names(needed, release, _SUPPORTED)
+        require_names(self._names_in_instances(), release, _SUPPORTED)
 
     def module(self, path: str) -> Any:
         try:
@@ -96,6 +64,19 @@ class Library:
     def is_a(self, value: object, path: str, *classes: str) -> bool:
         """Return whether `value` is an instance of one of a module's classes."""
         return isinstance(value, tuple(getattr(self.module(path), name, ()) for name in classes))
+
+    def _names_in_instances(self) -> list[tuple[object, str]]:
+        results = self.module(_RESULTS)
+        result = results._ResultMetric(results._Metadata("", ""), True)
+        combined = iter(self.module("utilities").CombinedLoader([()], "max_size_cycle"))
+        return [
+            (result, "value cumulated_batch_size has_reset _forward_cache _update_count"),
+            (combined, "_state_dicts _iterator._consumed"),
+            (self.module("callbacks").ModelCheckpoint, "_last_time_checked"),
+            (self.module("core.mixins").HyperparametersMixin, "_hparams"),
+            (self.module("loggers").CSVLogger(""), "_version _experiment"),
+            (self.module("strategies").DDPStrategy(), "_start_method"),
+        ]
 
     def check_strategy(self, strategy: Any) -> None:
         name = type(strategy).__name__
@@ -132,14 +113,6 @@ class Library:
             )
 
 
-_SUPPORTED = "reknit supports Lightning {}.{} to {}.{}.".format(*OLDEST, *NEWEST)
-
-
-def _has(owner: object, path: str) -> bool:
-    """Return whether there is such an attribute, without running a property at the path's end."""
-    *parents, name = path.split(".")
-    try:
-        inspect.getattr_static(operator.attrgetter(".".join(parents))(owner) if parents else owner, name)
-    except AttributeError:
-        return False
-    return True
+def filesystem_of(path: Any) -> Any:
+    """Return the file system that Lightning uses for a path or a URL."""
+    return importlib.import_module("fsspec.core").url_to_fs(str(path))[0]

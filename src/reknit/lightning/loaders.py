@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from typing import Any
-from unittest import mock
 
 from reknit.errors import StateError
 from reknit.lightning.source import LoaderSource, Working, is_stateful
@@ -41,8 +40,11 @@ class TrainingLoaders:
 
     def __iter__(self) -> "TrainingLoaders":
         self.put_back()
-        with mock.patch.object(self._combined, "_flattened", self._sources):
+        loaders, self._combined.flattened = self._combined.flattened, self._sources
+        try:
             iter(self._combined)
+        finally:
+            self._combined.flattened = loaders
         saved, self._saved = self._saved, None
         try:
             len(self)
@@ -123,7 +125,7 @@ class TrainingLoaders:
     def _consumed(self) -> list[bool]:
         """Return Lightning's own list of the loaders that have ended once in this epoch."""
         loader = self._combined
-        return loader._iterator._consumed if loader._mode == "max_size_cycle" else []
+        return getattr(loader._iterator, "_consumed", [])
 
     def _state_dicts(self) -> list[Any]:
         """Return the positions for Lightning's own checkpoint, where a `Batches` would be one too far."""

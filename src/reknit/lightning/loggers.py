@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
-from reknit.lightning.library import Library
+from reknit.lightning.library import Library, filesystem_of
 from reknit.worker.loops.passes import Place
-from reknit.worker.patching import Method, wrap_method
+from reknit.worker.trainers.patching import Method, wrap_method
 
 _FILES_OF_A_START = "hparams.yaml", "metrics.csv", "events.out.tfevents."
 
@@ -27,7 +27,9 @@ class LogFolders:
         self._rows: dict[str, int] = {}
         for name, logger in self._tables().items():
             is_unopened = logger not in self._numbered and logger._experiment is None
-            if is_unopened and logger._fs.exists(posixpath.join(logger.log_dir, "metrics.csv")):
+            if is_unopened and filesystem_of(logger.log_dir).exists(
+                posixpath.join(logger.log_dir, "metrics.csv")
+            ):
                 self._old_rows[name] = len(self._open(logger))
 
     def resume(self, saved: Place, *, is_over: bool) -> list[str]:
@@ -91,9 +93,10 @@ class LogFolders:
         with mock.patch.object(kind, "_check_log_dir_exists"):
             writer = logger.experiment
         writer.save()
-        if not writer._fs.isfile(writer.metrics_file_path):
+        files = filesystem_of(writer.metrics_file_path)
+        if not files.isfile(writer.metrics_file_path):
             return []
-        with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
+        with files.open(writer.metrics_file_path, "r", newline="") as file:
             reader = csv.DictReader(file)
             rows, writer.metrics_keys = list(reader), list(reader.fieldnames or ())
         return rows
@@ -101,18 +104,20 @@ class LogFolders:
 
 def _write(writer: Any, rows: list[dict[str, str]]) -> None:
     """Replace a CSV logger's file in one step, so that a failure meanwhile loses no row."""
-    if writer._fs.isfile(path := writer.metrics_file_path):
-        with writer._fs.open(f"{path}.new", "w", newline="") as file:
+    files = filesystem_of(path := writer.metrics_file_path)
+    if files.isfile(path):
+        with files.open(f"{path}.new", "w", newline="") as file:
             table = csv.DictWriter(file, writer.metrics_keys, extrasaction="ignore")
             table.writeheader()
             table.writerows(rows)
-        writer._fs.mv(f"{path}.new", path)
+        files.mv(f"{path}.new", path)
 
 
 def _close_and_clear(logger: Any) -> None:
     """Delete what a logger has written since it took a new folder. The script may still use the folder."""
     logger.finalize("success")
     logger._experiment = None
-    for path in logger._fs.ls(logger.log_dir, detail=False) if logger._fs.exists(logger.log_dir) else ():
+    files = filesystem_of(logger.log_dir)
+    for path in files.ls(logger.log_dir, detail=False) if files.exists(logger.log_dir) else ():
         if posixpath.basename(path).startswith(_FILES_OF_A_START):
-            logger._fs.rm(path)
+            files.rm(path)

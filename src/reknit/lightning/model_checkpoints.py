@@ -1,5 +1,6 @@
 """Has `ModelCheckpoint` end with the files of an undisturbed run, although steps are done a second time."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Iterable
@@ -7,85 +8,121 @@ from contextlib import ExitStack
 from typing import Any
 
 from reknit.errors import CheckpointError
-from reknit.lightning.library import Library
+from reknit.lightning.library import Library, filesystem_of
 from reknit.worker.loops.passes import Place
-from reknit.worker.patching import wrap_method
+from reknit.worker.trainers.patching import wrap_method
+
+_SAMPLED_BYTES = 65536
+_UNKNOWN = ""
 
 log = logging.getLogger("reknit")
 
 
 class ModelCheckpoints:
+    """Only rank 0 looks at the files, and it tells the others."""
+
     def __init__(self, trainer: Any, library: Library) -> None:
         self._trainer = trainer
-        self._callbacks = [
+        self.callbacks = [
             each for each in trainer.callbacks if library.is_a(each, "callbacks", "ModelCheckpoint")
         ]
+        self.writes_later = library.is_a(trainer.strategy.checkpoint_io, "plugins.io", "AsyncCheckpointIO")
+        """Whether a file may still be an older one after its save has returned."""
         self._names: set[str] = set()
         """The files that were there before the run, or that its lasting steps have written."""
-        self._lost: set[str] = set()
-        """The files that the resume has found gone, and that no step has written since."""
+        self._digests: dict[str, str] = {}
+        """Of the files that the callbacks count."""
+        self._lost: dict[str, str] = {}
+        """What has become of those that the resume has not found, and that no step has written since."""
 
     def start_afresh(self) -> None:
-        for each in self._callbacks if self._trainer.is_global_zero else ():
-            self.note(each._fs.find(each.dirpath, withdirs=True))
+        for each in self.callbacks if self._trainer.is_global_zero else ():
+            self._names |= set(
+                map(os.path.basename, filesystem_of(each.dirpath).find(each.dirpath, withdirs=True))
+            )
 
-    def note(self, paths: Iterable[Any]) -> None:
-        for each in paths:
-            self._names.add(os.path.basename(each))
-            self._lost.discard(str(each))
+    def note(self, path: str) -> None:
+        """Hear that the trainer has written a file."""
+        self._names.add(os.path.basename(path))
+        self._digests.pop(path, None)
+        self._lost.pop(path, None)
 
     def record(self) -> Place:
-        folders = {each.state_key: str(each.dirpath) for each in self._callbacks}
-        return {"names": sorted(self._names), "folders": folders}
+        self._digests = {
+            path: self._digests[path] if path in self._digests else self._digest(path) or _UNKNOWN
+            for path in (_files_of(self.callbacks) if self._trainer.is_global_zero else ())
+        }
+        folders = {each.state_key: str(each.dirpath) for each in self.callbacks}
+        return {"names": sorted(self._names), "digests": dict(self._digests), "folders": folders}
 
     def resume(self, saved: Place, left_folders: list[str]) -> None:
         """Go back to the saved folder, where this start's lies in one that a logger has left."""
         self._names = set(saved["names"])
         left = tuple(os.path.abspath(folder) + os.sep for folder in left_folders)
-        for each in self._callbacks:
-            if self._on_any_rank(os.path.abspath(each.dirpath).startswith(left)):
+        for each in self.callbacks:
+            if self._on_rank_zero(os.path.abspath(each.dirpath).startswith(left)):
                 each.dirpath = saved["folders"].get(each.state_key, each.dirpath)
 
-    def find_lost(self) -> None:
-        """Note the files that went with a host, or that lost steps have deleted.
+    def find_lost(self, saved: Place) -> None:
+        """Note the files that went with a host, or that lost steps have deleted or overwritten.
 
         The callbacks go on counting them, and so choose the same files as in an undisturbed run.
         """
+        self._digests = dict(saved["digests"]) if self._trainer.is_global_zero else {}
+        found = {path: self._digest(path) for path in self._digests}
         self._lost = {
-            path
-            for each in self._callbacks
-            for path in _files_of(each)
-            if not type(each).file_exists(each, path, self._trainer)  # The instance's hides leftovers.
+            path: "is gone" if digest is None else "has been overwritten"
+            for path, digest in found.items()
+            if digest is None or (digest and self._digests[path] not in (digest, _UNKNOWN))
         }
 
-    def require_best(self) -> None:
+    def is_in_doubt(self, path: str, *, may_overwrite: bool) -> bool:
+        """Return whether to write a file again. All ranks must call it."""
+        is_unsure = path in self._lost or self._digests.get(path) == _UNKNOWN
+        return self._on_rank_zero(is_unsure and (may_overwrite or self._digest(path) is None))
+
+    def require_best(self, why_not_rebuilt: str) -> None:
         """Raise if no later model has beaten a best one that is lost. Call it at the end of training."""
-        for each in self._callbacks:
-            if each.monitor is not None and each.best_model_path in self._lost:
+        for each in self.callbacks:
+            path = each.best_model_path
+            if each.monitor is not None and self._on_rank_zero(path in self._lost):
                 raise CheckpointError(
-                    f"Training has ended, but {each.best_model_path} is gone. It had the best model, with "
-                    f"{each.monitor} {float(each.best_model_score):g}. Put that file back and run the same "
-                    "command, or take `monitor` out of ModelCheckpoint to end with the last model."
+                    f"Training has ended, but {path} {self._lost.get(path, 'is lost')}. It had the best "
+                    f"model, with {each.monitor} {float(each.best_model_score):g}. {why_not_rebuilt} Put "
+                    "that file back and run the same command, or take `monitor` out of ModelCheckpoint to "
+                    "end with the last model."
                 )
 
     def warn_of_lost(self) -> None:
-        lost = [path for each in self._callbacks for path in _files_of(each) if path in self._lost]
-        if lost and self._trainer.is_global_zero:
-            log.warning("ModelCheckpoint names files that are gone: %s.", ", ".join(lost))
+        if lost := [f"{path} {self._lost[path]}" for path in _files_of(self.callbacks) if path in self._lost]:
+            log.warning("ModelCheckpoint names files that are lost: %s.", ", ".join(lost))
 
     def overwrite_leftovers(self, patches: ExitStack) -> None:
         """Let a step write its file again, where it would add "-v1" to the name."""
 
         def file_exists(exists: Any, path: Any, trainer: Any) -> bool:
-            is_known = self._on_any_rank(trainer.is_global_zero and os.path.basename(path) in self._names)
-            return is_known and bool(exists(path, trainer))
+            if self._on_rank_zero(path in self._lost and path in _files_of(self.callbacks)):
+                return True
+            return self._on_rank_zero(os.path.basename(path) in self._names) and bool(exists(path, trainer))
 
-        for each in self._callbacks:
+        for each in self.callbacks:
             wrap_method(patches, each, "file_exists", file_exists)
 
-    def _on_any_rank(self, is_true: bool) -> bool:
+    def _digest(self, path: str) -> str | None:
+        """Hash both ends of a file, or of each in a folder. `torch.save` puts its checksums at the end."""
+        files, digest = filesystem_of(path), hashlib.sha256()
+        sizes = {name: each["size"] for name, each in files.find(path, detail=True).items()}
+        if self.writes_later or not sizes:
+            return _UNKNOWN if sizes else None
+        for name, size in sorted(sizes.items()):
+            digest.update(files.cat_file(name, 0, min(size, _SAMPLED_BYTES)))
+            digest.update(files.cat_file(name, max(0, size - _SAMPLED_BYTES), size))
+        return digest.hexdigest()
+
+    def _on_rank_zero(self, is_true: bool) -> bool:
+        is_true = is_true and self._trainer.is_global_zero
         return bool(self._trainer.strategy.reduce_boolean_decision(is_true, all=False))
 
 
-def _files_of(callback: Any) -> list[str]:
-    return sorted({*callback.best_k_models, callback.best_model_path} - {""})
+def _files_of(callbacks: Iterable[Any]) -> list[str]:
+    return sorted({path for each in callbacks for path in (*each.best_k_models, each.best_model_path)} - {""})

@@ -11,6 +11,8 @@ from types import FrameType
 from typing import Any, Literal
 from unittest import mock
 
+from reknit.errors import StateError
+from reknit.lightning.best_file import BestFile
 from reknit.lightning.fetching import DataSetup
 from reknit.lightning.library import Library
 from reknit.lightning.loggers import LogFolders
@@ -20,14 +22,15 @@ from reknit.lightning.progress import LoopCounters
 from reknit.lightning.state import TrainerObjects
 from reknit.lightning.validation import put_validation, record_validation
 from reknit.state.holder import Holder
-from reknit.state.inventory import Inventory, State, naming
+from reknit.state.inventory import Inventory, naming
 from reknit.worker.loops.passes import Place
-from reknit.worker.loops.randomness import global_states, set_global_states
 from reknit.worker.loops.saved_place import SavedPlace
-from reknit.worker.patching import Method, wrap_method
 from reknit.worker.session import Session
-from reknit.worker.trainer_variables import TrainerVariables
+from reknit.worker.trainers.patching import Method, wrap_method
+from reknit.worker.trainers.run import TrainerRun
+from reknit.worker.trainers.variables import TrainerVariables
 
+PART = "lightning"
 After = Literal["batch", "validation", "epoch"]
 
 
@@ -38,7 +41,7 @@ class TrainerPlace:
         self,
         trainer: Any,
         library: Library,
-        session: Session,
+        run: TrainerRun,
         objects: TrainerObjects,
         data: DataSetup,
         log_folders: LogFolders,
@@ -47,18 +50,21 @@ class TrainerPlace:
         """What was done last. "validation" also stands for the end of a batch that has none."""
         self.validates = False
         """Whether a validation follows the last batch."""
+        self.is_accumulating = False
+        """Whether the gradients have batches that no step has used yet."""
         self.saved: Place | None = None
         """The restored place, until the trainer is back there."""
         self.metrics = LoggedMetrics(trainer, library)
         self.model_checkpoints = ModelCheckpoints(trainer, library)
+        self._counters = LoopCounters(trainer)
+        self.best_file = BestFile(trainer, run, self.model_checkpoints, self._counters)
         self._trainer = trainer
         self._library = library
-        self._session = session
+        self._run = run
         self._objects = objects
         self._data = data
         self._loaders = data.loaders
         self._log_folders = log_folders
-        self._counters = LoopCounters(trainer, library)
         self._has_begun = False
         self._at_reload: Place | None = None
         self._at_epoch_start: Place | None = None
@@ -68,13 +74,17 @@ class TrainerPlace:
         return SavedPlace(self._record, lambda place: setattr(self, "saved", place))
 
     @property
+    def _session(self) -> Session:
+        return self._run.session
+
+    @property
     def is_resized(self) -> bool:
         return bool(self.saved and self.saved["ranks"] != self._session.world_size)
 
-    def begin(self, state: State, caller: FrameType, patches: ExitStack) -> None:
+    def begin(self, caller: FrameType, patches: ExitStack) -> None:
         """Start keeping the place, once the session has restored what it has."""
         self._variables = self._objects.variables(
-            state, self._session.objects, caller, may_resize=self._data.layouts() is not None
+            self._run.state, self._session.objects, caller, may_resize=self._data.layouts() is not None
         )
         if saved := self.saved:
             self._undo = self._session.undo_point()
@@ -102,6 +112,9 @@ class TrainerPlace:
         """Make the loaders as they were made, and run the hooks that began an unfinished epoch."""
         saved, loop = self.saved, self._trainer.fit_loop
         assert saved
+        if self.rebuild_best_file(may_overwrite=True):
+            self._undo()
+            self.put_values()
         self._counters.forget_restart()
         self._at_reload, self._at_epoch_start = saved["at_reload"], saved["at_epoch_start"]
         is_in_epoch = saved["after"] != "epoch"
@@ -118,6 +131,21 @@ class TrainerPlace:
                 loop.on_advance_start()
         self._loaders.restore(saved["loaders"], is_in_epoch=is_in_epoch)
 
+    def rebuild_best_file(self, *, may_overwrite: bool) -> bool:
+        """Look for the files of the restored place. Return whether the state must now be put back."""
+        saved = self.saved
+        assert saved
+
+        def load_best() -> None:
+            then = self._run.best.restore(self._objects.state(), PART)
+            is_resized = then["ranks"] != self._session.world_size
+            self._objects.put(then["objects"], is_resized=is_resized)
+            self._variables.put_attributes(then["variables"], is_resized=is_resized)
+
+        self.model_checkpoints.find_lost(saved["model_checkpoints"])
+        self.best_file.put(saved["best_file"])
+        return self.best_file.rebuild_if_lost(load_best, may_overwrite=may_overwrite)
+
     def batches_done_now(self) -> int | None:
         """Return the count that has the restored epoch end with its data, if its length has changed."""
         assert self.saved
@@ -125,6 +153,11 @@ class TrainerPlace:
         left, done = self._loaders.batches_left(), self.saved["batches_done"]
         if left is None:
             return None
+        if self.saved["is_accumulating"]:
+            raise StateError(
+                "The checkpoint is in the middle of an accumulation, so its epoch cannot be divided anew. "
+                "Train one more step with the same number of ranks and the same batch size."
+            )
         if now < len(self._trainer.fit_loop._combined_loader.flattened[0]):  # `limit_train_batches`
             left = min(left, now - done * now // before)
         return int(now if done == before else max(0, now - left))
@@ -138,7 +171,6 @@ class TrainerPlace:
         assert saved
         self._undo()
         self.put_values(has_arrived=True)
-        self.model_checkpoints.find_lost()
         if saved["is_out_of_time"] and not self._is_out_of_time():  # `max_time` has been raised.
             self._trainer.should_stop = False
         self._trainer.fit_loop._restarting = saved["is_restarting"]
@@ -159,6 +191,7 @@ class TrainerPlace:
         return {
             "after": self.after,
             "validates": self.validates,
+            "is_accumulating": self.is_accumulating,
             "ranks": self._session.world_size,
             "batches": trainer.num_training_batches,
             "batches_done": loop.epoch_loop.batch_progress.current.ready,
@@ -177,27 +210,17 @@ class TrainerPlace:
             "variables": self._variables.record(),
             "loggers": self._log_folders.record(),
             "model_checkpoints": self.model_checkpoints.record(),
+            "best_file": self.best_file.record(),
         }
 
     def _moment(self) -> Place:
-        """Return what a hook that runs now may read, as far as it is small."""
-        return {
-            "random": global_states(),
-            "counters": self._counters.record(),
-            "variables": self._variables.record(to_keep=True),
-        }
+        return self._variables.moment() | {"counters": self._counters.record()}
 
     def _put_moment(self, moment: Place) -> None:
         assert self.saved
         self.put_values()
         self._counters.put(moment["counters"])
-        latest = self.saved["variables"]  # These stand in for what was too large to copy.
-        records = {
-            name: each if "content" in each else latest.get(name, each)
-            for name, each in moment["variables"].items()
-        }
-        self._variables.put(records, is_resized=self.is_resized, has_arrived=False)
-        set_global_states(moment["random"])
+        self._variables.put_moment(moment, self.saved["variables"], is_resized=self.is_resized)
 
     @contextmanager
     def _without_effects(self) -> Iterator[None]:

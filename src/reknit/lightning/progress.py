@@ -1,25 +1,23 @@
 """Reads and sets the counters of Lightning's loops."""
 
-from collections.abc import Iterator
+import operator
 from typing import Any
+from unittest import mock
 
-from reknit.lightning.library import Library
 from reknit.worker.loops.passes import Place
 
 _STAGES = "ready", "started", "processed", "completed"
 
 
 class LoopCounters:
-    def __init__(self, trainer: Any, library: Library) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._loops = dict(_loops_in(trainer.fit_loop, "fit", library.module("loops.loop")._Loop))
-        kind = library.module("loops.progress")._BaseProgress
-        self._trackers = {
-            f"{path}.{name}": each
-            for path, loop in self._loops.items()
-            for name, each in vars(loop).items()
-            if isinstance(each, kind)
-        }
+        with mock.patch.object(trainer.fit_loop, "on_save_checkpoint"):  # It would ask the loaders.
+            paths = [f"fit_loop.{key}" for key in trainer.fit_loop.state_dict()]
+        # That has the path of each tracker, and an entry "state_dict" for each loop.
+        found = {path: operator.attrgetter(path.removesuffix(".state_dict"))(trainer) for path in paths}
+        self._loops = [found.pop(path) for path in paths if path.endswith(".state_dict")]
+        self._trackers = found
 
     def record(self) -> Place:
         epoch_loop = self._trainer.fit_loop.epoch_loop
@@ -46,17 +44,10 @@ class LoopCounters:
 
     def forget_restart(self) -> None:
         """Have the loops go on as if undisturbed, where `ckpt_path` has set them to guess their place."""
-        for loop in self._loops.values():
+        for loop in self._loops:
             loop._restarting = False
             if hasattr(loop, "on_iteration_done"):  # Since 2.5 there are further flags.
                 loop.on_iteration_done()
-
-
-def _loops_in(loop: Any, path: str, kind: type) -> Iterator[tuple[str, Any]]:
-    yield path, loop
-    for name, each in vars(loop).items():
-        if isinstance(each, kind):
-            yield from _loops_in(each, f"{path}.{name}", kind)
 
 
 def _as_dict(tracker: Any) -> Place:

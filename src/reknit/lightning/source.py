@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from reknit.errors import StateError
 from reknit.state.inputs import Share, input_of
-from reknit.worker.loops.global_batch import GlobalBatchSampler, Layout, layout_of
-from reknit.worker.loops.loaders import Loaders
-from reknit.worker.loops.passes import Pass, Place
+from reknit.worker.loops.loaders import pass_over
+from reknit.worker.loops.passes import Pass, Place, after_first
 from reknit.worker.loops.randomness import global_states, set_global_states
-from reknit.worker.loops.torch_passes import can_skip
+from reknit.worker.loops.torch_passes import batches_left, can_skip
 
 Working = Callable[[], AbstractContextManager[Callable[[], None]]]
 
@@ -70,20 +68,12 @@ class LoaderSource:
         self._pass = self._batches = self._twin = None  # Workers that have begun would keep their seeds.
 
     def batches_left(self) -> int | None:
-        saved, loader = self._saved, self.loader
-        if not (saved and (place := saved["pass"]) and place.get("batch_size")):
-            return None
-        before, now = place["layout"] and Layout(*place["layout"]), layout_of(loader)
-        if before == now and (now or (saved["ranks"], place["batch_size"]) == (_ranks(), loader.batch_size)):
-            return None
-        if not (before and now):
-            raise StateError(
-                f"The checkpoint is in the middle of an epoch that {saved['ranks']} ranks began in batches "
-                f"of {place['batch_size']}. Only PyTorch's own DistributedSampler, before and after, can "
-                'divide its rest anew, as with strategy="ddp". Finish the epoch as it began.'
-            )
-        done = place["samples_before"] + place["taken"] * before.global_batch_size
-        return len(GlobalBatchSampler(loader.batch_sampler, now, done))
+        saved = self._saved
+        return (
+            batches_left(self.loader, saved["pass"], saved["ranks"], _ranks())
+            if saved and saved["pass"]
+            else None
+        )
 
     def end_training(self) -> None:
         if self._saved and not _is_single_use(self.loader):
@@ -102,7 +92,7 @@ class LoaderSource:
         current = self._carry_on()
         batches = current.begin()
         if _is_indexed(self.loader) and self.loader.num_workers:
-            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+            batches = after_first(batches)
         elif _is_indexed(self.loader):
             iter(self.loader)
         return self._counted(current, batches)
@@ -115,10 +105,7 @@ class LoaderSource:
         loader = itertools.chain(early, self.loader) if _is_single_use(self.loader) else self.loader
         current = self._pass = self._new_pass(loader)
         with self._working() as self._heartbeat:
-            if saved["ranks"] == _ranks():
-                batches = current.resume(saved["pass"])
-            else:
-                batches = current.resize(saved["pass"], saved["ranks"])
+            batches = current.go_on(saved["pass"], saved["ranks"], _ranks())
         yield from self._counted(current, batches)
 
     def _counted(self, current: Pass, batches: Iterator[Any]) -> Iterator[Any]:
@@ -144,7 +131,7 @@ class LoaderSource:
             if not loader.num_workers:  # `_begin` draws the seed that no worker needs.
                 vars(self._twin)["generator"] = torch.Generator()
             loader = self._twin
-        return Loaders().new_pass(loader, "", heartbeat)
+        return pass_over(loader, heartbeat)
 
 
 class _RereadPass(Pass):

@@ -12,8 +12,7 @@ from reknit.state.inventory import State
 from reknit.worker.loops import contents
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.saved_values import Models
-from reknit.worker.trainer_state import replaced_error, with_further
-from reknit.worker.trainer_variables import Owner, TrainerVariables, settings_in
+from reknit.worker.trainers.variables import Owner, TrainerVariables, settings_in
 
 _OF_ONE_PROCESS = "ProgressBar", "ModelSummary", "Timer", "ThroughputMonitor"
 """Callbacks whose attributes are a display, or readings of this process's clock."""
@@ -29,25 +28,20 @@ class TrainerObjects:
     def __init__(self, trainer: Any, library: Library) -> None:
         self._trainer = trainer
         self._library = library
-        self._optimizers = list(trainer.optimizers)
-        self._schedulers = self._live_schedulers()
         # That callback swaps the scheduler, so a restart may have another one than was saved.
         self._is_averaging = any(library.is_a(each, "callbacks", _AVERAGING) for each in trainer.callbacks)
 
-    def state(self, further: State | None) -> State:
+    def state(self) -> State:
         model, module = self._trainer.strategy.model, self._trainer.lightning_module
         if type(module).state_dict is not torch.nn.Module.state_dict:
             model = torch.nn.Module()  # Its own leaves something out, such as a frozen base.
             model.__dict__ = vars(module)
-        optimizers = [each for each in self._optimizers if type(each).__name__ != "_MockOptimizer"]
-        schedulers = [] if self._is_averaging else self._schedulers
-        own = {"model": model} | _numbered("optimizer", optimizers) | _numbered("scheduler", schedulers)
-        return with_further(own, further)
+        optimizers = [each for each in self._trainer.optimizers if type(each).__name__ != "_MockOptimizer"]
+        schedulers = [] if self._is_averaging else self._live_schedulers()
+        return {"model": model} | _numbered("optimizer", optimizers) | _numbered("scheduler", schedulers)
 
-    def check_unreplaced(self) -> None:
-        is_same = self._optimizers == self._trainer.optimizers
-        if not (is_same and (self._is_averaging or self._schedulers == self._live_schedulers())):
-            raise replaced_error("fit")
+    def trained(self) -> list[Any]:
+        return [*self._trainer.optimizers, *([] if self._is_averaging else self._live_schedulers())]
 
     def variables(
         self, state: State, objects: dict[str, Any], caller: FrameType, *, may_resize: bool

@@ -9,7 +9,7 @@ from reknit.errors import ConfigError
 from reknit.state.inventory import State
 from reknit.transformers.support import check_trainer
 from reknit.transformers.training import Training
-from reknit.worker.trainer_options import options_of
+from reknit.worker.trainers.run import Attachment, TrainerRun
 
 
 def attach(trainer: Any, *, state: State | None = None, **options: Any) -> None:
@@ -18,7 +18,7 @@ def attach(trainer: Any, *, state: State | None = None, **options: Any) -> None:
     `state` is saved beside the model, the optimizer, the scheduler and the callbacks.
     """
     check_trainer(trainer)
-    checked, train = options_of(options), trainer.train
+    attachment, train = Attachment.of(state, options), trainer.train
     if hasattr(train, "is_attached"):
         raise ConfigError("reknit is attached to this trainer already.")
     _remove_jit_checkpoints(trainer)
@@ -31,8 +31,7 @@ def attach(trainer: Any, *, state: State | None = None, **options: Any) -> None:
             resume_from, arguments = arguments[0], (None, *arguments[1:])
         if named.get("trial") is not None:
             raise ConfigError("reknit does not support `hyperparameter_search`. Make each trial a job.")
-        training = Training(trainer, {} if state is None else state, checked, resume_from, sys._getframe(1))
-        with training.hooks():
+        with Training(trainer, TrainerRun(attachment), resume_from, sys._getframe(1)).hooks():
             return train(*arguments, **named)
 
     vars(attached)["is_attached"] = True

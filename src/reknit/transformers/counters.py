@@ -5,15 +5,10 @@ from typing import Any
 
 import msgspec
 
+from reknit.transformers.support import IN_SOME_RELEASES
 from reknit.worker.loops.passes import Place
 
-_TOTALS = (
-    "_total_loss_scalar",
-    "_globalstep_last_logged",
-    "current_flos",
-    "_initial_global_step",
-    "_initial_num_input_tokens_seen",
-)
+_TOTALS = "_total_loss_scalar", "_globalstep_last_logged", "current_flos", *IN_SOME_RELEASES
 
 
 class TrainerCounters:

@@ -2,22 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from reknit.errors import StateError
-from reknit.transformers.resizing import order_of, rest_of, samples_per_batch
+from reknit.worker.loops.accelerate_passes import batches_behind, samples_per_batch
 from reknit.worker.loops.loaders import Loaders
-from reknit.worker.loops.passes import Pass, Place
-from reknit.worker.loops.randomness import (
-    States,
-    global_states,
-    own_states,
-    set_global_states,
-    set_own_states,
-)
+from reknit.worker.loops.passes import Pass, Place, after_first
+from reknit.worker.loops.randomness import States, own_states, set_own_states
 from reknit.worker.session import Session
 
 _KEY = "train"
@@ -31,22 +23,18 @@ class EpochData:
         self._session = session
         self._loader = loader
         self._length = length
-        self._is_prepared = hasattr(loader, "base_dataloader")
-        ranks = session.world_size
-        self._layout: Place = {"ranks": ranks, "per_batch": None, "order": None}
-        if self._is_prepared:
-            self._layout |= {"per_batch": samples_per_batch(loader, ranks), "order": order_of(loader, ranks)}
+        per_batch = (
+            samples_per_batch(loader, session.world_size) if hasattr(loader, "base_dataloader") else None
+        )
+        self._size: Place = {"ranks": session.world_size, "per_batch": per_batch}
         self._loaders = Loaders()
         self._pass: Pass | None = None
         self._batches: Generator[Any] | None = None
         self._peeked: list[Any] = []
         self._is_exhausted = False
-        self._samples_before = 0
-        """How many samples the pass leaves out, since another layout has trained on them."""
-        self._before_last: Place | None = None
         self._saved: Place | None = None
         """The restored place, until the pass is open."""
-        self._load_generators: Callable[[], object] | None = None
+        self._load_generators: Callable[[], object] = lambda: None
 
     @property
     def left(self) -> int | None:
@@ -60,18 +48,16 @@ class EpochData:
         if self._saved:
             return self._saved | own
         return {
-            **self._layout,
+            **self._size,
             **own,
             "loaders": self._loaders.place(),
             "pass": self._pass and self._pass.place(),
             "done": self.done,
             "is_exhausted": self._is_exhausted,
-            "samples_before": self._samples_before,
-            "before_last": self._before_last,
         }
 
     def restore(self, saved: Place) -> None:
-        is_resized = not self._is_same_layout(saved)
+        is_resized = not self._is_same_size(saved)
         carried = {
             key: each | {"own": {path: one for path, one in each["own"].items() if path not in saved["own"]}}
             if "own" in each
@@ -80,27 +66,18 @@ class EpochData:
         }
         self._loaders.restore(saved["loaders"] | {"carried": carried}, is_resized=is_resized)
         self.done, self._is_exhausted = saved["done"], saved["is_exhausted"]
-        self._samples_before = saved["samples_before"]
         self._saved = saved if saved["pass"] else None
-        if self._saved and is_resized and self._is_prepared and not self._is_exhausted:
-            if saved["order"] != self._layout["order"] or not self._layout["per_batch"]:
-                raise StateError(
-                    f"The checkpoint is in the middle of an epoch in the order of {saved['order']}, whose "
-                    f"rest {self._layout['order']} cannot take over. Finish the epoch at the size that "
-                    "began it."
-                )
-            self._samples_before += saved["pass"]["taken"] * saved["per_batch"]
-            self.done = self._rest()[1]
+        if self._saved and is_resized and "division" in saved["pass"] and not self._is_exhausted:
+            self.done = batches_behind(self._loader, saved["pass"], self._session.world_size)
 
     def restore_generators(self, saved: Place) -> None:
         """Restore those of the dataset and the collator. An evaluation may use them before the next batch."""
-        if self._is_same_layout(saved):
+        if self._is_same_size(saved):
             set_own_states(self._loader, saved["own"])
 
     def begin_at(self, batches: int, load_generators: Callable[[], object]) -> None:
         """Skip batches of an epoch that the trainer has begun without reknit."""
         self.done, self._load_generators = batches, load_generators
-        self._samples_before = batches * (self._layout["per_batch"] or 0)
 
     def for_new_epoch(self) -> Any:
         """Return a stand-in for the loader, on which the trainer sets the epoch as usual."""
@@ -119,7 +96,7 @@ class EpochData:
     def replay_stream(self, epoch: int) -> None:
         """Read a stream up to its place now, since that may change what the run is about to restore."""
         is_stream = isinstance(getattr(self._loader, "dataset", None), torch.utils.data.IterableDataset)
-        if is_stream and self.left != 0 and self._saved and self._is_same_layout(self._saved):
+        if is_stream and self.left != 0 and self._saved and self._is_same_size(self._saved):
             self._reopen(epoch)
 
     def close(self) -> None:
@@ -130,76 +107,50 @@ class EpochData:
 
     def end_epoch(self) -> None:
         self.close()
-        self._pass = self._saved = self._before_last = None
-        self.done, self._samples_before, self._is_exhausted = 0, 0, False
+        self._pass = self._saved = None
+        self.done, self._is_exhausted = 0, False
 
-    def _is_same_layout(self, saved: Place) -> bool:
-        return all(saved[key] == self._layout[key] for key in ("ranks", "per_batch"))
-
-    def _rest(self) -> tuple[Any, int]:
-        if not self._samples_before:
-            return self._loader, 0
-        return rest_of(self._loader, self._samples_before, self._layout["per_batch"])
+    def _is_same_size(self, saved: Place) -> bool:
+        return all(saved[key] == each for key, each in self._size.items())
 
     def _open(self) -> Iterator[Any]:
-        self._pass = current = self._loaders.new_pass(self._loader, _KEY, lambda: None)
-        self._loaders.carry_on(_KEY, is_resumed=False, is_in_epoch=False)
+        current = self._new_pass(lambda: None)
         self._batches = self._counted(current, current.begin())
         return self._batches
 
     def _reopen(self, epoch: int) -> None:
-        session, saved, loader = self._session, self._saved, self._rest()[0]
-        for each in self._loader, loader:
-            if hasattr(each, "set_epoch"):
-                each.set_epoch(epoch)
-        # Accelerate skips the start of a stream with no sign of life.
-        silence = session.phase("skipping batches") if self._samples_before else nullcontext()
-        with silence, session.working("skipping batches") as heartbeat:
-            self._pass = current = self._loaders.new_pass(loader, _KEY, heartbeat)
-            self._loaders.carry_on(_KEY, is_resumed=bool(saved), is_in_epoch=False)
-            if saved is None:
-                batches = self._skip(current, 0 if self._samples_before else self.done, heartbeat)
-            elif self._is_same_layout(saved):
-                batches = self._resume(current, saved)
-            elif self._is_prepared:
-                now = global_states()
-                set_global_states(saved["pass"]["global"])  # The epoch's order may come from these.
-                batches = _after_first(current.begin(), lambda: set_global_states(now))
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(epoch)
+        with self._session.working("skipping batches") as heartbeat:
+            current = self._new_pass(heartbeat)
+            if self._saved:
+                batches = self._go_on(current, self._saved)
             else:
-                batches = current.resize(saved["pass"], saved["ranks"])
-                self.done = current.taken
+                batches = after_first(current.begin_after(self.done), self._load_generators)
         self._saved, self._batches = None, self._counted(current, batches)
 
-    def _skip(self, current: Pass, count: int, heartbeat: Callable[[], object]) -> Iterator[Any]:
-        batches = current.begin()
-        for _ in itertools.islice(batches, count):
-            current.taken += 1
-            heartbeat()
-        return _after_first(batches, self._load_generators or (lambda: None))
+    def _new_pass(self, heartbeat: Callable[[], object]) -> Pass:
+        self._pass = self._loaders.new_pass(self._loader, _KEY, heartbeat)
+        self._loaders.carry_on(_KEY, is_resumed=bool(self._saved), is_in_epoch=False)
+        return self._pass
 
-    def _resume(self, current: Pass, saved: Place) -> Iterator[Any]:
-        place, self._before_last = saved["pass"], saved["before_last"]
-        own = own_states(current.loader)
-        if not self._before_last:
-            return current.resume(place | {"now": {path: own[path] for path in place.get("now", ())}})
-        batches, now = current.resume(place | {"taken": place["taken"] - 1}), global_states()
-        set_global_states(self._before_last["global"])
-        set_own_states(current.loader, self._before_last["own"])
-        current.taken += len(list(itertools.islice(batches, 1)))
-        set_global_states(now)
-        set_own_states(current.loader, _without_samplers(own))
+    def _go_on(self, current: Pass, saved: Place) -> Iterator[Any]:
+        place, own = saved["pass"], own_states(self._loader)
+        if not self._is_same_size(saved):
+            batches = current.go_on(place, saved["ranks"], self._session.world_size)
+            self.done = self.done if "division" in place else current.taken
+            return batches
+        # An evaluation may have drawn from the dataset's and the collator's generators since the checkpoint.
+        batches = current.resume(place | {"now": {path: own[path] for path in place.get("now", ())}})
+        if place.get("before_last"):
+            set_own_states(self._loader, _without_samplers(own))
         return batches
 
     def _counted(self, current: Pass, batches: Iterator[Any]) -> Generator[Any]:
-        # Accelerate makes a batch when it hands out the one before. A replay must draw the same for it.
-        reads_ahead = self._is_prepared and type(current) is Pass
-        while True:
-            before = {"global": global_states(), "own": own_states(current.loader)} if reads_ahead else None
-            if not (following := list(itertools.islice(batches, 1))):
-                self._is_exhausted = True
-                return
-            self.done, current.taken, self._before_last = self.done + 1, current.taken + 1, before
-            yield following.pop()
+        for batch in batches:
+            self.done, current.taken = self.done + 1, current.taken + 1
+            yield batch
+        self._is_exhausted = True
 
 
 class _StandIn:
@@ -218,10 +169,3 @@ class _StandIn:
 
 def _without_samplers(states: States) -> States:
     return {path: each for path, each in states.items() if "sampler" not in path}
-
-
-def _after_first(batches: Iterator[Any], then: Callable[[], object]) -> Iterator[Any]:
-    """Read the first batch now, with whatever that draws, and call `then`."""
-    first = list(itertools.islice(batches, 1))
-    then()
-    return itertools.chain(first, batches)

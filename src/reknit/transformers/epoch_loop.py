@@ -13,21 +13,17 @@ from typing import Any, Literal
 import torch
 
 from reknit.state.holder import Holder
-from reknit.state.inventory import Inventory, State
-from reknit.state.scalars import finite_metrics
-from reknit.transformers.best_model import BestModel
+from reknit.state.inventory import Inventory
 from reknit.transformers.counters import TrainerCounters
 from reknit.transformers.epoch_data import EpochData
-from reknit.transformers.support import own_loop_error, release_error
+from reknit.transformers.support import changed_error, own_loop_error
 from reknit.transformers.variables import variables_of
-from reknit.worker.consensus import StepRequests
-from reknit.worker.loops.passes import Place
+from reknit.worker.loops.passes import Place, start_workers
 from reknit.worker.loops.randomness import global_states, set_global_states
 from reknit.worker.loops.saved_place import SavedPlace
-from reknit.worker.script_session import goes_on
-from reknit.worker.session import Session
-from reknit.worker.trainer_state import replaced_error
-from reknit.worker.trainer_variables import TrainerVariables
+from reknit.worker.trainers.patching import in_phase
+from reknit.worker.trainers.run import TrainerRun
+from reknit.worker.trainers.variables import TrainerVariables
 
 Next = Literal["epoch", "step", "step's report", "epoch's report"]
 """What comes next. A report is the logging, the evaluation and the saving that are due."""
@@ -37,22 +33,22 @@ LoadFolder = Callable[[], tuple[dict[str, Any], Callable[[], object]]]
 class EpochLoop:
     _variables: TrainerVariables
 
-    def __init__(self, trainer: Any, session: Session, best: BestModel, steps: int, batches: int) -> None:
+    def __init__(self, trainer: Any, run: TrainerRun, steps: int, batches: int) -> None:
         """`steps` and `batches` are those of an epoch, as the trainer counts them."""
         from transformers.trainer_utils import has_length
 
         self.seconds = 0.0
         """The time that training has taken, in all processes."""
         self.before_epochs: Callable[[], object] = lambda: None
-        self._trainer, self._session, self._best = trainer, session, best
+        self._trainer, self._run, self._session = trainer, run, run.session
+        self._in_phase = in_phase(run.session, "callbacks")
         self._steps_per_epoch, self._batches_per_epoch = steps, batches
         self._loader = trainer.callback_handler.train_dataloader
         self._is_sized = bool(has_length(self._loader))
-        self._data = EpochData(session, self._loader, batches if self._is_sized else None)
+        self._data = EpochData(run.session, self._loader, batches if self._is_sized else None)
         self._counters = TrainerCounters(trainer)
         self._generators_as_made = global_states()
         self._begin_epoch = trainer.callback_handler.on_epoch_begin
-        self._optimizer, self._scheduler = trainer.optimizer, trainer.lr_scheduler
         self._report = trainer._maybe_log_save_evaluate
         self._epoch, self._epoch_start = 0, Place()
         self._next: Next = "epoch"
@@ -66,7 +62,6 @@ class EpochLoop:
         self._load_generators: Callable[[], object] | None = None
         self._arguments: dict[str, Any] = {}
         self._logs: list[dict[str, Any]] = []
-        self._requests = StepRequests()
 
     def hooks(self) -> list[tuple[Any, str, Callable[..., Any]]]:
         """Return the methods to replace. Each hook gets the original as its first argument."""
@@ -85,12 +80,10 @@ class EpochLoop:
     def holder(self, inventory: Inventory) -> Holder:
         return SavedPlace(self._place, self._restore)
 
-    def begin(
-        self, on_train_begin: Callable[[], Any], state: State, caller: FrameType, load: LoadFolder | None
-    ) -> None:
+    def begin(self, on_train_begin: Callable[[], Any], caller: FrameType, load: LoadFolder | None) -> None:
         """Run the callbacks' first hook, and bring the trainer to the place that the run resumes from."""
         trainer, session, saved = self._trainer, self._session, self._saved
-        self._variables = variables_of(trainer, state, session.objects, caller)
+        self._variables = variables_of(trainer, self._run.state, session.objects, caller)
         undo = session.undo_point() if saved else lambda: None
         if saved:
             self._counters.load(saved["progress"])
@@ -120,7 +113,7 @@ class EpochLoop:
             "grad_norm": _number(self._grad_norm),
             "learning_rate": _number(self._learning_rate),
             "seconds": self.seconds,
-            "best_step": self._best.step,
+            "best": self._run.best.commit,
             "started_loaders": sorted(getattr(self._trainer, "_eval_dataloaders", ())),
             "progress": self._counters.dump(),
             "data": self._data.place(),
@@ -136,12 +129,11 @@ class EpochLoop:
         trainer, is_resized = self._trainer, saved["data"]["ranks"] != self._session.world_size
         self._epoch, self._next, self._epoch_start = saved["epoch"], saved["next"], saved["epoch_start"]
         self._grad_norm, self._learning_rate = saved["grad_norm"], saved["learning_rate"]
-        self.seconds, self._best.step = saved["seconds"], saved["best_step"]
+        self.seconds, self._run.best.commit = saved["seconds"], saved["best"]
         self._data.restore(saved["data"])
         if start := self._epoch_start:  # A callback may set things up for an epoch that no checkpoint holds.
-            self._variables.put(start["variables"], is_resized=is_resized, has_arrived=False)
+            self._variables.put_moment(start, saved["variables"], is_resized=is_resized)
             trainer.state.epoch, trainer.state.global_step = start["epoch"], start["global_step"]
-            set_global_states(start["generators"])
             self._in_phase(self._begin_epoch, trainer.args, trainer.state, trainer.control)
             self._data.replay_stream(self._epoch)
         self._start_persistent_workers(saved["started_loaders"])
@@ -154,14 +146,12 @@ class EpochLoop:
             self._replan()
 
     def _start_persistent_workers(self, evaluated: list[str]) -> None:
-        """Start those that had been started, since only a loader's first pass draws their seed."""
         trainer = self._trainer
         loaders = [trainer.get_eval_dataloader(None if key == "eval" else key) for key in evaluated]
         if isinstance(getattr(self._loader, "dataset", None), torch.utils.data.IterableDataset):
             loaders.append(self._loader)
-        for loader in (getattr(each, "base_dataloader", each) for each in loaders):
-            if loader.persistent_workers and loader._iterator is None:
-                iter(loader)
+        for loader in loaders:
+            start_workers(loader)
 
     def _replan(self) -> None:
         """Fit the last step and the schedule to epochs that now have another number of steps."""
@@ -208,7 +198,7 @@ class EpochLoop:
         """Run all epochs that are left in the trainer's first call, and so end its own loop over them."""
         planned = self._steps_per_epoch, self._batches_per_epoch
         if (arguments["num_update_steps_per_epoch"], arguments["steps_in_epoch"]) != planned:
-            raise release_error("set_initial_training_values")
+            raise changed_error("set_initial_training_values")
         self.before_epochs()
         self._arguments = arguments | {"start_time": arguments["start_time"] - self.seconds}
         while self._has_work() and not self._session.is_over:
@@ -235,11 +225,9 @@ class EpochLoop:
 
     def _begin_new_epoch(self) -> None:
         trainer, state = self._trainer, self._trainer.state
-        self._epoch_start = {
+        self._epoch_start = self._variables.moment() | {
             "epoch": state.epoch,
             "global_step": state.global_step,
-            "generators": global_states(),
-            "variables": self._variables.record(to_keep=True),
         }
         trainer.control = self._in_phase(self._begin_epoch, trainer.args, state, trainer.control)
         if load := self._load_generators:
@@ -270,26 +258,20 @@ class EpochLoop:
         self._next, self._is_in_step = "epoch's report", False
         return self._in_phase(original, args, state, control)
 
-    def _in_phase(self, hook: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        """Run callbacks whose work may be long, such as an upload, and is then no stall."""
-        with self._session.phase("callbacks"):
-            return hook(*arguments, **named)
-
     def _on_log(self, original: Callable[..., Any], args: Any, state: Any, control: Any, logs: Any) -> Any:
         metrics = {name: each for name, each in logs.items() if isinstance(each, numbers.Real)}
         self._logs.append(metrics)
-        if (best := self._best.scripts_metric) and best in metrics:
-            self._requests |= StepRequests(save=True, metrics=finite_metrics({best: metrics[best]}))
+        self._run.note_scores(metrics)
         return original(args, state, control, logs)
 
     def _save_folder(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> None:
         """Commit beside the trainer, so that a restart loses no more than it would without reknit."""
         with self._session.phase("trainer's checkpoint"):
             original(*arguments, **named)
-        best = finite_metrics(self._best.note_save(self._session.step + self._is_uncounted))
-        self._requests |= StepRequests(
-            periodic=True, save=bool(best) or not self._has_committed, metrics=best
-        )
+        state = self._trainer.state
+        if state.best_global_step == state.global_step:
+            self._run.note_best(self._session.step + self._is_uncounted, float(state.best_metric))
+        self._run.ask_to_save(may_skip=self._has_committed)
         self._has_committed = True
 
     def _end_step_or_epoch(
@@ -299,34 +281,30 @@ class EpochLoop:
             self._grad_norm, self._learning_rate = grad_norm, learning_rate
         if self._next == "epoch's report":
             return self._end_epoch()
-        session = self._session
         if self._is_report_long():
-            self._goes_on(lambda: session.end_step(hold=lambda: True))
+            self._goes_on(lambda: self._run.end_step(hold=True))
             self._before_long_report()
             return self._finish_step_report()
         self._run_report()
         self._next = "step"
-        if requests := self._take_requests():
-            session.request(requests)
-        return self._goes_on(session.end_step)
+        return self._goes_on(self._run.end_step)
 
     def _is_report_long(self) -> bool:
         return bool(self._trainer.control.should_evaluate or self._trainer.control.should_save)
 
     def _before_long_report(self) -> None:
-        """Let a preemption save here, and keep the step from a failure in the evaluation."""
-        session, trainer = self._session, self._trainer
+        trainer = self._trainer
         may_save = trainer.control.should_save or trainer.args.save_strategy == "best"
         if may_save and not self._has_committed:
             # A restart that found only the trainer's folder would go on from that, which is not exact.
-            self._goes_on(lambda: session.between_steps(StepRequests(save=True)))
+            self._goes_on(lambda: self._run.pause(save=True))
         else:
-            self._goes_on(lambda: session.before_long_work(can_save=lambda: True))
+            self._goes_on(self._run.before_long_work)
 
     def _finish_step_report(self) -> None:
         self._run_report()
         self._next = "step"
-        self._goes_on(lambda: self._session.between_steps(self._take_requests()))
+        self._goes_on(self._run.pause)
 
     def _end_epoch(self) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -341,8 +319,7 @@ class EpochLoop:
             self._epoch, self._next, self._epoch_start = self._epoch + 1, "epoch", {}
             self._data.end_epoch()
         is_stopped = is_ending and state.global_step < state.max_steps
-        last = StepRequests(save=not self._has_work(), stop=is_stopped)
-        self._goes_on(lambda: self._session.between_steps(self._take_requests() | last))
+        self._goes_on(lambda: self._run.pause(save=not self._has_work(), stop=is_stopped))
 
     def _run_report(self) -> None:
         trainer, given = self._trainer, self._arguments
@@ -357,23 +334,17 @@ class EpochLoop:
             learning_rate=self._learning_rate,
         )
 
-    def _take_requests(self) -> StepRequests:
-        requests, self._requests = self._requests, StepRequests()
-        return requests
-
-    def _goes_on(self, boundary: Callable[[], Any]) -> None:
+    def _goes_on(self, boundary: Callable[[], bool]) -> None:
         """Have the session act at a boundary. The metrics follow, so that they get this step's number."""
-        if (
-            self._trainer.optimizer is not self._optimizer
-            or self._trainer.lr_scheduler is not self._scheduler
-        ):
-            raise replaced_error("train")
         self.seconds = time.time() - self._arguments["start_time"]
-        action, logs, self._logs, self._is_uncounted = boundary(), self._logs, [], False
-        for metrics in logs:
-            self._session.log(metrics)
-        if not goes_on(action):
-            self._trainer.control.should_training_stop = True
+        logs, self._logs = self._logs, []
+        try:
+            if not boundary():
+                self._trainer.control.should_training_stop = True
+        finally:  # A preemption leaves here.
+            self._is_uncounted = False
+            for metrics in logs:
+                self._session.log(metrics)
 
 
 def _number(value: Any) -> Any:

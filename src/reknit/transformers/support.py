@@ -1,39 +1,36 @@
 """Refuses the versions and the settings of a `Trainer` that would not resume exactly."""
 
-import functools
-import inspect
 import sys
 from typing import Any
 
 from reknit.errors import ConfigError
-from reknit.worker.loops.liveness import assigned_attributes
+from reknit.worker.trainers.names import release_error, require_names
 
-OLDEST, NEWEST = "5.3.0", "5.27.1"
-"""The releases of transformers that are tested. Any other is taken if it has the names below."""
-
-_PRIVATE_METHODS = {
-    "_run_epoch": "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
-    "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
-    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time "
-    "learning_rate",
-    "_finalize_training": "trial num_train_samples start_time",
-    "_save_checkpoint": "model trial",
-    "_load_best_model": "",
-    "_load_from_checkpoint": "resume_from_checkpoint model",
-    "_load_optimizer_and_scheduler": "checkpoint",
-    "_load_scaler": "checkpoint",
-    "_load_rng_state": "checkpoint",
-}
-_PRIVATE_ATTRIBUTES = {"_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_created_lr_scheduler"}
-_PRIVATE_ATTRIBUTES |= {"_eval_dataloaders", "current_flos"}
+_TESTED = "5.3.0 to 5.27.1"  # Any other release is taken if it has the names below.
+_NAMES = """
+    _run_epoch(model, epoch, train_dataloader, steps_in_epoch, num_update_steps_per_epoch, trial,
+        ignore_keys_for_eval, start_time, resume_from_checkpoint, epochs_trained,
+        steps_trained_in_current_epoch)
+    _maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time,
+        learning_rate)
+    _finalize_training(trial, num_train_samples, start_time)
+    _save_checkpoint(model, trial)
+    save_model(output_dir, _internal_call)
+    _load_best_model()
+    _load_from_checkpoint(resume_from_checkpoint, model)
+    _load_optimizer_and_scheduler(checkpoint)
+    _load_scaler(checkpoint)
+    _load_rng_state(checkpoint)
+    _tr_loss _total_loss_scalar _globalstep_last_logged _created_lr_scheduler _eval_dataloaders current_flos
+"""
+IN_SOME_RELEASES = "_initial_global_step", "_initial_num_input_tokens_seen"
 
 
 def check_trainer(trainer: Any) -> None:
     transformers: Any = sys.modules.get("transformers")
     if not (transformers and isinstance(trainer, transformers.Trainer)):
         raise ConfigError(f"`attach` takes a transformers.Trainer, not a {type(trainer).__qualname__}.")
-    if name := _unknown_name(transformers.Trainer):
-        raise release_error(name)
+    require_names([(transformers.Trainer, _NAMES)], _release(), _TESTED)
     if feature := _unsupported_feature(trainer):
         raise ConfigError(f"reknit does not support {feature}.")
 
@@ -45,11 +42,8 @@ def check_optimizer(optimizer: Any) -> None:
         )
 
 
-def release_error(name: str) -> ConfigError:
-    return ConfigError(
-        f"reknit needs `Trainer.{name}`, which transformers {sys.modules['transformers'].__version__} lacks "
-        f"or has changed. Install a release from {OLDEST} to {NEWEST}."
-    )
+def changed_error(name: str) -> ConfigError:
+    return release_error([f"Trainer.{name}"], _release(), _TESTED)
 
 
 def own_loop_error(trainer: Any) -> ConfigError:
@@ -59,19 +53,8 @@ def own_loop_error(trainer: Any) -> ConfigError:
     )
 
 
-@functools.cache
-def attributes_set_by(kind: type) -> frozenset[str]:
-    """Return the names of the attributes that a class's own methods assign."""
-    methods = (inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each))
-    return frozenset().union(*(assigned_attributes(each.__code__) for each in methods))
-
-
-def _unknown_name(kind: type) -> str | None:
-    for name, parameters in _PRIVATE_METHODS.items():
-        method = getattr(kind, name, None)
-        if method is None or list(inspect.signature(method).parameters)[1:] != parameters.split():
-            return name
-    return min(_PRIVATE_ATTRIBUTES - attributes_set_by(kind), default=None)
+def _release() -> str:
+    return f"transformers {sys.modules['transformers'].__version__}"
 
 
 def _unsupported_feature(trainer: Any) -> str | None:

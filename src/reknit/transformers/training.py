@@ -9,31 +9,22 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from reknit.errors import CheckpointError, ConfigError
-from reknit.ipc.context import current_context
 from reknit.state.inventory import State
-from reknit.transformers.best_model import BestModel
+from reknit.transformers.best_model import load_if_lost, monitor_of
 from reknit.transformers.folders import folder_to_resume, load_folder, note_finished, state_in
 from reknit.transformers.support import check_optimizer, own_loop_error
 from reknit.transformers.variables import make_collators_generator
-from reknit.worker.patching import wrap_method
-from reknit.worker.script_session import running
-from reknit.worker.session import Options, Session
-from reknit.worker.trainer_options import finished_stages, location_of
-from reknit.worker.trainer_state import with_further
+from reknit.worker.trainers.patching import in_phase, wrap_method
+from reknit.worker.trainers.run import TrainerRun
 
 if TYPE_CHECKING:
     from reknit.transformers.epoch_loop import EpochLoop
 
 
 class Training:
-    def __init__(
-        self, trainer: Any, state: State, options: Options, resume_from: Any, caller: FrameType
-    ) -> None:
+    def __init__(self, trainer: Any, run: TrainerRun, resume_from: Any, caller: FrameType) -> None:
         self._trainer = trainer
-        self._extra = state
-        self._location = location_of(options)
-        self._stage = finished_stages[self._location]
-        self._best = BestModel(trainer, options, self._stage)
+        self._run = run
         self._resume_from = resume_from
         self._caller = caller
         self._patches, self._running = ExitStack(), ExitStack()
@@ -52,14 +43,14 @@ class Training:
             yield
         if not self._has_finished:
             raise own_loop_error(trainer)
-        finished_stages[self._location] += 1
+        self._run.finish()
         if trainer.args.should_save:
             note_finished(trainer.args.output_dir)
 
     def _set_initial_values(self, original: Callable[..., Any], args: Any, loader: Any) -> Any:
-        from reknit.transformers.resizing import accumulation_for
+        from reknit.transformers.accumulation import accumulation_for
 
-        if full_size := _full_world_size():
+        if full_size := self._run.full_world_size:
             steps = accumulation_for(loader, args, full_size)
             self._patches.enter_context(mock.patch.object(args, "gradient_accumulation_steps", steps))
         values = original(args, loader)
@@ -70,7 +61,7 @@ class Training:
         """Start the session. Only now do the optimizer and the sums of the loss exist."""
         from reknit.transformers.epoch_loop import EpochLoop
 
-        trainer, options = self._trainer, self._best.options
+        trainer, run = self._trainer, self._run
         if self._plan == (0, 0) or not hasattr(trainer, "_tr_loss"):
             raise own_loop_error(trainer)
         if state.global_step:
@@ -80,20 +71,19 @@ class Training:
             )
         make_collators_generator(trainer)
         folder = self._find_folder()
-        first_step = (state_in(folder) or {}).get("global_step", 0) if folder and not self._stage else 0
-        saved_state = self._state()
-        session = Session(saved_state, options, current_context(), stage=self._stage)
-        loop = session.run_parts["trainer"] = EpochLoop(trainer, session, self._best, *self._plan)
-        self._running.enter_context(running(session, first_step=first_step))
+        run.open(self._state(), lambda: [trainer.optimizer, trainer.lr_scheduler], monitor_of(args))
+        session, loop = run.session, EpochLoop(trainer, run, *self._plan)
+        steps_loaded = (state_in(folder) or {}).get("global_step", 0) if folder else 0
+        self._running.enter_context(run.running({"trainer": loop}, steps_loaded))
         self._loop = loop
         self._running.callback(loop.close)
         if not (loop.is_restored or session.resumed_step or folder) and self._resume_from:
             where = args.output_dir if self._resume_from is True else self._resume_from
             raise CheckpointError(f"resume_from_checkpoint is set, but {where} has no whole checkpoint.")
         for name in "evaluate", "predict":
-            wrap_method(self._running, trainer, name, functools.partial(_evaluate, session))
+            wrap_method(self._running, trainer, name, in_phase(session, "evaluation"))
         load = functools.partial(self._load, folder) if folder else None
-        loop.begin(lambda: original(args, state, control), saved_state, self._caller, load)
+        loop.begin(lambda: original(args, state, control), self._caller, load)
         if args.eval_on_start and (loop.is_restored or state.global_step):
             setting = self._running.enter_context(ExitStack())
             setting.enter_context(mock.patch.object(args, "eval_on_start", False))
@@ -105,7 +95,7 @@ class Training:
     def _find_folder(self) -> str | None:
         from accelerate.utils import broadcast_object_list
 
-        may_guess = self._best.options.init_from is None
+        may_guess = self._run.options.init_from is None
         own = folder_to_resume(self._trainer.args.output_dir, self._resume_from, may_guess=may_guess)
         folder: str | None = broadcast_object_list([own])[0]
         return folder
@@ -119,24 +109,13 @@ class Training:
         own = {"model": trainer.model_wrapped, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler:
             own["scaler"] = trainer.accelerator.scaler
-        return with_further(own, self._extra)
+        return own
 
     def _finalize(self, original: Callable[..., Any], trial: Any, samples: int, start_time: float) -> Any:
         """Commit the last step's state, before the trainer replaces the weights with the best."""
         loop, self._has_finished = self._loop, True
         assert loop
         self._running.close()
-        if self._best.load_if_lost(self._location):
+        if load_if_lost(self._trainer, self._run.best):
             wrap_method(self._patches, self._trainer, "_load_best_model", lambda original: None)
         return original(trial, samples, min(start_time, time.time() - loop.seconds))
-
-
-def _evaluate(session: Session, original: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    with session.phase("evaluation"):
-        return original(*arguments, **named)
-
-
-def _full_world_size() -> int | None:
-    """Return the ranks that the job has with all its hosts, if it may go on without some."""
-    worker = current_context()
-    return worker.full_world_size if worker else None

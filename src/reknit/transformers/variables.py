@@ -8,9 +8,9 @@ from typing import Any
 from reknit.errors import ConfigError
 from reknit.state.inputs import input_of
 from reknit.state.inventory import State
-from reknit.transformers.support import attributes_set_by
 from reknit.worker.loops.members import attributes_of, is_own
-from reknit.worker.trainer_variables import Owner, TrainerVariables, settings_in
+from reknit.worker.trainers.names import attributes_set_by
+from reknit.worker.trainers.variables import Owner, TrainerVariables, settings_in
 
 _THE_SCRIPTS = {"model", "train_dataset", "data_collator", "compute_metrics", "compute_loss_func"}
 

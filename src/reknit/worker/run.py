@@ -18,7 +18,7 @@ from reknit.storage import DEFAULT_TIMEOUT, Location
 from reknit.worker.consensus import StepRequests
 from reknit.worker.evaluator import Evaluate
 from reknit.worker.loops.epochs import Epochs
-from reknit.worker.loops.resizing import KeptBatches
+from reknit.worker.loops.resizing import kept_batches
 from reknit.worker.loops.steps import Steps
 from reknit.worker.script_session import goes_on, running
 from reknit.worker.session import DEFAULT_SAVE_EVERY, Hyperparameters, Options, Session
@@ -72,11 +72,7 @@ class Run:
         )
         self._worker = worker = current_context()
         self._session = Session(state, options, worker)
-        kept = (
-            KeptBatches(worker.full_world_size, worker.world_size)
-            if worker and worker.full_world_size
-            else None
-        )
+        kept = kept_batches(worker)
         self._steps: Steps = Steps(self._session, state, lambda: self._epochs.inputs)
         self._epochs = self._session.run_parts["loop"] = Epochs(self._session, self._steps, kept)
         self._weighs_ranks = weigh_ranks

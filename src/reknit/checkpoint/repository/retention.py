@@ -41,6 +41,10 @@ class Keep:
         one_of(self.mode, get_args(Mode), "Keep's mode")
 
 
+class ImpliedKeep(Keep):
+    """A rule whose `best` follows from a trainer's settings, and not from the user's `keep`."""
+
+
 class Summary(NamedTuple):
     commit: Commit
     time: float

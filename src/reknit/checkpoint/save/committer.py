@@ -216,7 +216,8 @@ class Committer:
             planned = pruning.plan(
                 self._repository, self._keep, commit.order, pinned, hosts=hosts, sweeps=sweeps
             )
-            if self._keep and self._keep.best and planned.dropped:
+            is_users = not isinstance(self._keep, retention.ImpliedKeep)
+            if is_users and self._keep and self._keep.best and planned.dropped:
                 self._check_metric(self._keep.best)
             self._placement.note_dropped([*planned.dropped, *planned.draining])
             if not planned.is_empty:

@@ -5,7 +5,6 @@ loop first gives it the generators and the variables that the epoch began with, 
 pass it undoes whatever that code has done to the restored state.
 """
 
-import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sized
@@ -231,11 +230,7 @@ class Epochs:
             self._pass = current = self._loaders.new_pass(loader, key, heartbeat)
             self._loaders.carry_on(key, is_resumed=bool(place), is_in_epoch=self._is_in_epoch)
             self._loaders.set_epoch(loader, self._epoch if self._is_in_epoch else self._passes)
-            if not place:
-                return current, current.begin()
-            if ranks != session.world_size:
-                return current, current.resize(place, ranks)
-            return current, current.resume(place)
+            return current, current.go_on(place, ranks, session.world_size) if place else current.begin()
 
     def _skip_to_step(self, current: Pass, batches: Iterator[Any], per_step: int) -> None:
         """Skip the batches that a checkpoint without a place has had, if its step lies in this epoch."""
@@ -246,10 +241,8 @@ class Epochs:
             log.warning(
                 "Step %d is %d steps into epoch %d, which goes on from there.", step, done, self._epoch
             )
-            with self._session.working("skipping batches") as heartbeat:
-                for _ in itertools.islice(batches, done * per_step):
-                    current.taken += 1
-                    heartbeat()
+            with self._session.working("skipping batches"):
+                current.skip(batches, done * per_step)
 
     def _is_validating(self) -> bool:
         """Return whether this pass only measures, so that a resumed one might measure a part of the data."""

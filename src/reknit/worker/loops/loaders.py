@@ -14,6 +14,7 @@ from reknit.worker.loops.passes import (
     drop_early_iterator,
     early_iterator,
     has_shuffle_buffer,
+    start_workers,
     stream_of,
 )
 from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states
@@ -50,12 +51,11 @@ class Loaders:
         for each in self._with_iterators:
             if _name_of(each) in self._started:
                 drop_early_iterator(each)
-                if each.persistent_workers and each._iterator is None:
-                    iter(each)  # Only a loader's first pass draws its workers' seed.
+                start_workers(each)
         set_global_states(states)
 
     def new_pass(self, loader: Any, key: str, heartbeat: Callable[[], object]) -> Pass:
-        self._latest[key] = _pass_over(loader, heartbeat)
+        self._latest[key] = pass_over(loader, heartbeat)
         return self._latest[key]
 
     def carry_on(self, key: str, *, is_resumed: bool, is_in_epoch: bool) -> None:
@@ -101,7 +101,8 @@ def _name_of(loader: Any) -> str:
     return f"{type(loader.dataset).__name__} {size} {loader.batch_size} {type(loader.sampler).__name__}"
 
 
-def _pass_over(loader: Any, heartbeat: Callable[[], object]) -> Pass:
+def pass_over(loader: Any, heartbeat: Callable[[], object]) -> Pass:
+    """Return the kind of pass that resumes this loader best."""
     torch: Any = sys.modules.get("torch")
     if (source := input_of(loader)) and source.owner is loader:
         return InputPass(source, heartbeat)
@@ -109,9 +110,13 @@ def _pass_over(loader: Any, heartbeat: Callable[[], object]) -> Pass:
     if (stream := stream_of(loader)) is not None and not (is_wrapped or has_shuffle_buffer(stream)):
         return StreamPass(loader, heartbeat)
     if torch and isinstance(loader, torch.utils.data.DataLoader):
-        from reknit.worker.loops import torch_passes
+        from reknit.worker.loops import accelerate_passes, torch_passes
 
-        if torch_passes.can_skip(loader):
+        can_skip = torch_passes.can_skip(loader)
+        if hasattr(loader, "base_dataloader") and not source:
+            kind = accelerate_passes.PreparedSamplerPass if can_skip else accelerate_passes.PreparedPass
+            return kind(loader, heartbeat)
+        if can_skip:
             return torch_passes.SamplerPass(loader, heartbeat)
     if torch and type(loader).__name__ == "_FabricDataLoader":
         from reknit.worker.loops import fabric_passes, torch_passes

@@ -91,21 +91,34 @@ class Pass:
             self._start["early_seed"] = early._base_seed
         return iter(self._iterable)
 
+    def begin_after(self, count: int) -> Iterator[Any]:
+        """Begin a pass whose first batches were trained on without reknit."""
+        self.skip(batches := self.begin(), count)
+        return batches
+
+    def skip(self, batches: Iterator[Any], count: int) -> None:
+        """Read so many of this pass's batches, and count them as taken."""
+        for _ in itertools.islice(batches, count):
+            self.taken += 1
+            self._heartbeat()
+
+    def go_on(self, place: Place, ranks_then: int, ranks_now: int) -> Iterator[Any]:
+        """Return this rank's share of the rest of a restored pass."""
+        return self.resume(place) if ranks_then == ranks_now else self.resize(place, ranks_then)
+
     def resume(self, place: Place) -> Iterator[Any]:
         """Return the rest of a pass, and leave the global generators as they are."""
         now, taken = global_states(), place["taken"]
         self._rewind(place)
         self._take_up_early_iterator(place)
         batches = self.begin()
-        after_first = None
-        for _ in itertools.islice(batches, taken):
-            after_first = after_first or global_states()
-            self.taken += 1
-            self._heartbeat()
+        self.skip(batches, min(1, taken))
+        begun = global_states()
+        self.skip(batches, taken - self.taken)
         if self.taken < taken:
             raise self._too_short(taken)
         end = global_states()
-        if shared := [name for name in now if after_first and after_first[name] != end[name] != now[name]]:
+        if shared := [name for name in now if begun[name] != end[name] != now[name]]:
             log.warning(
                 "The loader and the training step both draw from the global %s generator. If the loader "
                 "shuffles with it, its order has changed. Give it a generator of its own, or workers.",
@@ -187,6 +200,26 @@ class StreamPass(Pass):
         batches = iter(self._iterable)
         set_global_states(now)
         return batches
+
+
+def after_first(batches: Iterator[Any], then: Callable[[], object] = lambda: None) -> Iterator[Any]:
+    """Read the first batch now, with whatever that draws, and call `then`."""
+    first = list(itertools.islice(batches, 1))
+    then()
+    return itertools.chain(first, batches)
+
+
+def has_workers(loader: Any) -> bool:
+    """Return whether a loader has started persistent workers."""
+    return bool(
+        getattr(loader := base_of(loader), "persistent_workers", False) and loader._iterator is not None
+    )
+
+
+def start_workers(loader: Any) -> None:
+    """Start a loader's persistent workers, if it has any. Only its first pass draws their seed."""
+    if getattr(loader := base_of(loader), "persistent_workers", False) and not has_workers(loader):
+        iter(loader)
 
 
 def base_of(loader: Any) -> Any:

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from reknit.errors import ConfigError
+from reknit.ipc.context import WorkerContext
 from reknit.state.inputs import ResumableInput, input_of
 from reknit.state.inventory import Inventory, is_runs_own
 from reknit.worker.loops.passes import Place
@@ -76,6 +77,13 @@ class KeptBatches:
         if not self._has_checked_length:
             self._has_checked_length = True
             _check_length(loader, length, objects)
+
+
+def kept_batches(worker: WorkerContext | None) -> KeptBatches | None:
+    """Return None for a job whose size stays as it is."""
+    if not (worker and worker.full_world_size):
+        return None
+    return KeptBatches(worker.full_world_size, worker.world_size)
 
 
 def _check_input(source: ResumableInput, *, must_share: bool) -> None:

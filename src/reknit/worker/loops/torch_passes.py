@@ -114,6 +114,26 @@ def can_skip(loader: Any) -> bool:
     return is_known and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
 
 
+def batches_left(loader: Any, place: Place, ranks_then: int, ranks_now: int) -> int | None:
+    """Return the length of a restored pass's rest, if it will be divided anew."""
+    if not place.get("batch_size"):
+        return None
+    before, now = place["layout"] and Layout(*place["layout"]), layout_of(loader)
+    if before == now and (now or (ranks_then, place["batch_size"]) == (ranks_now, loader.batch_size)):
+        return None
+    if not (before and now):
+        raise StateError(
+            f"The checkpoint is in the middle of an epoch that {ranks_then} ranks began in batches of "
+            f"{place['batch_size']}. Only PyTorch's own DistributedSampler, before and after, can divide "
+            "its rest anew. Finish the epoch as it began."
+        )
+    return len(GlobalBatchSampler(loader.batch_sampler, now, _samples_behind(place, before)))
+
+
+def _samples_behind(place: Place, layout: Layout) -> int:
+    return int(place["samples_before"] + place["taken"] * layout.global_batch_size)
+
+
 class SamplerPass(Pass):
     def __init__(self, loader: Any, heartbeat: Callable[[], object]) -> None:
         super().__init__(loader, heartbeat)
@@ -212,7 +232,7 @@ class SamplerPass(Pass):
                 )
             return super().resize(place, ranks)
         if Layout(*before) != self._layout:
-            self._divide_rest(place["samples_before"] + place["taken"] * Layout(*before).global_batch_size)
+            self._divide_rest(_samples_behind(place, Layout(*before)))
             return self.begin()
         self._divide_rest(place["samples_before"])
         self.taken = place["taken"]

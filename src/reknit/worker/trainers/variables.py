@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, cast
 from reknit.state.inventory import State
 from reknit.worker.loops.liveness import Live
 from reknit.worker.loops.members import ABSENT, attributes_of, is_own
+from reknit.worker.loops.passes import Place
+from reknit.worker.loops.randomness import global_states, set_global_states
 from reknit.worker.loops.scopes import Scope, scopes_of
 from reknit.worker.loops.variables import Records, Variables
 
@@ -121,6 +123,24 @@ class TrainerVariables:
         if has_arrived:
             self._variables.report(lost)
             self._as_made = {}
+
+    def put_attributes(self, records: Records, *, is_resized: bool) -> None:
+        """Put back those of the owners, and leave the script's variables as they are."""
+        own = {name: each for name, each in records.items() if each["path"][0] == _OF_OWNERS}
+        self.put(own, is_resized=is_resized, has_arrived=False)
+
+    def moment(self) -> Place:
+        """Return the generators and the small variables, for a hook that a resume will run again."""
+        return {"random": global_states(), "variables": self.record(to_keep=True)}
+
+    def put_moment(self, moment: Place, latest: Records, *, is_resized: bool) -> None:
+        """Go back to a moment. The `latest` records stand in for what was too large to copy."""
+        records = {
+            name: each if "content" in each else latest.get(name, each)
+            for name, each in moment["variables"].items()
+        }
+        self.put(records, is_resized=is_resized, has_arrived=False)
+        set_global_states(moment["random"])
 
     def _has_no_owner(self, scope: str, variable: str) -> bool:
         """Return whether it is an attribute of a callback that the script no longer has."""

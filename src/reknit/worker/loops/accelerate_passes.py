@@ -1,0 +1,220 @@
+"""A pass over a loader that Accelerate has prepared, whose rest other ranks or batches can take over."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from reknit.cluster.discovery import rank_and_size
+from reknit.errors import StateError
+from reknit.worker.loops.passes import Pass, Place, after_first
+from reknit.worker.loops.randomness import global_states, own_states, set_global_states, set_own_states
+from reknit.worker.loops.torch_passes import SamplerPass
+
+
+class _Prepared(Pass):
+    """After a change of size, its `loader` is a copy without the samples that have been trained on."""
+
+    def __init__(self, loader: Any, heartbeat: Callable[[], object]) -> None:
+        super().__init__(loader, heartbeat)
+        self._whole = loader
+        self._ranks = rank_and_size()[1]
+        self._per_batch = samples_per_batch(loader, self._ranks)
+        self._samples_left_out = self._batches_to_drop = 0
+
+    def place(self) -> Place:
+        division = {"ranks": self._ranks, "per_batch": self._per_batch, "left_out": self._samples_left_out}
+        return super().place() | {"division": division | {"order": order_of(self._whole, self._ranks)}}
+
+    def begin(self) -> Iterator[Any]:
+        batches = super().begin()
+        for _ in itertools.islice(batches, self._batches_to_drop):
+            self._heartbeat()
+        return batches
+
+    def begin_after(self, count: int) -> Iterator[Any]:
+        if not self._per_batch:
+            return super().begin_after(count)
+        self._leave_out(count * self._per_batch)
+        return self.begin()
+
+    def resume(self, place: Place) -> Iterator[Any]:
+        if then := place.get("division"):
+            if (then["ranks"], then["per_batch"]) != (self._ranks, self._per_batch):
+                return self.resize(place, then["ranks"])
+            self._leave_out(then["left_out"])
+        return self._resume(place)
+
+    def resize(self, place: Place, ranks: int) -> Iterator[Any]:
+        if "division" not in place or (ranks, place["division"]["per_batch"]) == (
+            self._ranks,
+            self._per_batch,
+        ):
+            return super().resize(place, ranks)
+        self._leave_out(_samples_behind(self._whole, place, self._ranks))
+        now = global_states()
+        set_global_states(place["global"])  # The order may come from these, or from a stream's own.
+        if _is_stream(self._whole):
+            own = {path.replace(".dataset.sampler", ".dataset"): each for path, each in place["own"].items()}
+            set_own_states(self._whole, {path: each for path, each in own.items() if ".dataset." in path})
+        return after_first(self.begin(), lambda: set_global_states(now))
+
+    def _resume(self, place: Place) -> Iterator[Any]:
+        return super().resume(place)
+
+    def _leave_out(self, samples: int) -> None:
+        if samples:
+            assert self._per_batch
+            rest, self._batches_to_drop = _rest_of(self._whole, samples, self._per_batch)
+            self._samples_left_out = samples
+            super().__init__(rest, self._heartbeat)
+
+
+class PreparedSamplerPass(_Prepared, SamplerPass):
+    """Serves a map-style loader that each rank reads for itself."""
+
+
+class PreparedPass(_Prepared):
+    """Serves the others. Accelerate makes a batch as it hands out the one before, and so must a replay."""
+
+    def __init__(self, loader: Any, heartbeat: Callable[[], object]) -> None:
+        super().__init__(loader, heartbeat)
+        self._before_batch: deque[tuple[int, Place]] = deque(maxlen=2)
+        """The generators from just before each of the last batches was handed out, with its number."""
+
+    def place(self) -> Place:
+        return super().place() | {"before_last": dict(self._before_batch).get(self.taken)}
+
+    def begin(self) -> Iterator[Any]:
+        return self._noting_generators(super().begin())
+
+    def _resume(self, place: Place) -> Iterator[Any]:
+        if not (before_last := place.get("before_last")):
+            return super()._resume(place)
+        batches, now = super()._resume(place | {"taken": place["taken"] - 1}), global_states()
+        self._rewind(before_last)
+        self.skip(batches, 1)
+        if self.taken < place["taken"]:
+            raise self._too_short(place["taken"])
+        set_global_states(now)
+        return batches
+
+    def _noting_generators(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for number in itertools.count(1):
+            before = {"global": global_states(), "own": own_states(self.loader)}
+            if not (following := list(itertools.islice(batches, 1))):
+                return
+            self._before_batch.append((number, before))
+            yield following.pop()
+
+
+class _Rest(IterableDataset):  # type: ignore[misc]
+    """A sampler or a stream without its first items."""
+
+    def __init__(self, whole: Any, skipped: int) -> None:
+        self.sampler, self._skipped = whole, skipped  # Under that name, a pass finds its generators.
+
+    def __len__(self) -> int:
+        return max(0, len(self.sampler) - self._skipped)
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.sampler, self._skipped, None)
+
+
+def batches_behind(loader: Any, place: Place, ranks: int) -> int:
+    """Return by how many batches the rest of a pass that another size began is shorter than the loader."""
+    samples, per_batch = _samples_behind(loader, place, ranks), samples_per_batch(loader, ranks)
+    assert per_batch
+    rest, to_drop = _rest_of(loader, samples, per_batch)
+    return to_drop if _is_stream(loader) else len(loader) - len(rest)
+
+
+def has_one_order(loader: Any) -> bool:
+    """Return whether the loader has its samples in the same order on any number of ranks."""
+    return order_of(loader, 1) == order_of(loader, 2) and not _reads_in_turns(loader)
+
+
+def samples_per_batch(loader: Any, ranks: int) -> int | None:
+    """Return how many samples all ranks together get in one batch, if that is fixed."""
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    shares = 1 if splits_batches(loader) else getattr(loader.batch_sampler, "num_processes", ranks)
+    return size and size * shares
+
+
+def splits_batches(loader: Any) -> bool:
+    owners = loader, loader.batch_sampler, loader.dataset
+    return any(getattr(each, "split_batches", False) for each in owners)
+
+
+def order_of(loader: Any, ranks: int) -> str:
+    """Return a description that two loaders share if they have their samples in one order."""
+    if _is_stream(loader):
+        is_whole = ranks == 1 or hasattr(loader, "slice_fn")  # With `dispatch_batches`, rank 0 reads for all.
+        turns = f" in turns of {loader.batch_size}" if _reads_in_turns(loader) else ""
+        return f"a stream{turns}" + ("" if is_whole else f" in {ranks} shards")
+    sampler: Any = getattr(_batch_samplers(loader)[-1], "sampler", None)
+    if (name := type(sampler).__name__) == "SequentialSampler":
+        return f"a {name}"
+    if name == "SeedableRandomSampler":
+        return f"a {name} with the seed {sampler.initial_seed}"
+    if name == "LengthGroupedSampler":
+        return f"a {name} with groups of {getattr(sampler, 'batch_size', None)}"
+    return f"a {name} on {ranks} ranks with batches of {samples_per_batch(loader, ranks)}"
+
+
+def _samples_behind(loader: Any, place: Place, ranks: int) -> int:
+    then, order = place["division"], order_of(loader, ranks)
+    if then["order"] != order or not (then["per_batch"] and samples_per_batch(loader, ranks)):
+        raise StateError(
+            f"The checkpoint is in the middle of an epoch in the order of {then['order']}, whose rest "
+            f"{order} cannot take over. Finish the epoch on {then['ranks']} ranks, as it began."
+        )
+    return int(then["left_out"] + place["taken"] * then["per_batch"])
+
+
+def _rest_of(loader: Any, samples: int, per_batch: int) -> tuple[Any, int]:
+    """Return a loader, and how many of its batches to drop so that it lacks this one's first `samples`.
+
+    A stream's batches are dropped by the pass, since Accelerate would skip them with no sign of life.
+    """
+    from accelerate import skip_first_batches
+
+    batches, odd_samples = divmod(samples, per_batch)
+    if not odd_samples:
+        return (loader, batches) if _is_stream(loader) else (skip_first_batches(loader, batches), 0)
+    if _reads_in_turns(loader):
+        raise StateError(
+            f"The checkpoint is {samples:,} samples into a stream that several workers read, which is no "
+            f"whole number of batches of {per_batch}. Finish the epoch at the size that began it."
+        )
+    rest = skip_first_batches(loader, 0)
+    base = vars(rest.base_dataloader)  # A DataLoader refuses to have these attributes assigned.
+    if _is_stream(loader):
+        base["dataset"] = _Rest(loader.dataset, odd_samples)
+        return rest, batches
+    samplers = [copy.copy(each) for each in _batch_samplers(loader)]
+    for outer, inner in itertools.pairwise(samplers):
+        outer.batch_sampler = inner
+    samplers[-1].sampler = _Rest(samplers[-1].sampler, samples)
+    base["batch_sampler"] = samplers[0]
+    return rest, 0
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
+
+
+def _reads_in_turns(loader: Any) -> bool:
+    """Return whether several workers read a stream, so that its order depends on the batch size."""
+    return _is_stream(loader) and loader.num_workers > 1
+
+
+def _batch_samplers(loader: Any) -> list[Any]:
+    """Return the loader's batch sampler, and each that it wraps."""
+    found = [loader.batch_sampler]
+    while (inner := getattr(found[-1], "batch_sampler", None)) is not None:
+        found.append(inner)
+    return found

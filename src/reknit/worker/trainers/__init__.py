@@ -1,0 +1,1 @@
+"""What the adapters for trainers share. It knows no trainer's library."""
