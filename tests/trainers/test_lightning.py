@@ -543,8 +543,8 @@ def test_a_best_model_that_went_with_a_host_is_not_missed_once_it_is_beaten(tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize("losses", [(2, 1, 3), (2, 3, 3)])
 def test_after_a_rollback_the_best_model_is_that_of_the_lasting_steps(tmp_path, directory, losses):
-    launch(scoring(2, 1, 3), tmp_path / "own", directory=directory, save_every=5, keep=None)
-    rollback = CliRunner().invoke(app, ["checkpoints", "rollback", str(directory), "--step", "5"])
+    launch(scoring(2, 1, 3), tmp_path / "own", directory=directory, keep=None)
+    rollback = CliRunner().invoke(app, ["checkpoints", "rollback", str(directory), "--step", "4"])
     assert rollback.exit_code == 0, rollback.output
     train = scoring(*losses)
     assert_same(launch(train, tmp_path / "own", directory=directory), launch(train, tmp_path / "plain"))

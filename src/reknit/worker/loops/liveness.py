@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 _ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FROM_DICT_OR_|CLASS)?(?:FAST|NAME|DEREF|GLOBAL|CLOSURE)")
 _NEVER_FALLS_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_")
+_STORE_ATTR = dis.opmap["STORE_ATTR"]
 _RUNS_AT_ONCE = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 
@@ -60,7 +61,13 @@ def read_by_functions(namespace: Mapping[str, Any]) -> frozenset[str]:
 @functools.cache
 def assigned_attributes(code: CodeType) -> frozenset[str]:
     """Return the names after the dot in a function's assignments, as in `dataset.size = 224`."""
-    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
+    # `dis` would take many times as long, and each restart reads all of a trainer's methods.
+    names, extended = set(), 0
+    for operation, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        if operation == _STORE_ATTR:
+            names.add(code.co_names[extended | low])
+        extended = (extended | low) << 8 if operation == dis.EXTENDED_ARG else 0
+    return frozenset(names)
 
 
 def _analyse(code: CodeType) -> tuple[dict[int, _Node], dict[int, frozenset[str]]]:
