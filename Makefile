@@ -4,7 +4,7 @@ FRAMEWORK_TESTS := tests/training tests/loops tests/trainers tests/fit tests/gpu
 CLUSTER_TESTS := tests/hosts tests/servers tests/chaos
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kubernetes/bin:$(CURDIR)/.tools/node_modules/.bin:$(PATH)
 
-.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest-lightning test-oldest-transformers test-gpu simulate generated fuzz chaos lint docs compile bench
+.PHONY: demo quick test test-frameworks test-cluster test-slow test-oldest test-oldest-lightning test-oldest-transformers test-gpu simulate generated fuzz chaos lint docs compile bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py $(FRAMEWORK)
@@ -31,17 +31,26 @@ test-cluster: compile
 test-slow: compile
 	.venv/bin/pytest -q -n 2 --dist worksteal -m slow
 
-# The oldest supported Lightning, installed beside the newest for this one run.
-test-oldest-lightning: compile
-	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
-	.venv/bin/python -m pip install -q --no-deps --target $$folder/site-packages lightning==2.4.0 pytorch-lightning==2.4.0 && \
-	PYTHONPATH=$$folder/site-packages .venv/bin/pytest -q -n 2 --dist worksteal tests/trainers/test_lightning*.py tests/trainers/test_fabric*.py
+OLDEST_LIGHTNING := lightning==2.4.0 pytorch-lightning==2.4.0
+# It takes an older huggingface-hub, which lacks the newer one's pytest plugin.
+OLDEST_TRANSFORMERS := transformers==5.3.0 accelerate==1.16.0 'huggingface-hub<2' 'tokenizers<=0.23.0' 'kernels<0.11'
 
-# The same for transformers. It takes an older huggingface-hub, which lacks the newer one's pytest plugin.
+# Installs these packages beside the newest for one run of pytest, whose arguments follow the call.
+pytest_with = folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
+	.venv/bin/python -m pip install -q --no-deps $(2) --target $$folder/site-packages $(1) && \
+	PYTHONPATH=$$folder/site-packages .venv/bin/pytest -q -p no:huggingface_hub
+
+# One interrupted script for each trainer. It imports so few modules that compiling all would take longer.
+test-oldest: compile
+	$(call pytest_with,$(OLDEST_LIGHTNING) $(OLDEST_TRANSFORMERS),--no-compile) \
+		'tests/trainers/test_lightning.py::test_it_ends_as_without_reknit[stock-kill]' \
+		'tests/trainers/test_transformers.py::test_interruptions_change_nothing[best_model-kill_often]'
+
+test-oldest-lightning: compile
+	$(call pytest_with,$(OLDEST_LIGHTNING)) -n 2 --dist worksteal tests/trainers/test_lightning*.py tests/trainers/test_fabric*.py
+
 test-oldest-transformers: compile
-	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
-	.venv/bin/python -m pip install -q --no-deps --target $$folder/site-packages transformers==5.3.0 'huggingface-hub<2' 'tokenizers<=0.23.0' 'kernels<0.11' && \
-	PYTHONPATH=$$folder/site-packages .venv/bin/pytest -q -n 2 --dist worksteal -p no:huggingface_hub tests/trainers/test_transformers*.py
+	$(call pytest_with,$(OLDEST_TRANSFORMERS)) -n 2 --dist worksteal tests/trainers/test_transformers*.py tests/trainers/test_fabric*.py
 
 # Every CUDA path on real devices. It fails without a GPU, and skips the tests that need two if there is one.
 test-gpu: compile
