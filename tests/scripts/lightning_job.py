@@ -29,7 +29,7 @@ class Model(pl.LightningModule):
         self.net = torch.nn.Sequential(torch.nn.Linear(8, 8), *between, torch.nn.Linear(8, 8))
 
     def configure_model(self):
-        if kind == "fsdp":
+        if kind == "fsdp" and self.trainer.state.fn == "fit":
             torch.distributed.fsdp.fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def fail(self, hook):

@@ -546,8 +546,10 @@ def test_after_a_rollback_the_best_model_is_that_of_the_lasting_steps(tmp_path, 
     launch(scoring(2, 1, 3), tmp_path / "own", directory=directory, keep=None)
     rollback = CliRunner().invoke(app, ["checkpoints", "rollback", str(directory), "--step", "4"])
     assert rollback.exit_code == 0, rollback.output
-    train = scoring(*losses)
-    assert_same(launch(train, tmp_path / "own", directory=directory), launch(train, tmp_path / "plain"))
+    expected = launch(train := scoring(*losses), tmp_path / "plain")
+    result = launch(train, tmp_path / "own", directory=directory)
+    assert set(result["files"]) >= set(expected.pop("files"))  # What the abandoned steps wrote may stay.
+    assert_same(result, expected)
 
 
 @pytest.mark.slow
