@@ -22,10 +22,22 @@ class LoaderPosition(NamedTuple):
     """Of the order of the run's first pass."""
     repeats_seeds: bool
     """Whether the script has given two passes the same order without a restart."""
+    epoch: dict[str, int]
+    """The counters of the script's loops over passes."""
+    is_lasting: bool
+    """Whether the pass has fed several steps, so that it is expected in whichever step reads it next."""
 
     @property
     def is_at_end(self) -> bool:
         return self.taken in (self.left_at, self.length)
+
+
+def epochs_since(saved: LoaderPosition, now: "ScriptPass") -> int | None:
+    """Return 1, 0 or -1 if the script counts a later, the same or an earlier epoch, or else None."""
+    if not saved.epoch or saved.epoch.keys() != now.epoch.keys():
+        return None
+    then, later = list(saved.epoch.values()), list(now.epoch.values())
+    return (later > then) - (later < then)
 
 
 def history_of(
@@ -41,6 +53,10 @@ def history_of(
 
 def misplacement(saved: LoaderPosition, now: "ScriptPass", *, is_resized: bool) -> str | None:
     """Say what is surely wrong with the pass that has fed a resumed run's first step."""
+    since = epochs_since(saved, now)
+    if since == -1 or (since == 0 and saved.is_at_end and now.taken <= saved.taken and saved.length == now.length):
+        name, count = next(iter(now.epoch.items()))
+        return f"does an epoch again, with `{name}` at {count}"
     if saved.is_at_end:
         # A script that never calls `set_epoch` has one order for all epochs, so there must have been two.
         is_varied = now.has_generator or saved.seed != saved.first_seed

@@ -103,10 +103,10 @@ def member(owner: Any, how: str, name: Any) -> tuple[Any, Callable[[Any], object
 
 def is_own(kind: type) -> bool:
     """Return whether a class is the script's, so that all its attributes are the script's to keep."""
-    return kind in (argparse.Namespace, types.SimpleNamespace) or _is_own_module(kind.__module__)
+    return kind in (argparse.Namespace, types.SimpleNamespace) or is_own_module(kind.__module__)
 
 
-def _is_own_module(name: object) -> bool:
+def is_own_module(name: object) -> bool:
     if type(name) is not str or name.partition(".")[0] in ("reknit", "torch"):
         return False
     if file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"):
@@ -155,7 +155,7 @@ def _has_own_base(kind: type) -> bool:
 def _counters_of(code: Any, assigned: Container[str]) -> dict[Step, Any]:
     """Return the numbers that one of the script's classes, modules or closures keeps."""
     is_module = issubclass(type(code), types.ModuleType)
-    if not _is_own_module(code.__name__ if is_module else getattr(code, "__module__", None)):
+    if not is_own_module(code.__name__ if is_module else getattr(code, "__module__", None)):
         return {}
     found: dict[Step, Any] = {}
     if is_module or issubclass(type(code), type):

@@ -24,6 +24,12 @@ class Scope(NamedTuple):
         self._drop_copy(namespace)
         return {name: value for name, value in found.items() if not name.startswith("_")}
 
+    def get(self, name: str) -> Any:
+        namespace = self.frame.f_globals if self.is_module else self.frame.f_locals
+        value = namespace.get(name)
+        self._drop_copy(namespace)
+        return value
+
     def assign(self, name: str, value: object) -> None:
         namespace = self.frame.f_globals if self.is_module else self.frame.f_locals
         namespace[name] = value

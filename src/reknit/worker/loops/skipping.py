@@ -3,7 +3,7 @@
 The undisturbed run drew those numbers earlier: a seed for the workers, and each sample's augmentation.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from reknit.worker.loops.loader_positions import LoaderPosition
@@ -16,7 +16,7 @@ _PLACE_AFTER_SEEDING = 624  # Of a Mersenne Twister.
 
 
 class Skipping:
-    """Lasts from the restore to the end of the first step."""
+    """Lasts from the restore until each saved loader has fed a step."""
 
     def __init__(self, torch_seed: int) -> None:
         self._restored, self._torch_seed = global_states(), torch_seed
@@ -24,10 +24,11 @@ class Skipping:
         """For each loader, the generators as they must be when it is back at its place."""
         self._passes: list[ScriptPass] = []
         """Those that have been read since the restore."""
-        self._is_over = False
+        self._ended: set[str] = set()
+        self.has_begun = False
 
-    def end(self) -> None:
-        self._is_over = True
+    def end(self, names: Iterable[str]) -> None:
+        self._ended.update(names)
 
     def begin(
         self,
@@ -40,7 +41,7 @@ class Skipping:
         if any(each.name == new.name and _goes_on(each, new, saved) for each in self._passes):
             begin()  # This one only validates.
             return
-        before = global_states()
+        self.has_begun, before = True, global_states()
         begin()
         drawn = global_states()
         # A pass that the script has just seeded takes its order from those draws.
@@ -51,7 +52,7 @@ class Skipping:
         begun = before if is_continued else drawn
 
         def before_read(count: int) -> None:
-            if self._is_over:
+            if new.name in self._ended:
                 return
             if count == 0:
                 now = global_states()
@@ -62,10 +63,10 @@ class Skipping:
                 self._arrive(new, of_dataset)
 
         def after_read(count: int) -> bool:
-            if self._is_over:
+            if new.name in self._ended:
                 return False
             is_same = new.first == saved.first
-            # A stream may have ended at that batch. Only a script that skips up to it shows that it had not.
+            # A sampler or a stream may repeat itself there, for which a script begins it with a new pass.
             if count == 1 and is_same and new.length is None and global_states() == begun:
                 set_global_states(drawn)
             # A step that reads as far by itself may be the first of another pass.

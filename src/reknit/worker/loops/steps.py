@@ -34,7 +34,7 @@ class Steps:
         self._counted = 0
         self.is_in_batches = False
         """Whether the steps are those of `run.batches`, which keeps its loader's place."""
-        self.loaders = StrayLoaders(session)
+        self.loaders = StrayLoaders(session, state, lambda: self.is_open and not self.is_in_batches)
 
     def watch(self, on_counted: Callable[[], object] = lambda: None) -> None:
         """Start looking for signs of work. `on_counted` hears if a step that the script has left counts."""
@@ -48,6 +48,8 @@ class Steps:
         self.settle(is_last=session.step + 1 == total)  # A `zip` leaves its last step open.
         self.watch()
         self.is_in_batches = False
+        if session.step <= total:
+            self.loaders.begin_steps()
         if session.step < total:
             self.before_steps()
             session.mark_caught_up()
@@ -92,7 +94,7 @@ class Steps:
         if self.is_in_batches:
             self.loaders.forget()
         elif not self._session.is_over:
-            self.loaders.end_step()
+            self.loaders.end_step(is_on_steps=not may_be_last)
         for each in self.after_step:
             each()
         action = self._session.end_step(is_last=is_last, may_be_last=may_be_last, hold=hold)

@@ -1,151 +1,279 @@
-"""Refuses a PyTorch loader that a loop on `steps` or `advance` reads itself, and does not put back.
+"""Follows the PyTorch loaders that a loop on `steps` or `advance` reads itself, so that it resumes exactly.
 
-Such a script may skip to its step, and only a resumed run shows whether it does. So a checkpoint records
-where each pass stood that fed its step, and the first step after it is compared with that before it counts.
+If the script just calls `next`, `Replays` takes the pass back to its place. Any other script must skip to its
+step, and one that cannot is refused in its first steps. For the rest, a checkpoint records where each pass
+stood, and the first step that it feeds after a restart is compared with that before it counts.
 """
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from reknit.errors import ConfigError, StateError
+from reknit.errors import ConfigError
 from reknit.state.holder import Holder
 from reknit.state.inputs import input_of
-from reknit.state.inventory import Inventory
+from reknit.state.inventory import Inventory, State
 from reknit.state.objects import Tree
+from reknit.worker.loops import members
 from reknit.worker.loops.checks import WATCHED_STEPS
-from reknit.worker.loops.loader_positions import LoaderPosition, history_of, misplacement
-from reknit.worker.loops.randomness import own_states
+from reknit.worker.loops.loader_positions import LoaderPosition, epochs_since, history_of, misplacement
+from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states
+from reknit.worker.loops.readers import OlderIterators, Reader
+from reknit.worker.loops.replays import USE_BATCHES, Replays, refusal
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
 from reknit.worker.loops.skipping import Skipping
 from reknit.worker.session import Session
 
 if TYPE_CHECKING:
+    from reknit.worker.loops.idle_loaders import IdleLoaders
     from reknit.worker.loops.torch_iterators import ScriptPass
 
-_USE_BATCHES = "Write `for epoch in run.epochs(n):` and `for batch in run.batches(loader):`"
+_OR_NEXT = "or call `next` on a generator that is just `while True: yield from loader`"
 
 log = logging.getLogger("reknit")
 
 
 class StrayLoaders:
-    def __init__(self, session: Session) -> None:
+    _script: FrameType
+    _idle: "IdleLoaders"
+
+    def __init__(self, session: Session, state: State, is_in_step: Callable[[], bool]) -> None:
         self.may_resize = False
+        self.is_repeating: Callable[[], bool] = lambda: False
+        """Whether a loop on `epochs` is running code again that it had run before the checkpoint."""
         self._session = session
+        self._state = state
+        self._is_in_step = is_in_step
+        self._replays = Replays(session, lambda: Reader(self._script), is_in_step, self._may_skip)
         self._passes: list[ScriptPass] = []
         self._positions: dict[str, LoaderPosition] = {}
-        """Of the loaders that fed the last step, by name."""
+        """Of the loaders that fed the last step or will feed more, by name."""
         self._restored: dict[str, Any] | None = None
+        self._expected: dict[str, LoaderPosition] = {}
+        """The restored positions of the loaders that have not fed a step since."""
+        self._cuts: dict[str, tuple[ScriptPass, LoaderPosition]] = {}
+        """The passes that were taken to follow one that the script had cut short at the checkpoint."""
         self._latest: dict[str, ScriptPass] = {}
         self._last: dict[str, LoaderPosition] = {}
         """Of each loader, when it last fed a step."""
+        self._fed: set[str] = set()
+        """The loaders that fed the last step."""
         self._strides: dict[str, int] = {}
-        """For each loader that has fed two steps in a row: its batches in a step if it is cycled, or 0."""
+        """For each loader of which a pass has fed two steps: its batches in a step if it is cycled, or 0."""
         self._steps = 0
         self._skipping: Skipping | None = None
+        self._has_read_step = self._has_counter = self._is_on_steps = self._is_in_batches = False
+        self._is_following = False
+        self._counters: list[int] = []
+        self._block_start: States = {}
+        self._at_loop: States | None = None
+        """The restored generators, until the script has come to its loop."""
 
     def holder(self, inventory: Inventory) -> Holder | None:
         return Tree(self._place, self._restore) if "torch" in sys.modules else None
 
-    def following(self) -> AbstractContextManager[None]:
-        """Follow the script's passes, once the session has started."""
+    def following(self, script: FrameType) -> AbstractContextManager[None]:
+        """Follow the passes of the script that has just entered the run in this frame."""
         if "torch" not in sys.modules:
             return nullcontext()
+        from reknit.worker.loops.idle_loaders import IdleLoaders
         from reknit.worker.loops.torch_iterators import following
 
-        if self._restored and self._restored["run"] == self._session.run_number:
+        session, self._script, self._block_start = self._session, script, global_states()
+        if self._restored and self._restored["run"] != session.run_number:
+            self._restored = None
+        restored, self._is_following = self._restored, True
+        is_same_size = bool(restored and restored["ranks"] == session.world_size)
+        self._idle = IdleLoaders(restored["idle"] if restored and is_same_size else None)
+        if restored:
+            self._has_counter = restored["has_counter"]
             self._skipping = Skipping(sys.modules["torch"].initial_seed())
+            self._expected = {name: LoaderPosition(*each) for name, each in restored["positions"].items()}
+        if restored and is_same_size:
+            self._replays.restore(restored["replays"])
+            self._idle.restore_generators()
+        if restored and is_same_size and restored["block_start"]:
+            # The top of the block runs again, and may validate, or draw a fixed noise.
+            self._at_loop, self._block_start = self._block_start, restored["block_start"]
+            self._replays.is_rewound = self._expected.keys() <= {each["name"] for each in restored["replays"]}
+            if self._replays.is_rewound:
+                set_global_states(self._block_start)
         return following(self._begin)
+
+    def note_step_read(self) -> None:
+        self._has_read_step |= not self._steps
+
+    def begin_steps(self) -> None:
+        """Undo what the script has drawn on its way to the loop on `steps` that the checkpoint is from."""
+        if not self._is_following:
+            return
+        self._is_on_steps = True
+        if self._restored:
+            self._idle.restore_generators()
+        if self._restored is None or self._restored["positions"] or self._restored["replays"]:
+            self._replays.older = OlderIterators()
+        self.end_repeat()
+
+    def end_repeat(self) -> None:
+        if self._at_loop and not (self._skipping and self._skipping.has_begun):
+            set_global_states(self._at_loop)
+        self._at_loop, self._replays.is_rewound = None, False
 
     def expect_nothing(self) -> None:
         """Let the next step begin any pass, since it belongs to another loop than the checkpoint's."""
-        if self._skipping:
-            self._skipping.end()
-        self._skipping = None
+        self._stop_expecting(list(self._expected))
 
     def forget(self) -> None:
-        """Record no position for this step."""
+        """Record no position for this step, which is one of `run.batches`, or was left."""
         self.expect_nothing()
-        self._restored, self._positions = None, {}
+        self._restored, self._positions, self._is_in_batches = None, {}, True
+        self._at_loop, self._replays.is_rewound = None, False
+        if self._is_following:
+            self._idle.end_step(is_replayed=lambda each: False, has_fed=lambda name: False)
 
-    def end_step(self) -> None:
+    def end_step(self, *, is_on_steps: bool) -> None:
         """Note where the loaders stand. Raise if this step has had other batches than it should."""
-        if not (self._passes or self._positions or self._restored):
+        if not self._is_following:
             return
-        self._steps += 1
-        before, self._positions = self._positions, {}
-        restored = self._restored if self._skipping else None
-        saved = {name: LoaderPosition(*each) for name, each in (restored or {}).get("positions", {}).items()}
+        self._steps, self._is_on_steps, self._is_in_batches = self._steps + 1, is_on_steps, False
+        if self._steps <= WATCHED_STEPS:
+            before, self._counters = self._counters, list(_counters_in(self._state))
+            self._has_counter |= self._steps > 1 and before != self._counters
+        self._at_loop, self._replays.is_rewound = None, False
+        if self._passes or self._positions or self._expected:
+            self._note_positions()
+
+    def _note_positions(self) -> None:
+        self._stop_expecting(list(self._replays.end_step()))
+        before, fed_before, self._positions, self._fed = self._positions, self._fed, {}, set()
         for each in self._passes:
             if (taken := each.count()) > each.taken:
-                self._note(each, taken, before, saved.get(each.name))
+                self._note(each, taken, fed_before)
         for name, position in before.items():
-            if (stride := self._strides.get(name)) and position.length and name not in self._positions:
+            if name in self._fed:
+                continue
+            if (stride := self._strides.get(name)) and position.length:
                 taken = (position.taken + stride - 1) % position.length + 1
                 self._positions[name] = position._replace(taken=taken)
-        self.expect_nothing()
-        self._restored = None
-        if restored:
-            for name in self._positions.keys() & saved.keys():
-                self._check(saved[name], self._latest[name], restored["ranks"])
-
-    def _begin(self, new: "ScriptPass", begin: Callable[[], None]) -> None:
-        if self._skipping and self._restored and (saved := self._restored["positions"].get(new.name)):
-            is_resized = self._restored["ranks"] != self._session.world_size
-            of_dataset = {} if is_resized else self._restored["datasets"][new.name]
-            self._skipping.begin(new, begin, LoaderPosition(*saved), of_dataset)
-        else:
-            begin()
-        self._passes = [each for each in self._passes if each.iterator() not in (None, new.iterator())]
-        if not any(_positions_itself(each, new) for each in self._session.objects.values()):
-            self._passes.append(new)
-
-    def _note(
-        self,
-        current: "ScriptPass",
-        taken: int,
-        before: dict[str, LoaderPosition],
-        saved: LoaderPosition | None,
-    ) -> None:
-        name, stride, current.taken = current.name, taken - current.taken, taken
-        if self._latest.get(name) is not current:
-            self._latest[name] = current
-            history = history_of(current, saved or self._last.get(name), is_restored=bool(saved))
-            stride = min(stride, saved.stride) if saved else stride  # The rest was skipped.
-        else:
-            last = self._last[name]
-            history = last.left_at, last.first_seed, last.repeats_seeds
-            if name in before and name not in self._strides:
-                self._strides[name] = stride if current.is_cycled() else 0
-                self._check_early(current)
-        worker_seed = getattr(current.iterator(), "_base_seed")  # noqa: B009
-        is_cycled = bool(self._strides.get(name))
-        self._positions[name] = self._last[name] = LoaderPosition(
-            taken, stride, current.length, current.first, current.seed, worker_seed, is_cycled, *history
+            elif position.is_lasting and self._latest[name].is_open():
+                self._positions[name] = position
+        self._idle.end_step(is_replayed=self._replays.follows, has_fed=self._fed.__contains__)
+        for name in self._fed & self._expected.keys():
+            self._check(self._expected[name], self._latest[name])
+        self._stop_expecting(
+            [name for name, each in self._expected.items() if name in self._fed or not each.is_lasting]
         )
 
-    def _check_early(self, current: "ScriptPass") -> None:
+    def _stop_expecting(self, names: list[str]) -> None:
+        if self._skipping:
+            self._skipping.end(names)
+        self._expected = {name: each for name, each in self._expected.items() if name not in names}
+
+    def _may_skip(self) -> bool:
+        return self._has_read_step or self._has_counter
+
+    def _begin(self, new: "ScriptPass", begin: Callable[[], None]) -> None:
+        reader, objects = Reader(self._script), self._session.objects.values()
+        new.epoch = {} if new.is_from_before else reader.epoch(is_in_step=self._is_in_step())
+        new.is_begun_in_step = self._is_in_step() and not reader.generators
+        is_stray = not any(_positions_itself(each, new) for each in objects)
+        is_held = any(map(_may_hold_a_loader, objects))
+        is_awaited = is_stray and not is_held and self._replays.follow(new, reader)
+        is_replaced = is_awaited or self._replays.replaces(new)
+        saved = None if is_replaced else self._expected_for(new)
+        is_before_loop = not (self._steps or self._is_in_batches or self._is_in_step() or reader.is_in_loop)
+
+        def begin_with_workers() -> None:
+            goes_on = None if saved is None else not saved.is_at_end or epochs_since(saved, new) == 0
+            is_repeated = self.is_repeating() or is_before_loop
+            self._idle.begin(new, begin, goes_on=goes_on, is_repeated=is_repeated)
+
+        if saved and self._skipping and self._restored:
+            if self._replays.is_rewound:
+                self.end_repeat()
+            is_resized = self._restored["ranks"] != self._session.world_size
+            of_dataset = {} if is_resized else self._restored["datasets"][new.name]
+            self._skipping.begin(new, begin_with_workers, saved, of_dataset)
+        else:
+            if is_awaited and not self._replays.is_rewound:  # The undisturbed run drew its seeds earlier.
+                before = global_states()
+                new.on_begun.append(lambda: set_global_states(before))
+            begin_with_workers()
+        self._passes = [each for each in self._passes if each.iterator() not in (None, new.iterator())]
+        if is_stray:
+            self._passes.append(new)
+
+    def _expected_for(self, new: "ScriptPass") -> LoaderPosition | None:
+        """Return the position that the script must take this loader to, and see if its pass had ended."""
+        saved = self._expected.get(new.name)
+        if not (saved and self._restored) or self._replays.awaits(new.name):
+            return None
+        if saved.is_at_end or new.is_from_before:
+            return saved
+        if (since := epochs_since(saved, new)) == 1 and self._has_read_step:
+            self._cuts[new.name] = new, saved
+            has_ended = True
+        elif since != 0 and (stream := self._restored["streams"].pop(new.name, None)):
+            with self._session.working("skipping batches") as heartbeat:
+                has_ended = new.had_ended(stream, heartbeat)
+        else:
+            has_ended = False
+        self._expected[new.name] = saved._replace(left_at=saved.taken) if has_ended else saved
+        return self._expected[new.name]
+
+    def _note(self, current: "ScriptPass", taken: int, fed_before: set[str]) -> None:
+        name, stride, current.taken = current.name, taken - current.taken, taken
+        saved, last = self._expected.get(name), self._last.get(name)
+        if self._latest.get(name) is not current:
+            if last and last.is_lasting and not self._replays.follows(current):
+                self._idle.check_next_pass(current, last.taken, last.stride)
+            self._latest[name], is_lasting = current, bool(saved and saved.is_lasting)
+            history = history_of(current, saved or last, is_restored=bool(saved))
+            stride = min(stride, saved.stride) if saved else stride  # The rest was skipped.
+        else:
+            assert last
+            history, is_lasting = (last.left_at, last.first_seed, last.repeats_seeds), True
+            if name not in self._strides:
+                self._strides[name] = stride if current.is_cycled() else 0
+                self._idle.leave_to_script(current)
+                self._check_early(current, is_every_step=name in fed_before)
+        if name in self._cuts and self._cuts[name][0] is current:
+            cut = self._cuts[name][1]
+            if cut.length and taken > cut.taken:
+                raise refusal(self._session.resumed_step, cut.taken, current, "has left out its rest")
+        worker_seed, is_cycled = current.workers()["seed"], bool(self._strides.get(name))
+        order = current.length, current.first, current.seed
+        self._fed.add(name)
+        self._positions[name] = self._last[name] = LoaderPosition(
+            taken, stride, *order, worker_seed, is_cycled, *history, current.epoch, is_lasting
+        )
+
+    def _check_early(self, current: "ScriptPass", *, is_every_step: bool) -> None:
         """Tell the user now, and not at the first failure, unless something in the state may put it back."""
-        if self.may_resize:
+        if self.may_resize and is_every_step:
             raise ConfigError(
                 f"{WITH_MIN_HOSTS}, and the loop reads a DataLoader of {type(current.dataset).__name__} by "
-                f"itself, whose batches would change with it. {_USE_BATCHES}, or use reknit.torch.Batches."
+                f"itself, whose batches would change with it. {USE_BATCHES}, or use reknit.torch.Batches."
             )
-        if current.is_stateful or any(map(_may_hold_a_loader, self._session.objects.values())):
+        is_held = current.is_stateful or any(map(_may_hold_a_loader, self._session.objects.values()))
+        if is_held or self._replays.follows(current):
             return
-        if current.lacks_seed and self._steps <= WATCHED_STEPS:
-            raise StateError(
-                f"The loop reads a shuffled DataLoader of {type(current.dataset).__name__} by itself, so a "
-                f"restart would begin it anew in another order. {_USE_BATCHES}, which count the steps too."
-            )
-        is_held = self._strides[current.name] or current.is_ahead
-        if current.is_augmented and is_held and self._steps <= WATCHED_STEPS:
+        if current.lacks_seed:
+            raise current.refusal(f"so a restart would begin it anew in another order. {USE_BATCHES}, {_OR_NEXT}")
+        if current.is_augmented and (self._strides[current.name] or current.is_ahead):
             keeper = "itertools.cycle" if self._strides[current.name] else "Accelerate"
-            raise StateError(
-                f"The loop reads a DataLoader of {type(current.dataset).__name__} by itself, whose samples "
-                f"are random. {keeper} holds batches that a restart could not draw again. {_USE_BATCHES}."
+            raise current.refusal(
+                f"whose samples are random. {keeper} holds batches that a restart could not draw again. "
+                f"{USE_BATCHES}"
+            )
+        is_hidden = self._strides[current.name] and not is_every_step
+        if is_hidden or not (self._may_skip() or current.is_begun_in_step):
+            raise current.refusal(
+                "and counts its epochs or batches where no checkpoint has them, so a restart would begin "
+                f"them anew. {USE_BATCHES}, {_OR_NEXT}"
             )
         if self._session.is_chief and not self._session.resumed_step:
             log.warning(
@@ -154,32 +282,54 @@ class StrayLoaders:
                 type(current.dataset).__name__,
             )
 
-    def _check(self, saved: LoaderPosition, current: "ScriptPass", ranks: int) -> None:
-        session, is_resized = self._session, ranks != self._session.world_size
+    def _check(self, saved: LoaderPosition, current: "ScriptPass") -> None:
+        session = self._session
+        is_resized = bool(self._restored and self._restored["ranks"] != session.world_size)
         if not (problem := misplacement(saved, current, is_resized=is_resized)):
             return
-        if saved.length is None and current.taken <= saved.taken:
+        if saved.length is None and current.taken <= saved.taken and epochs_since(saved, current) is None:
             with session.working("skipping batches") as heartbeat:
                 if current.begins_again_after(saved.taken, heartbeat):
                     return
-        raise StateError(
-            f"Step {session.resumed_step} was saved at batch {saved.taken:,} of a "
-            f"DataLoader of {type(current.dataset).__name__} that the loop reads by itself, and the script "
-            f"{problem}. Nothing was saved since. {_USE_BATCHES}, and give the epoch to go on with once, as "
-            "in run.epochs(10, start=7)."
-        )
+        raise refusal(session.resumed_step, saved.taken, current, f"{problem}. Nothing was saved since")
 
     def _place(self) -> dict[str, Any] | None:
-        if self._restored or not self._positions:
+        if not self._is_following or (self._restored and not self._steps):
             return self._restored
-        positions = {name: list(each) for name, each in self._positions.items()}
-        datasets = {name: own_states(self._latest[name].dataset) for name in positions}
-        run, ranks = self._session.run_number, self._session.world_size
-        return {"positions": positions, "datasets": datasets, "run": run, "ranks": ranks}
+        waiting = self._restored or {"datasets": {}, "streams": {}}
+        current = {name: self._latest[name] for name in self._positions}
+        unended = [name for name, each in self._positions.items() if not (each.length or each.left_at)]
+        is_on_steps = self._is_on_steps and not self._is_in_batches
+        return {
+            "positions": {name: list(each) for name, each in (self._expected | self._positions).items()},
+            "datasets": waiting["datasets"] | {name: own_states(each.dataset) for name, each in current.items()},
+            "streams": {
+                name: each.place()
+                for name, each in current.items()
+                if name in unended and each.is_stream and each.is_open() and not self._replays.follows(each)
+            },
+            "replays": [] if self._is_in_batches else self._replays.place(),
+            "idle": self._idle.place(has_generators=not self._is_in_batches),
+            "block_start": self._block_start if is_on_steps else None,
+            "has_counter": self._has_counter,
+            "run": self._session.run_number,
+            "ranks": self._session.world_size,
+        }
 
     def _restore(self, place: dict[str, Any] | None) -> None:
-        if not self._steps:
+        if not self._is_following:  # A later restore must not move the loaders.
             self._restored = place
+
+
+def _counters_in(value: Any, depth: int = 3) -> Iterator[int]:
+    """Yield the whole numbers in the state from which a script may work out its place."""
+    if type(value) is int:
+        yield value
+    elif depth and isinstance(value, dict) and members.has_items(value):
+        for each in value.values():
+            yield from _counters_in(each, depth - 1)
+    elif depth and members.is_own(type(value)):
+        yield from _counters_in(members.attributes_of(value), depth)
 
 
 def _positions_itself(saved: Any, current: "ScriptPass") -> bool:

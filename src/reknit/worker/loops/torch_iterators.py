@@ -4,53 +4,83 @@ import copy
 import functools
 import gc
 import itertools
+import re
 import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
+from reknit.errors import StateError
 from reknit.state.heap import instances_of
-from reknit.worker.loops.randomness import global_states, own_states, set_global_states, set_own_states
+from reknit.worker.loops import torch_workers
+from reknit.worker.loops.members import attributes_of, member
+from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states, set_own_states
 
 _BATCHERS = {"BatchSampler": "sampler", "BatchSamplerShard": "batch_sampler"}
 _RANDOM = "RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"
 _SHUFFLERS = *_RANDOM, "SeedableRandomSampler", "DistributedSampler"
 _LIBRARIES = "torch.", "torchdata.", "accelerate."
+_COUNTS_PASSES = re.compile("epoch|seed|iteration")
 
 
 class ScriptPass:
     """One pass of the script's. It must not keep the iterator alive, whose end lets the workers go."""
 
-    def __init__(self, iterator: Any, loader: Any) -> None:
-        """`loader` is None for a pass that began before the run. Otherwise the pass is about to begin."""
-        self.taken: int = iterator._num_yielded if loader is None else 0
+    def __init__(self, iterator: Any, loader: Any, *, is_from_before: bool = False) -> None:
+        """The pass is about to begin, unless it `is_from_before` the run. Then its `loader` may be gone."""
+        self.is_from_before = is_from_before
+        self.taken: int = iterator._num_yielded if is_from_before else 0
         """How many batches the script had had at the last step's end."""
         self.first: int | None = None
         """A checksum of the first batch's indices, or of a stream's first batch."""
+        self.epoch: dict[str, int] = {}
+        """The counters of the script's loops over passes."""
+        self.is_begun_in_step = False
         self.iterator = weakref.ref(iterator)
+        self.loader: Callable[[], Any] = (lambda: None) if loader is None else weakref.ref(loader)
         self.dataset = dataset = loader.dataset if loader is not None else iterator._dataset
         self.indices = (iterator if loader is None else loader)._index_sampler
+        self.numbers = {name: each for name, each in attributes_of(dataset).items() if type(each) is int}
+        self.batch_size = getattr(loader, "batch_size", None)
         self.is_stateful = hasattr(iterator, "state_dict")
         self.is_stream = isinstance(dataset, IterableDataset)
+        self.is_persistent = (
+            isinstance(iterator, _MultiProcessingDataLoaderIter)
+            and getattr(loader, "persistent_workers", False)
+            and (hasattr(iterator, "reknit_workers") or not torch_workers.is_reporting(loader))
+        )
+        self.can_restart = type(iterator).__module__ == _BaseDataLoaderIter.__module__
+        self.on_begun: list[Callable[[], None]] = []
+        """Called once the workers have their first indices."""
+        self.on_read: Callable[[], bool] | None = None
+        """Called before each read, for as long as it returns true."""
         self.before_read: Callable[[int], None] = lambda count: None
         self.after_read: Callable[[int], bool] = lambda count: False
         """Both hear how many batches were read: for the first two, and for as long as this returns true."""
+        self.is_silent = False
+        """Whether what a read draws from the global generators is undone."""
+        self.keeps_last = False
+        """Whether a stream that draws from those notes its last batch, by which a replay is checked."""
         self.is_augmented = False
         """Whether reading the second batch drew from a global generator."""
         self.is_exhausted = False
         """Whether the pass has ended while `after_read` was listening."""
-        self._reads = 0
-        self._loader = None if loader is None else weakref.ref(loader)
-        self._twin = copy.copy(loader) if self.is_stream else None
-        if self._twin is not None:
-            vars(self._twin).update(_iterator=None, persistent_workers=False)
+        self._reads = self.taken
+        self._last: tuple[States, int] | None = None
+        self._twin = None if loader is None else _twin_of(loader)
+        self._start = None if is_from_before else self._states()
+        self._at_first_read: dict[str, Any] | None = None
+        self._is_first = not hasattr(iterator, "_workers")
+        """Whether the pass makes its iterator, and so draws a seed for the workers."""
+        self._workers_at_start: dict[int, States] | None = None
         sampler = self.indices
         while link := _BATCHERS.get(_stock_name(sampler)):
             sampler = getattr(sampler, link)
@@ -66,17 +96,18 @@ class ScriptPass:
             self.seed, self.is_from_seed = sampler.initial_seed + sampler.epoch, True
         elif kind == "DistributedSampler" and sampler.shuffle:
             self.seed, self.is_from_seed = sampler.seed + sampler.epoch, True
-        elif kind in _RANDOM and loader is not None:
+        elif kind in _RANDOM and not is_from_before:
             self.seed = generator.initial_seed() if generator else self.global_seed
             self.is_from_seed = _is_unused(generator or torch.default_generator)
             is_accelerates = _stock_name(self.indices) == "BatchSamplerShard" and loader.generator is None
             self.lacks_seed = is_accelerates or not (generator or self.is_from_seed)
-        is_prefetched = loader is None and not self.is_stream and iterator._num_workers
-        is_moved = self.taken or getattr(loader, "next_iter_state", None)
+        is_prefetched = is_from_before and not self.is_stream and iterator._num_workers
+        is_moved = self._is_moved = bool(self.taken or getattr(loader, "next_iter_state", None))
         if not (is_prefetched or is_moved or self.is_stream):
             iterator._next_index = self._read_first_indices
-        if not is_moved:
+        if self.can_restart or not is_moved:
             iterator._next_data = self._read
+        iterator.reknit_pass = self
 
     @functools.cached_property
     def name(self) -> str:
@@ -87,14 +118,18 @@ class ScriptPass:
     def length(self) -> int | None:
         return None if self.is_stream else _length(self.indices)
 
+    def is_open(self) -> bool:
+        """Return whether the script still holds the iterator."""
+        if (iterator := self.iterator()) is None or iterator.reknit_pass is not self:
+            return False
+        # One reference is this function's, and one is the argument's. Some loaders keep their last iterator.
+        return sys.getrefcount(iterator) > 2 + (getattr(self.loader(), "_iterator", None) is iterator)
+
     def count(self) -> int:
         """Return how many batches the script has had, or 0 if it has let go of the pass."""
-        if (iterator := self.iterator()) is None:
+        if not self.is_open():
             return 0
-        loader = self._loader and self._loader()
-        # One reference is this function's, and one is the argument's. Some loaders keep their last iterator.
-        if sys.getrefcount(iterator) <= 2 + (getattr(loader, "_iterator", None) is iterator):
-            return 0
+        iterator: Any = self.iterator()
         count: int = iterator._num_yielded
         if count and self._prepared and (prepared := self._prepared()) is not None:
             return count - (not prepared.end_of_dataloader)  # Accelerate reads one batch ahead.
@@ -114,16 +149,179 @@ class ScriptPass:
         source = self._twin if self.is_stream else self.indices
         if source is None or self.first is None:
             return False
-        shared, own = global_states(), own_states(source)
-        try:
+        with self._leaving_no_trace():
             for number, each in enumerate(source):
                 heartbeat()
                 if number == count:
                     return self._checksum(each) == self.first
             return True
+
+    def had_ended(self, saved: dict[str, Any], heartbeat: Callable[[], object]) -> bool:
+        """Return whether a saved pass over this stream had no batch left. Finding out reads it again."""
+        parts = [self.dataset, *attributes_of(self.dataset).values()]
+        if self._twin is None or saved["numbers"] != self.numbers or any(map(_is_iterator, parts)):
+            return False
+        with self._leaving_no_trace():
+            self._set_states(saved["start"])
+            batches = iter(self._twin)
+            self._set_states(saved["at_first_read"])
+            beats = [heartbeat() for _ in itertools.islice(batches, saved["taken"] + 1)]
+            return bool(len(beats) == saved["taken"])
+
+    def place(self) -> dict[str, Any]:
+        """Return what `replay` needs."""
+        iterator: Any = self.iterator()
+        return {
+            "name": self.name,
+            "length": self.length,
+            "epoch": self.epoch,
+            "numbers": self.numbers,
+            "taken": iterator._num_yielded,
+            "first": self.first,
+            "last": self._last,
+            "start": self._start,
+            "at_first_read": self._at_first_read,
+            "now": own_states(self._twin or SimpleNamespace(dataset=self.dataset)),
+            "workers": self.workers() | {"now": None},
+        }
+
+    def replay(self, saved: dict[str, Any], heartbeat: Callable[[], object], *, may_differ: bool) -> str | None:
+        """Become the saved pass, and leave the global generators as they are. Say what stands in the way.
+
+        A pass that `may_differ` is left at its start if it begins with another batch.
+        """
+        iterator: Any = self.iterator()
+        now, own_start, workers = global_states(), self._start, saved["workers"]
+        listeners, self.on_read, self.keeps_last = self.on_read, None, True
+        if saved["start"] and self._twin is not None:
+            self.numbers |= {name: each for name, each in saved["numbers"].items() if _COUNTS_PASSES.search(name)}
+            for name in filter(_COUNTS_PASSES.search, self.numbers):
+                member(self.dataset, "attribute", name)[1](self.numbers[name])
+            self._restart(saved["start"], workers["at_start"], None if workers["is_first"] else workers["seed"])
+        elif saved["start"] or own_start or self._reads > saved["taken"]:
+            return "now begins that pass elsewhere"
+        elif self.is_shuffled and (self._reads or iterator._num_workers) and iterator._base_seed != workers["seed"]:
+            return "now shuffles it in another order, before the run and with no seed"
+        if not self._reads:
+            self._set_states(saved["at_first_read"])
+            self._at_first_read = saved["at_first_read"]
+        problem = self._skip(saved, heartbeat)
+        if problem and may_differ and own_start and self.first != saved["first"]:
+            self._restart(own_start, None, None)
+            problem = None
+        else:
+            set_own_states(self._twin or SimpleNamespace(dataset=self.dataset), saved["now"])
+        set_global_states(now)
+        self.on_read = listeners
+        return problem
+
+    def note_begun(self) -> None:
+        self._workers_at_start = torch_workers.worker_states(self.iterator())
+        while self.on_begun:
+            self.on_begun.pop(0)()
+
+    def workers(self) -> dict[str, Any]:
+        """Return the seed of the workers, and the generators of persistent ones."""
+        iterator: Any = self.iterator()
+        return {
+            "seed": iterator._base_seed,
+            "is_first": self._is_first,
+            "at_start": self._workers_at_start,
+            "now": torch_workers.worker_states(iterator),
+        }
+
+    def begin_with_workers(
+        self, begin: Callable[[], None], seed: int, states: dict[int, States], *, is_first: bool, keeps_own: bool
+    ) -> None:
+        """Begin the pass as if these persistent workers had been running since the first launch."""
+        iterator: Any = self.iterator()
+        start = self._states()
+        begin()
+        if not self._is_first:
+            self.on_begun.append(lambda: self._replace_workers(start, states, seed))
+            return
+        iterator._base_seed, iterator.reknit_workers.states, self._is_first = seed, dict(states), is_first
+        if not is_first:
+            self._set_states(start | {"own": {}} if keeps_own else start)
+
+    def has_random_workers(self) -> bool:
+        states = torch_workers.worker_states(self.iterator())
+        return self.is_persistent and (self._draws_in_loading if states is None else bool(states))
+
+    def is_prefetching(self) -> bool:
+        iterator: Any = self.iterator()
+        return any(iterator._workers_status) and bool(iterator._tasks_outstanding)
+
+    def refusal(self, reason: str) -> StateError:
+        return StateError(f"The loop reads a DataLoader of {type(self.dataset).__name__} by itself, {reason}.")
+
+    @functools.cached_property
+    def _draws_in_loading(self) -> bool:
+        """Whether a batch draws random numbers, for workers that cannot say. A copy loads one to find out."""
+        twin = _twin_of(self._twin)
+        vars(twin).update(num_workers=1, prefetch_factor=1, pin_memory=False, persistent_workers=True)
+        with self._leaving_no_trace():
+            next(batches := iter(twin), None)
+        vars(twin)["_iterator"] = None
+        return bool(torch_workers.worker_states(batches))
+
+    def _replace_workers(self, start: dict[str, Any], states: dict[int, States], seed: int) -> None:
+        if states != (self._workers_at_start or {}):
+            self._restart(start, states, seed)
+
+    def _restart(self, start: dict[str, Any], workers: dict[int, States] | None, seed: int | None) -> None:
+        """Make the iterator anew in its place. With a `seed` it draws none, as when its workers persist."""
+        iterator: Any = self.iterator()
+        if iterator._num_workers:
+            iterator._shutdown_workers()
+        twin = _twin_of(self._twin)
+        vars(twin).update(persistent_workers=self.is_persistent, reknit_start=(workers or {}, seed))
+        self._set_states(start)
+        self._start, self._is_first, self._at_first_read = start, seed is None, None
+        self._reads, self.first, self._last = 0, None, None
+        if not self.is_stream:
+            iterator._next_index = self._read_first_indices
+        type(iterator).__init__(iterator, twin)
+        self._workers_at_start = torch_workers.worker_states(iterator)
+
+    def _skip(self, saved: dict[str, Any], heartbeat: Callable[[], object]) -> str | None:
+        iterator: Any = self.iterator()
+        while self._reads < saved["taken"]:
+            heartbeat()
+            if saved["last"] and self._reads + 1 == saved["taken"]:
+                set_global_states(saved["last"][0])
+            try:
+                if self.is_stream or iterator._num_workers:
+                    self._read_batch()
+                else:
+                    iterator._next_index()
+                    self._reads += 1
+            except StopIteration:
+                return "now has fewer batches in it"
+            iterator._num_yielded = self._reads
+            if None not in (self.first, saved["first"]) and self.first != saved["first"]:
+                return "now begins that pass with another batch"
+        if saved["last"] and self._last and saved["last"][1] != self._last[1]:
+            return "shuffles it with a global generator that the steps draw from too. Give it one of its own"
+        return None
+
+    def _states(self) -> dict[str, Any]:
+        return {"global": global_states(), "own": own_states(self._twin)}
+
+    def _set_states(self, states: dict[str, Any] | None) -> None:
+        if states:
+            set_global_states(states["global"])
+            set_own_states(self._twin, states["own"])
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        before = self._states()
+        try:
+            yield
         finally:
-            set_global_states(shared)
-            set_own_states(source, own)
+            self._set_states(before)
+            for name, each in self.numbers.items() if not self._reads else ():
+                member(self.dataset, "attribute", name)[1](each)
 
     @functools.cached_property
     def _prepared(self) -> "weakref.ref[Any] | None":
@@ -142,20 +340,35 @@ class ScriptPass:
         return indices
 
     def _read(self) -> Any:
-        """Stand in for the first calls of the iterator's method, so that the other batches cost nothing."""
-        iterator: Any = self.iterator()
-        del iterator._next_data
-        self.before_read(self._reads)
-        before = global_states() if self._reads == 1 else None
+        """Stand in for the iterator's method while anything listens, so that other batches cost nothing."""
+        if self.on_read and not self.on_read():
+            self.on_read = None
+        if not self._is_moved:
+            self.before_read(self._reads)
+        before = global_states() if self.is_silent else None
         self.is_exhausted = True
-        batch = iterator._next_data()
-        self.is_exhausted, self._reads = False, self._reads + 1
+        batch = self._read_batch()
+        self.is_exhausted = False
         if before:
-            self.is_augmented = global_states() != before
-        elif self._reads == 1 and self.is_stream:
+            set_global_states(before)
+        is_heard = not self._is_moved and self.after_read(self._reads)
+        if not (is_heard or self.on_read or self._last or self._reads == 1):
+            vars(self.iterator()).pop("_next_data", None)
+        return batch
+
+    def _read_batch(self) -> Any:
+        iterator: Any = self.iterator()
+        if not (self._reads or self._at_first_read):
+            self._at_first_read = self._states()
+        before = global_states() if self._reads == 1 or self._last else None
+        batch = type(iterator)._next_data(iterator)
+        self._reads += 1
+        if self._reads == 1 and self.is_stream:
             self.first = self._checksum(batch)
-        if self.after_read(self._reads) or self._reads == 1:
-            iterator._next_data = self._read
+        elif self._reads == 2:
+            self.is_augmented = global_states() != before
+        if before and self.is_augmented and self.is_stream and self.keeps_last:
+            self._last = before, self._checksum(batch)
         return batch
 
     def _checksum(self, value: Any) -> int:
@@ -168,34 +381,86 @@ class ScriptPass:
 def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iterator[None]:
     """Call `on_pass` for each pass that has begun or will, with a function that it must call to begin it."""
     base: Any = _BaseDataLoaderIter
-    create, reset = base.__init__, base._reset
+    multi: Any = _MultiProcessingDataLoaderIter
+    create, reset, spawn, respawn = base.__init__, base._reset, multi.__init__, multi._reset
 
-    def follow(iterator: Any, loader: Any, begin: Callable[[], None]) -> None:
-        dataset = iterator._dataset if loader is None else loader.dataset
-        if type(dataset).__module__.startswith("reknit."):  # It has a position of its own.
+    def follow(iterator: Any, loader: Any, begin: Callable[[], None], *, is_from_before: bool = False) -> None:
+        if _is_reknits(iterator._dataset if loader is None else loader.dataset):
             begin()
         else:
-            on_pass(ScriptPass(iterator, loader), begin)
+            on_pass(new := ScriptPass(iterator, loader, is_from_before=is_from_before), begin)
+            if not isinstance(iterator, multi):
+                new.note_begun()
 
     def create_and_follow(iterator: Any, loader: Any) -> None:
-        follow(iterator, loader, lambda: create(iterator, loader))
+        if "reknit_start" not in vars(loader):
+            follow(iterator, loader, lambda: create(iterator, loader))
+            return
+        (workers, seed), shared, own = loader.reknit_start, global_states(), own_states(loader)
+        create(iterator, loader)
+        if hasattr(iterator, "reknit_workers"):
+            iterator.reknit_workers.states = dict(workers)
+        if seed is not None:
+            iterator._base_seed = seed
+            set_global_states(shared)
+            set_own_states(loader, own)
 
     def reset_and_follow(iterator: Any, loader: Any, first_iter: bool = False) -> None:
-        if first_iter:
+        if first_iter or "reknit_start" in vars(loader):
             reset(iterator, loader, first_iter)
         else:
             follow(iterator, loader, lambda: reset(iterator, loader))
 
-    for each in instances_of("torch.utils.data.dataloader", "_BaseDataLoaderIter"):
-        if hasattr(each, "_num_yielded"):
-            follow(each, None, lambda: None)
-    each = None  # It would count as the script's reference.
+    def spawn_and_report(iterator: Any, loader: Any) -> None:
+        if loader.persistent_workers and not (torch_workers.is_reporting(loader) or _is_reknits(loader.dataset)):
+            torch_workers.spawn_reporting(iterator, loader, lambda: spawn(iterator, loader))
+        else:
+            spawn(iterator, loader)
+        if "reknit_start" not in vars(loader) and hasattr(iterator, "reknit_pass"):
+            iterator.reknit_pass.note_begun()
+
+    def respawn_and_report(iterator: Any, loader: Any, first_iter: bool = False) -> None:
+        respawn(iterator, loader, first_iter)
+        if not first_iter and hasattr(iterator, "reknit_pass"):
+            iterator.reknit_pass.note_begun()
+
+    older = instances_of("torch.utils.data.dataloader", "_BaseDataLoaderIter")
+    loaders = {id(each._index_sampler): each for each in _plain_loaders()} if older else {}
+    while older:  # A variable would count as the script's reference.
+        if hasattr(older[-1], "_num_yielded"):
+            follow(older[-1], loaders.get(id(older[-1]._index_sampler)), lambda: None, is_from_before=True)
+        older.pop()
+    loaders.clear()
     # Searching the heap again would be too slow, since any step may begin a pass.
     base.__init__, base._reset = create_and_follow, reset_and_follow
+    multi.__init__, multi._reset = spawn_and_report, respawn_and_report
     try:
         yield
     finally:
-        base.__init__, base._reset = create, reset
+        base.__init__, base._reset, multi.__init__, multi._reset = create, reset, spawn, respawn
+
+
+def _plain_loaders() -> list[Any]:
+    """Return the loaders that make their iterators themselves, which Accelerate's do not."""
+    found = instances_of("torch.utils.data", "DataLoader")
+    return [each for each in found if "sampler" in vars(each) and "base_dataloader" not in vars(each)]
+
+
+def _is_reknits(dataset: Any) -> bool:
+    """Return whether it has a position of its own."""
+    return type(dataset).__module__.startswith("reknit.")
+
+
+def _twin_of(loader: Any) -> Any:
+    """Return a copy of a loader whose passes are not followed."""
+    twin = copy.copy(loader)
+    vars(twin).update(torch_workers.as_made(loader), _iterator=None, persistent_workers=False)
+    vars(twin)["reknit_start"] = {}, None
+    return twin
+
+
+def _is_iterator(value: object) -> bool:
+    return hasattr(type(value), "__next__")
 
 
 def _stock_name(sampler: Any) -> str:

@@ -1,0 +1,195 @@
+"""Takes a pass back to its place for a script that just calls `next`, on the loader or on a plain generator.
+
+A checkpoint has the generators that the pass began with. When a step first asks for a batch, the pass begins
+again from those, and drops the batches that earlier steps have had.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from reknit.errors import StateError
+from reknit.worker.loops.readers import OlderIterators, Reader
+from reknit.worker.loops.scopes import Scope
+from reknit.worker.session import Session
+
+if TYPE_CHECKING:
+    from reknit.worker.loops.torch_iterators import ScriptPass
+
+USE_BATCHES = "Write `for epoch in run.epochs(n):` and `for batch in run.batches(loader):`"
+
+Record = dict[str, Any]
+
+
+@dataclass
+class _Followed:
+    is_in_generator: bool
+    is_from_loop: bool
+    settings: dict[str, int]
+    line: str | None = None
+    """Where a step first read the pass, once one has."""
+    counters: dict[str, int] = field(default_factory=dict)
+    counted_in: list[tuple[Scope, str]] = field(default_factory=list)
+    stride: int = 0
+    """The most batches that a step has had."""
+
+
+class Replays:
+    def __init__(
+        self,
+        session: Session,
+        reader: Callable[[], Reader],
+        is_in_step: Callable[[], bool],
+        may_skip: Callable[[], bool],
+    ) -> None:
+        """`may_skip` says whether the script knows its step, and so could go to its place by itself."""
+        self.older: OlderIterators | None = None
+        self.is_rewound = False
+        """Whether the script is running the top of its block again, whose draws will be undone."""
+        self._session = session
+        self._reader = reader
+        self._is_in_step = is_in_step
+        self._may_skip = may_skip
+        self._followed: dict[ScriptPass, _Followed] = {}
+        self._pending: list[Record] = []
+        self._passed_over: dict[str, dict[str, int]] = {}
+        """For each loader, the last epoch that was given no batches."""
+        self._as_made: dict[str, dict[str, int]] = {}
+        """The numbers that each stream had at its first pass."""
+        self._replayed: dict[tuple[str, str], Record] = {}
+        """By name and line, until the step ends. Each counts the batches that the script has read since."""
+
+    def restore(self, records: list[Record]) -> None:
+        self._pending = list(records)
+
+    def place(self) -> list[Record]:
+        followed = [(each, how) for each, how in self._followed.items() if each.is_open()]
+        awaited = {each["name"] for each in self._pending}
+        return self._pending + [
+            each.place()
+            | {"line": how.line, "settings": how.settings, "counters": how.counters, "stride": how.stride}
+            | {"as_made": self._as_made[each.name]}
+            for each, how in followed
+            if how.line is not None or not (each.name in awaited or how.is_in_generator or each.count())
+        ]
+
+    def follows(self, current: "ScriptPass") -> bool:
+        return current in self._followed and self._followed[current].line is not None
+
+    def awaits(self, name: str) -> bool:
+        return any(each["name"] == name and each["line"] is not None for each in self._pending)
+
+    def replaces(self, new: "ScriptPass") -> bool:
+        """Return whether the script has begun this pass in place of one that is followed."""
+        return new in self._followed and self._followed[new].is_from_loop
+
+    def follow(self, new: "ScriptPass", reader: Reader) -> bool:
+        """Follow a pass that is about to begin, if it may be one to replay. Return whether one awaits it."""
+        is_in_generator = bool(reader.generators)
+        is_from_loop = not (is_in_generator or new.is_from_before) and reader.is_in_loop
+        self._followed = {each: how for each, how in self._followed.items() if each.iterator() is not None}
+        earlier = [each for each in self._followed if each.name == new.name]
+        # The script may replace an iterator from before its loop, as after StopIteration.
+        is_successor = any(not self._followed[each].is_in_generator and each.is_open() for each in earlier)
+        for each in earlier:
+            if each.iterator() is new.iterator():
+                del self._followed[each]
+        if not new.can_restart or (is_from_loop and not is_successor):
+            return False
+        how = self._followed[new] = _Followed(is_in_generator, is_from_loop, reader.settings())
+        as_made = self._as_made.setdefault(new.name, new.numbers if new.is_stream else {})
+        new.on_read = lambda: self._on_read(new, how)
+        saved = [each for each in self._pending if each["name"] == new.name]
+        alike = [(each["length"], each["settings"], each["as_made"]) for each in saved]
+        if saved and self._may_skip() and (new.length, how.settings, as_made) not in alike:
+            self._pending.remove(saved[0])  # The script has given this pass another beginning.
+            return False
+        return bool(saved) and not is_from_loop
+
+    def end_step(self) -> set[str]:
+        """Return the names of the loaders that were replayed or replaced in this step."""
+        replayed, self._replayed, settled = self._replayed, {}, set()
+        for each, how in self._followed.items():
+            if saved := replayed.get((each.name, how.line or "")):
+                if saved["reads"] > max(saved["stride"], saved["taken"]) and self._may_skip():
+                    raise self._refusal(each, saved["taken"], "skips batches that reknit has skipped for it")
+            else:
+                how.stride = max(how.stride, each.count() - each.taken)
+            if how.line is not None or how.is_from_loop:
+                settled.add(each.name)
+            if how.is_from_loop:
+                self._pending = [one for one in self._pending if one["name"] != each.name or self._waits(one)]
+            if how.counted_in:
+                values = {name: scope.get(name) for scope, name in how.counted_in}
+                how.counters = {name: each for name, each in values.items() if type(each) is int}
+            how.counted_in = []
+        return settled
+
+    def _waits(self, saved: Record) -> bool:
+        """Return whether the script still has an unread iterator for this record."""
+        return any(
+            each.name == saved["name"] and how.line is None and not how.is_from_loop and each.is_open()
+            for each, how in self._followed.items()
+        )
+
+    def _on_read(self, current: "ScriptPass", how: _Followed) -> bool:
+        """Act when a step first reads a pass. Return whether to hear of the next read too."""
+        if how.line is not None:
+            if saved := self._replayed.get((current.name, how.line)):
+                saved["reads"] += 1
+            return bool(saved)
+        reader = self._reader()
+        if not (self._is_in_step() or reader.is_in_loop_on_advance):
+            current.is_silent = not self.is_rewound and any(
+                each["name"] == current.name for each in self._pending
+            )
+            return True
+        current.is_silent = False
+        counters, self.older = reader.handler_counters(), self.older or OlderIterators()
+        is_plain = reader.only_passes_batches_on(current.epoch) and not (how.is_from_loop and reader.is_a_for)
+        if counters is None or not (is_plain and reader.is_unwrapped(current.iterator(), self.older)):
+            del self._followed[current]
+            return False
+        how.line, how.counted_in = reader.line(), counters
+        earlier = [other for each, other in self._followed.items() if each.name == current.name]
+        for other in earlier:
+            how.counters, how.stride = how.counters or other.counters, max(how.stride, other.stride)
+        awaited = [each for each in self._pending if each["name"] == current.name and not how.is_from_loop]
+        if awaited:
+            self._replay(current, how, min(awaited, key=lambda each: each["line"] != how.line))
+        current.keeps_last = True
+        return (current.name, how.line) in self._replayed
+
+    def _replay(self, current: "ScriptPass", how: _Followed, saved: Record) -> None:
+        if current.epoch != saved["epoch"]:
+            self._pass_over(current, saved)
+        self._pending.remove(saved)
+        with self._session.working("skipping batches") as heartbeat:
+            if problem := current.replay(saved, heartbeat, may_differ=self._may_skip()):
+                raise self._refusal(current, saved["taken"], problem)
+        how.stride, how.counters = saved["stride"], saved["counters"]
+        if current.count():
+            self._replayed[current.name, how.line or ""] = saved | {"reads": 1}
+        for scope, name in how.counted_in:
+            if name in how.counters:
+                scope.assign(name, how.counters[name])
+
+    def _pass_over(self, current: "ScriptPass", saved: Record) -> None:
+        """End the pass of an earlier epoch at once, so that the generator counts on to the saved one."""
+        before, now, wanted = self._passed_over.get(current.name, {}), current.epoch, saved["epoch"]
+        if now.keys() != wanted.keys() or not [*before.values()] < [*now.values()] < [*wanted.values()]:
+            raise self._refusal(current, saved["taken"], "does not count its epochs as it did")
+        self._passed_over[current.name] = now
+        del self._followed[current]
+        raise StopIteration
+
+    def _refusal(self, current: "ScriptPass", taken: int, problem: str) -> StateError:
+        return refusal(self._session.resumed_step, taken, current, problem)
+
+
+def refusal(step: int, taken: int, current: "ScriptPass", problem: str) -> StateError:
+    return StateError(
+        f"Step {step} was saved at batch {taken:,} of a DataLoader of {type(current.dataset).__name__} that "
+        f"the loop reads by itself, and the script {problem}. {USE_BATCHES}, and give the epoch to go on "
+        "with once, as in run.epochs(10, start=7)."
+    )
