@@ -192,11 +192,11 @@ def skipping(make, *, limit=None, total=TOTAL):
                 for number, batch in enumerate(loader):
                     if number < run.step - epoch * PASS:
                         continue
+                    if run.step == total:
+                        return state["seen"]
                     fault()
                     work(state, batch)
                     advance(run)
-                    if run.step == total:
-                        return state["seen"]
                     if number + 1 == limit:
                         break
         return state["seen"]
@@ -231,6 +231,7 @@ SCRIPTS = {
     "validation": validating(
         lambda: DataLoader(Augmented(4), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
     ),
+    "skips in a reshuffled stream": skipping(lambda: DataLoader(Reshuffled(), 2)),
     "skips, and cuts each pass": skipping(lambda: DataLoader(Augmented(99), 2), limit=PASS),
 }
 WITH_WORKERS = {
@@ -356,7 +357,13 @@ def test_a_shuffle_that_shares_its_generator_with_the_steps_is_refused(directory
 
 @pytest.mark.parametrize("rows", [ROWS * 9, Augmented(50)])
 def test_persistent_workers_from_before_the_run_are_refused_if_they_draw(directory, rows):
-    train = on_steps(lambda: iter(DataLoader(rows, 2, num_workers=1, persistent_workers=True)), 2)
+    kept = []
+
+    def made():
+        kept[:] = [DataLoader(rows, 2, num_workers=1, persistent_workers=True)]
+        return kept[0]
+
+    train = on_steps(lambda: iter(made()), 2)
     if isinstance(rows, list):
         assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
     else:

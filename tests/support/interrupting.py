@@ -1,5 +1,6 @@
 """Runs a training function without reknit, and with it under an interruption at every position."""
 
+import gc
 import random
 from contextlib import contextmanager
 
@@ -66,6 +67,8 @@ def interrupted(train, directory, how):
             raise Killed
 
     for count in range(1, 100):
+        runs[:] = [None] * len(runs)
+        gc.collect()  # A new process has none of the last one's iterators.
         new_process(directory)
         try:
             return train(enter, fault), count

@@ -9,7 +9,7 @@ from reknit.state.heap import instances_of
 from reknit.worker.loops import torch_workers
 from reknit.worker.loops.randomness import States, own_states, set_own_states
 from reknit.worker.loops.replays import USE_BATCHES
-from reknit.worker.loops.torch_iterators import ScriptPass
+from reknit.worker.loops.torch_iterators import ScriptPass, is_twin
 
 Place = dict[str, dict[str, Any]]
 
@@ -24,16 +24,24 @@ class IdleLoaders:
         self._persistent: dict[str, ScriptPass] = {}
         self._restored: list[tuple[weakref.ref[Any], States]] = []
 
-    def place(self, *, has_generators: bool) -> Place:
-        generators = {key: own_states(loader) for loader, key in self._keys.items() if key and has_generators}
+    def place(self, open_loaders: list[Any] | None) -> Place:
+        """Leave out the generators of the loaders that are in a pass, or with None, of all."""
+        generators = {
+            key: own_states(loader)
+            for loader, key in self._keys.items()
+            if key and open_loaders is not None and not any(each is loader for each in open_loaders)
+        }
         workers = {key: each.workers() for key, each in self._persistent.items() if each.iterator()}
         return {"generators": self._generators | generators, "workers": workers | self._workers}
 
     def restore_generators(self) -> None:
         """Give the loaders that the script has made by now their generators, or give them again."""
-        for loader in instances_of("torch.utils.data", "DataLoader") if self._generators else ():
-            if (key := self._key_of(loader)) in self._generators:
-                self._restored.append((weakref.ref(loader), self._generators.pop(key)))
+        found = instances_of("torch.utils.data", "DataLoader") if self._generators else []
+        keys = {each: _key_of(each) for each in found if not (is_twin(each) or each in self._keys)}
+        matched = {loader: key for loader, key in keys.items() if key in self._generators}
+        self._keys.update(matched)
+        self._restored += [(weakref.ref(loader), self._generators[key]) for loader, key in matched.items()]
+        self._generators = {key: each for key, each in self._generators.items() if key not in keys.values()}
         for reference, states in self._restored:
             set_own_states(reference(), states)
 
@@ -49,8 +57,8 @@ class IdleLoaders:
 
         `goes_on` says whether it is the checkpoint's pass, if the script is skipping in this loader.
         """
-        if (loader := new.loader()) is not None:
-            self._key_of(loader)
+        if (loader := new.loader()) is not None and loader not in self._keys:
+            self._keys[loader] = _key_of(loader)
         if not new.is_persistent:
             begin()
             return
@@ -93,9 +101,8 @@ class IdleLoaders:
                 f"{USE_BATCHES}, or leave out `persistent_workers`"
             )
 
-    def _key_of(self, loader: Any) -> str:
-        if loader not in self._keys:
-            states = {path: each for path, each in own_states(loader).items() if type(each) is not int}
-            checksum = zlib.crc32(ascii(states).encode())
-            self._keys[loader] = f"{type(loader.dataset).__name__} {checksum}" if states else ""
-        return self._keys[loader]
+
+def _key_of(loader: Any) -> str:
+    """Return "" for a loader that has no generators."""
+    states = {path: each for path, each in own_states(loader).items() if type(each) is not int}
+    return f"{type(loader.dataset).__name__} {zlib.crc32(ascii(states).encode())}" if states else ""

@@ -83,15 +83,17 @@ def increments_in(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
 
 
 def handler_of(frame: FrameType) -> list[dis.Instruction]:
-    """Return the `except StopIteration` clause that guards the frame's instruction, if there is one."""
+    """Return the `except` clause that a frame stands in, or else the one that guards its instruction."""
     offset = current(frame).offset
+    guarding: list[dis.Instruction] = []
     for entry in _exception_entries(frame.f_code):
-        if entry.start <= offset < entry.end:
-            rest = (each for each in instructions_of(frame.f_code) if each.offset >= entry.target)
-            clause = list(itertools.takewhile(lambda each: each.opname != "POP_EXCEPT", rest))
-            if len(clause) > 1 and clause[1].opname != "WITH_EXCEPT_START":
+        rest = (each for each in instructions_of(frame.f_code) if each.offset >= entry.target)
+        clause = list(itertools.takewhile(lambda each: each.opname != "POP_EXCEPT", rest))
+        if clause[1:] and clause[0].opname == "PUSH_EXC_INFO" and clause[1].opname != "WITH_EXCEPT_START":
+            if entry.target <= offset <= clause[-1].offset:
                 return clause
-    return []
+            guarding = clause if entry.start <= offset < entry.end else guarding
+    return guarding
 
 
 @functools.lru_cache(256)

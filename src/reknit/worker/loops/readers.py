@@ -29,7 +29,7 @@ class Reader:
 
     def __init__(self, outermost: FrameType) -> None:
         """`outermost` has entered the run."""
-        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         stack = stack[: stack.index(outermost) + 1] if outermost in stack else stack
         frames = [each for each in stack if not _is_transparent(each) and each.f_code.co_name != "<genexpr>"]
         self.generators = list(itertools.takewhile(_is_generator, frames))

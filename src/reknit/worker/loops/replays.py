@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 USE_BATCHES = "Write `for epoch in run.epochs(n):` and `for batch in run.batches(loader):`"
 
 Record = dict[str, Any]
+Key = tuple[str, str | None]
+"""A loader's name, and the line that reads it."""
 
 
 @dataclass
@@ -28,10 +30,7 @@ class _Followed:
     settings: dict[str, int]
     line: str | None = None
     """Where a step first read the pass, once one has."""
-    counters: dict[str, int] = field(default_factory=dict)
     counted_in: list[tuple[Scope, str]] = field(default_factory=list)
-    stride: int = 0
-    """The most batches that a step has had."""
 
 
 class Replays:
@@ -56,8 +55,14 @@ class Replays:
         """For each loader, the last epoch that was given no batches."""
         self._as_made: dict[str, dict[str, int]] = {}
         """The numbers that each stream had at its first pass."""
-        self._replayed: dict[tuple[str, str], Record] = {}
-        """By name and line, until the step ends. Each counts the batches that the script has read since."""
+        self._counters: dict[Key, dict[str, int]] = {}
+        """What `except StopIteration` has counted up to."""
+        self._strides: dict[Key, int] = {}
+        """The most batches that a step has had."""
+        self._reads: dict[Key, int] = {}
+        """In this step, if it is the first that reads there."""
+        self._replayed: dict[Key, int] = {}
+        """The batches that were skipped in this step."""
 
     def restore(self, records: list[Record]) -> None:
         self._pending = list(records)
@@ -67,8 +72,9 @@ class Replays:
         awaited = {each["name"] for each in self._pending}
         return self._pending + [
             each.place()
-            | {"line": how.line, "settings": how.settings, "counters": how.counters, "stride": how.stride}
-            | {"as_made": self._as_made[each.name]}
+            | {"line": how.line, "settings": how.settings, "as_made": self._as_made[each.name]}
+            | {"counters": self._counters.get((each.name, how.line), {})}
+            | {"stride": self._strides.get((each.name, how.line), 0)}
             for each, how in followed
             if how.line is not None or not (each.name in awaited or how.is_in_generator or each.count())
         ]
@@ -77,7 +83,8 @@ class Replays:
         return current in self._followed and self._followed[current].line is not None
 
     def awaits(self, name: str) -> bool:
-        return any(each["name"] == name and each["line"] is not None for each in self._pending)
+        """Return whether this loader will be replayed, or has been in this step."""
+        return name in (*(each["name"] for each in self._pending), *(each for each, _ in self._replayed))
 
     def replaces(self, new: "ScriptPass") -> bool:
         """Return whether the script has begun this pass in place of one that is followed."""
@@ -108,20 +115,20 @@ class Replays:
 
     def end_step(self) -> set[str]:
         """Return the names of the loaders that were replayed or replaced in this step."""
-        replayed, self._replayed, settled = self._replayed, {}, set()
+        reads, replayed, self._reads, self._replayed, settled = self._reads, self._replayed, {}, {}, set()
         for each, how in self._followed.items():
-            if saved := replayed.get((each.name, how.line or "")):
-                if saved["reads"] > max(saved["stride"], saved["taken"]) and self._may_skip():
-                    raise self._refusal(each, saved["taken"], "skips batches that reknit has skipped for it")
-            else:
-                how.stride = max(how.stride, each.count() - each.taken)
+            stride = self._strides.get(key := (each.name, how.line), 0)
+            if replayed.get(key) and reads[key] > max(stride, replayed[key]) and self._may_skip():
+                raise self._refusal(each, replayed[key], "skips batches that reknit has skipped for it")
+            if how.line is not None:
+                self._strides[key] = max(stride, reads.get(key, each.count() - each.taken))
             if how.line is not None or how.is_from_loop:
                 settled.add(each.name)
             if how.is_from_loop:
                 self._pending = [one for one in self._pending if one["name"] != each.name or self._waits(one)]
             if how.counted_in:
                 values = {name: scope.get(name) for scope, name in how.counted_in}
-                how.counters = {name: each for name, each in values.items() if type(each) is int}
+                self._counters[key] = {name: each for name, each in values.items() if type(each) is int}
             how.counted_in = []
         return settled
 
@@ -135,9 +142,9 @@ class Replays:
     def _on_read(self, current: "ScriptPass", how: _Followed) -> bool:
         """Act when a step first reads a pass. Return whether to hear of the next read too."""
         if how.line is not None:
-            if saved := self._replayed.get((current.name, how.line)):
-                saved["reads"] += 1
-            return bool(saved)
+            if is_counted := (current.name, how.line) in self._reads:
+                self._reads[current.name, how.line] += 1
+            return is_counted
         reader = self._reader()
         if not (self._is_in_step() or reader.is_in_loop_on_advance):
             current.is_silent = not self.is_rewound and any(
@@ -151,14 +158,12 @@ class Replays:
             del self._followed[current]
             return False
         how.line, how.counted_in = reader.line(), counters
-        earlier = [other for each, other in self._followed.items() if each.name == current.name]
-        for other in earlier:
-            how.counters, how.stride = how.counters or other.counters, max(how.stride, other.stride)
+        if (key := (current.name, how.line)) not in self._strides:
+            self._reads.setdefault(key, 1)  # A later pass's first read stands for the one that found the end.
         awaited = [each for each in self._pending if each["name"] == current.name and not how.is_from_loop]
         if awaited:
-            self._replay(current, how, min(awaited, key=lambda each: each["line"] != how.line))
-        current.keeps_last = True
-        return (current.name, how.line) in self._replayed
+            self._replay(current, how, min(awaited, key=lambda each: _distance(each, current, how)))
+        return key in self._reads
 
     def _replay(self, current: "ScriptPass", how: _Followed, saved: Record) -> None:
         if current.epoch != saved["epoch"]:
@@ -167,12 +172,13 @@ class Replays:
         with self._session.working("skipping batches") as heartbeat:
             if problem := current.replay(saved, heartbeat, may_differ=self._may_skip()):
                 raise self._refusal(current, saved["taken"], problem)
-        how.stride, how.counters = saved["stride"], saved["counters"]
-        if current.count():
-            self._replayed[current.name, how.line or ""] = saved | {"reads": 1}
+        key = current.name, how.line
+        self._strides[key], self._counters[key] = saved["stride"], saved["counters"]
+        self._replayed[key] = current.count()
+        self._reads.setdefault(key, 1)
         for scope, name in how.counted_in:
-            if name in how.counters:
-                scope.assign(name, how.counters[name])
+            if name in saved["counters"]:
+                scope.assign(name, saved["counters"][name])
 
     def _pass_over(self, current: "ScriptPass", saved: Record) -> None:
         """End the pass of an earlier epoch at once, so that the generator counts on to the saved one."""
@@ -185,6 +191,10 @@ class Replays:
 
     def _refusal(self, current: "ScriptPass", taken: int, problem: str) -> StateError:
         return refusal(self._session.resumed_step, taken, current, problem)
+
+
+def _distance(saved: Record, current: "ScriptPass", how: _Followed) -> tuple[bool, bool]:
+    return saved["line"] != how.line, not (saved["start"] or current.is_from_before)
 
 
 def refusal(step: int, taken: int, current: "ScriptPass", problem: str) -> StateError:

@@ -36,8 +36,12 @@ class Skipping:
         begin: Callable[[], None],
         saved: LoaderPosition,
         of_dataset: States,
+        replay: Callable[[], None],
     ) -> None:
-        """Begin a pass over a loader that fed the checkpoint's step. `of_dataset` has its own generators."""
+        """Begin a pass over a loader that fed the checkpoint's step. `of_dataset` has its own generators.
+
+        `replay` makes a stream that the script has skipped in, and that began otherwise, the saved one.
+        """
         if any(each.name == new.name and _goes_on(each, new, saved) for each in self._passes):
             begin()  # This one only validates.
             return
@@ -49,6 +53,8 @@ class Skipping:
         if is_continued:
             set_global_states(before)
             setattr(new.iterator(), "_base_seed", saved.worker_seed)  # noqa: B010
+            if new.is_stream:  # It may shuffle when it is asked for its iterator.
+                new.on_begun.append(lambda: set_global_states(before))
         begun = before if is_continued else drawn
 
         def before_read(count: int) -> None:
@@ -59,7 +65,8 @@ class Skipping:
                 self._aim(new, before if now == begun else now)
             # An augmented stream begins otherwise each time, so only a further read shows that it skips.
             is_unknown = new.is_stream and new.first != saved.first and not saved.is_at_end
-            if is_unknown and count == saved.taken == saved.stride:
+            if is_unknown and count == saved.taken:
+                replay()
                 self._arrive(new, of_dataset)
 
         def after_read(count: int) -> bool:

@@ -131,6 +131,8 @@ class StrayLoaders:
         self.expect_nothing()
         self._restored, self._positions, self._is_in_batches = None, {}, True
         self._at_loop, self._replays.is_rewound = None, False
+        for each in self._passes:
+            each.keeps_last = False
         if self._is_following:
             self._idle.end_step(is_replayed=lambda each: False, has_fed=lambda name: False)
 
@@ -196,7 +198,7 @@ class StrayLoaders:
                 self.end_repeat()
             is_resized = self._restored["ranks"] != self._session.world_size
             of_dataset = {} if is_resized else self._restored["datasets"][new.name]
-            self._skipping.begin(new, begin_with_workers, saved, of_dataset)
+            self._skipping.begin(new, begin_with_workers, saved, of_dataset, lambda: self._replay_stream(new))
         else:
             if is_awaited and not self._replays.is_rewound:  # The undisturbed run drew its seeds earlier.
                 before = global_states()
@@ -205,6 +207,13 @@ class StrayLoaders:
         self._passes = [each for each in self._passes if each.iterator() not in (None, new.iterator())]
         if is_stray:
             self._passes.append(new)
+
+    def _replay_stream(self, current: "ScriptPass") -> None:
+        stream = self._restored and self._restored["streams"].get(current.name)
+        if stream and stream["start"] and current.can_restart and current.is_like(stream):
+            with self._session.working("skipping batches") as heartbeat:
+                if problem := current.replay(stream, heartbeat, may_differ=False):
+                    raise refusal(self._session.resumed_step, stream["taken"], current, problem)
 
     def _expected_for(self, new: "ScriptPass") -> LoaderPosition | None:
         """Return the position that the script must take this loader to, and see if its pass had ended."""
@@ -216,7 +225,7 @@ class StrayLoaders:
         if (since := epochs_since(saved, new)) == 1 and self._has_read_step:
             self._cuts[new.name] = new, saved
             has_ended = True
-        elif since != 0 and (stream := self._restored["streams"].pop(new.name, None)):
+        elif since != 0 and not saved.left_at and (stream := self._restored["streams"].get(new.name)):
             with self._session.working("skipping batches") as heartbeat:
                 has_ended = new.had_ended(stream, heartbeat)
         else:
@@ -298,7 +307,6 @@ class StrayLoaders:
             return self._restored
         waiting = self._restored or {"datasets": {}, "streams": {}}
         current = {name: self._latest[name] for name in self._positions}
-        unended = [name for name, each in self._positions.items() if not (each.length or each.left_at)]
         is_on_steps = self._is_on_steps and not self._is_in_batches
         return {
             "positions": {name: list(each) for name, each in (self._expected | self._positions).items()},
@@ -306,10 +314,10 @@ class StrayLoaders:
             "streams": {
                 name: each.place()
                 for name, each in current.items()
-                if name in unended and each.is_stream and each.is_open() and not self._replays.follows(each)
+                if each.is_stream and each.is_open() and not self._replays.follows(each)
             },
             "replays": [] if self._is_in_batches else self._replays.place(),
-            "idle": self._idle.place(has_generators=not self._is_in_batches),
+            "idle": self._idle.place(None if self._is_in_batches else [each.loader() for each in current.values()]),
             "block_start": self._block_start if is_on_steps else None,
             "has_counter": self._has_counter,
             "run": self._session.run_number,

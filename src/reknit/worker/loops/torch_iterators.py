@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 from reknit.errors import StateError
 from reknit.state.heap import instances_of
@@ -28,6 +28,7 @@ _BATCHERS = {"BatchSampler": "sampler", "BatchSamplerShard": "batch_sampler"}
 _RANDOM = "RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"
 _SHUFFLERS = *_RANDOM, "SeedableRandomSampler", "DistributedSampler"
 _LIBRARIES = "torch.", "torchdata.", "accelerate."
+_SAMPLED = 4096
 _COUNTS_PASSES = re.compile("epoch|seed|iteration")
 
 
@@ -67,7 +68,7 @@ class ScriptPass:
         """Both hear how many batches were read: for the first two, and for as long as this returns true."""
         self.is_silent = False
         """Whether what a read draws from the global generators is undone."""
-        self.keeps_last = False
+        self.keeps_last = True
         """Whether a stream that draws from those notes its last batch, by which a replay is checked."""
         self.is_augmented = False
         """Whether reading the second batch drew from a global generator."""
@@ -76,6 +77,7 @@ class ScriptPass:
         self._reads = self.taken
         self._last: tuple[States, int] | None = None
         self._twin = None if loader is None else _twin_of(loader)
+        self._owner = SimpleNamespace(dataset=dataset) if loader is None else self._twin
         self._start = None if is_from_before else self._states()
         self._at_first_read: dict[str, Any] | None = None
         self._is_first = not hasattr(iterator, "_workers")
@@ -156,10 +158,14 @@ class ScriptPass:
                     return self._checksum(each) == self.first
             return True
 
+    def is_like(self, saved: dict[str, Any]) -> bool:
+        """Return whether the script has left this stream as it was, and it can be read a second time."""
+        parts = [self.dataset, *attributes_of(self.dataset).values()]
+        return self._twin is not None and saved["numbers"] == self.numbers and not any(map(_is_iterator, parts))
+
     def had_ended(self, saved: dict[str, Any], heartbeat: Callable[[], object]) -> bool:
         """Return whether a saved pass over this stream had no batch left. Finding out reads it again."""
-        parts = [self.dataset, *attributes_of(self.dataset).values()]
-        if self._twin is None or saved["numbers"] != self.numbers or any(map(_is_iterator, parts)):
+        if not self.is_like(saved):
             return False
         with self._leaving_no_trace():
             self._set_states(saved["start"])
@@ -181,7 +187,7 @@ class ScriptPass:
             "last": self._last,
             "start": self._start,
             "at_first_read": self._at_first_read,
-            "now": own_states(self._twin or SimpleNamespace(dataset=self.dataset)),
+            "now": own_states(self._owner),
             "workers": self.workers() | {"now": None},
         }
 
@@ -192,7 +198,7 @@ class ScriptPass:
         """
         iterator: Any = self.iterator()
         now, own_start, workers = global_states(), self._start, saved["workers"]
-        listeners, self.on_read, self.keeps_last = self.on_read, None, True
+        listeners, self.on_read = self.on_read, None
         if saved["start"] and self._twin is not None:
             self.numbers |= {name: each for name, each in saved["numbers"].items() if _COUNTS_PASSES.search(name)}
             for name in filter(_COUNTS_PASSES.search, self.numbers):
@@ -210,7 +216,7 @@ class ScriptPass:
             self._restart(own_start, None, None)
             problem = None
         else:
-            set_own_states(self._twin or SimpleNamespace(dataset=self.dataset), saved["now"])
+            set_own_states(self._owner, saved["now"])
         set_global_states(now)
         self.on_read = listeners
         return problem
@@ -306,12 +312,12 @@ class ScriptPass:
         return None
 
     def _states(self) -> dict[str, Any]:
-        return {"global": global_states(), "own": own_states(self._twin)}
+        return {"global": global_states(), "own": own_states(self._owner)}
 
     def _set_states(self, states: dict[str, Any] | None) -> None:
         if states:
             set_global_states(states["global"])
-            set_own_states(self._twin, states["own"])
+            set_own_states(self._owner, states["own"])
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
@@ -352,7 +358,7 @@ class ScriptPass:
         if before:
             set_global_states(before)
         is_heard = not self._is_moved and self.after_read(self._reads)
-        if not (is_heard or self.on_read or self._last or self._reads == 1):
+        if not (is_heard or self.on_read or (self._last and self.keeps_last) or self._reads == 1):
             vars(self.iterator()).pop("_next_data", None)
         return batch
 
@@ -360,7 +366,7 @@ class ScriptPass:
         iterator: Any = self.iterator()
         if not (self._reads or self._at_first_read):
             self._at_first_read = self._states()
-        before = global_states() if self._reads == 1 or self._last else None
+        before = global_states() if self._reads == 1 or (self._last and self.keeps_last) else None
         batch = type(iterator)._next_data(iterator)
         self._reads += 1
         if self._reads == 1 and self.is_stream:
@@ -382,18 +388,18 @@ def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iter
     """Call `on_pass` for each pass that has begun or will, with a function that it must call to begin it."""
     base: Any = _BaseDataLoaderIter
     multi: Any = _MultiProcessingDataLoaderIter
+    single: Any = _SingleProcessDataLoaderIter
     create, reset, spawn, respawn = base.__init__, base._reset, multi.__init__, multi._reset
+    create_single = single.__init__
 
     def follow(iterator: Any, loader: Any, begin: Callable[[], None], *, is_from_before: bool = False) -> None:
         if _is_reknits(iterator._dataset if loader is None else loader.dataset):
             begin()
         else:
-            on_pass(new := ScriptPass(iterator, loader, is_from_before=is_from_before), begin)
-            if not isinstance(iterator, multi):
-                new.note_begun()
+            on_pass(ScriptPass(iterator, loader, is_from_before=is_from_before), begin)
 
     def create_and_follow(iterator: Any, loader: Any) -> None:
-        if "reknit_start" not in vars(loader):
+        if not is_twin(loader):
             follow(iterator, loader, lambda: create(iterator, loader))
             return
         (workers, seed), shared, own = loader.reknit_start, global_states(), own_states(loader)
@@ -406,7 +412,7 @@ def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iter
             set_own_states(loader, own)
 
     def reset_and_follow(iterator: Any, loader: Any, first_iter: bool = False) -> None:
-        if first_iter or "reknit_start" in vars(loader):
+        if first_iter or is_twin(loader):
             reset(iterator, loader, first_iter)
         else:
             follow(iterator, loader, lambda: reset(iterator, loader))
@@ -416,13 +422,20 @@ def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iter
             torch_workers.spawn_reporting(iterator, loader, lambda: spawn(iterator, loader))
         else:
             spawn(iterator, loader)
-        if "reknit_start" not in vars(loader) and hasattr(iterator, "reknit_pass"):
+        report(iterator, loader)
+
+    def create_and_report(iterator: Any, loader: Any) -> None:
+        create_single(iterator, loader)
+        report(iterator, loader)
+
+    def report(iterator: Any, loader: Any) -> None:
+        if not is_twin(loader) and hasattr(iterator, "reknit_pass"):
             iterator.reknit_pass.note_begun()
 
     def respawn_and_report(iterator: Any, loader: Any, first_iter: bool = False) -> None:
         respawn(iterator, loader, first_iter)
-        if not first_iter and hasattr(iterator, "reknit_pass"):
-            iterator.reknit_pass.note_begun()
+        if not first_iter:
+            report(iterator, loader)
 
     older = instances_of("torch.utils.data.dataloader", "_BaseDataLoaderIter")
     loaders = {id(each._index_sampler): each for each in _plain_loaders()} if older else {}
@@ -433,17 +446,18 @@ def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iter
     loaders.clear()
     # Searching the heap again would be too slow, since any step may begin a pass.
     base.__init__, base._reset = create_and_follow, reset_and_follow
-    multi.__init__, multi._reset = spawn_and_report, respawn_and_report
+    single.__init__, multi.__init__, multi._reset = create_and_report, spawn_and_report, respawn_and_report
     try:
         yield
     finally:
-        base.__init__, base._reset, multi.__init__, multi._reset = create, reset, spawn, respawn
+        base.__init__, base._reset = create, reset
+        single.__init__, multi.__init__, multi._reset = create_single, spawn, respawn
 
 
 def _plain_loaders() -> list[Any]:
     """Return the loaders that make their iterators themselves, which Accelerate's do not."""
     found = instances_of("torch.utils.data", "DataLoader")
-    return [each for each in found if "sampler" in vars(each) and "base_dataloader" not in vars(each)]
+    return [each for each in found if "sampler" in vars(each) and not (is_twin(each) or "base_dataloader" in vars(each))]
 
 
 def _is_reknits(dataset: Any) -> bool:
@@ -457,6 +471,10 @@ def _twin_of(loader: Any) -> Any:
     vars(twin).update(torch_workers.as_made(loader), _iterator=None, persistent_workers=False)
     vars(twin)["reknit_start"] = {}, None
     return twin
+
+
+def is_twin(loader: Any) -> bool:
+    return "reknit_start" in vars(loader)
 
 
 def _is_iterator(value: object) -> bool:
@@ -480,7 +498,8 @@ def _length(sized: Any) -> int | None:
 
 def _parts_of(value: Any) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-        yield value.detach().cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
+        sample = value.detach().flatten()[:: 1 + value.numel() // _SAMPLED]
+        yield sample.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
     elif isinstance(value, np.ndarray) and value.dtype != object:
         yield value.tobytes()
     elif isinstance(value, Mapping | list | tuple):
