@@ -129,7 +129,7 @@ def test_a_pass_that_begins_anew_is_refused_before_anything_is_saved(directory, 
     ("batches_from", "refused"),
     [
         (lambda step: itertools.cycle(DataLoader(ROWS, 2)), [1, 2, 4]),
-        (lambda step: endless(seeded(1)), [1, 2, 3, 4]),
+        (lambda step: endless(seeded(1)), []),
         (lambda step: itertools.islice(endless(seeded(1)), step % PASS, None), [3, 4]),
     ],
     ids=["cycle", "one generator", "skips in the wrong epoch"],
@@ -205,19 +205,19 @@ def test_a_shuffle_without_a_seed_is_refused_in_the_first_steps(directory, ranks
     new_process(directory), torch.rand(())
     loader = prepared(shuffle=True, ranks=ranks) if ranks else DataLoader(ROWS, shuffle=True)
     with pytest.raises(reknit.StateError, match="another order"), reknit.Run({}, directory=directory) as run:
-        [run.advance() for _ in loader]
+        [run.advance() for _ in range(2) for _ in loader]
     assert run.step == 1
 
 
 def test_an_iterator_from_before_the_run_is_refused_and_the_remedy_goes_on(directory, caplog):
     def launch(loop):
         new_process(directory)
-        batches = iter(loader)
+        batches = itertools.islice(loader, 9)
         with reknit.Run({}, directory=directory, save_every=1) as run:
             return loop(run, batches)
 
     def by_itself(total):
-        return lambda run, batches: [next(batches) for _ in run.steps(total)]
+        return lambda run, batches: [next(batches) for _ in run.steps(total) if run.step < 9]
 
     def remedy(run, batches):
         seen = []

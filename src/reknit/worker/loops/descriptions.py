@@ -7,11 +7,12 @@ import datetime
 import enum
 import pathlib
 import sys
+import types
 from collections.abc import Callable, Container
 from typing import Any
 
 from reknit.errors import StateError
-from reknit.worker.loops import contents, members
+from reknit.worker.loops import contents, members, tables
 
 _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     pathlib.PosixPath: (str, pathlib.Path),
@@ -34,6 +35,10 @@ def describe(value: Any, older: Container[int], depth: int = _DEEPEST) -> tuple[
         return "data", None, value
     if kind in _AS_TEXT:
         return "text", name, _AS_TEXT[kind][0](value)
+    if tables.is_table(value):
+        return "table", None, tables.describe_table(value)
+    if kind is types.FunctionType and _function_named(value.__module__, value.__qualname__) is value:
+        return "function", (value.__module__, value.__qualname__), None
     if kind in (list, tuple):
         return kind.__name__, None, each_of(value)
     if kind is dict:
@@ -57,6 +62,12 @@ def remake(description: tuple[str, Any, Any], live: Any, older: Container[int]) 
         return live if is_refilled and contents.refill(live, content) else content
     if form == "text":
         return next(parse(content) for kind, (_, parse) in _AS_TEXT.items() if kind.__qualname__ == name[1])
+    if form == "table":
+        return tables.remake_table(content)
+    if form == "function":
+        if not (function := _function_named(*name)):
+            raise StateError(f"The script no longer has the function {name[1]}.")
+        return function
     kind: Any = _class_named(*name) if name else {"list": list, "tuple": tuple, "dict": dict}[form]
     if kind is None or (form == "instance" and not is_simple(kind)):
         raise StateError(f"The script no longer has the class {name[1]}.")
@@ -77,10 +88,22 @@ def remake(description: tuple[str, Any, Any], live: Any, older: Container[int]) 
 
 
 def _class_named(module: str, qualname: str) -> Any:
+    found = _named(module, qualname)
+    return found if isinstance(found, type) and members.is_own(found) else None
+
+
+def _function_named(module: str, qualname: str) -> Any:
+    """Return one of the script's functions, or a loss or an activation of PyTorch's."""
+    found = _named(module, qualname)
+    owner = found.__module__ if type(found) is types.FunctionType else None
+    return found if members.is_own_module(owner) or owner == "torch.nn.functional" else None
+
+
+def _named(module: str, qualname: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) and members.is_own(found) else None
+    return found
 
 
 def is_simple(kind: Any) -> bool:

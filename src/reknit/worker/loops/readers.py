@@ -27,8 +27,9 @@ _WRAPPERS = {enumerate, zip} | {each for each in vars(itertools).values() if has
 class Reader:
     """The frames that are asking a loader for a pass or a batch, with the innermost first."""
 
-    def __init__(self, outermost: FrameType) -> None:
-        """`outermost` has entered the run."""
+    def __init__(self, outermost: FrameType, entered_at: int) -> None:
+        """`outermost` has entered the run, at the instruction `entered_at`."""
+        self._entry = outermost, entered_at
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         stack = stack[: stack.index(outermost) + 1] if outermost in stack else stack
         frames = [each for each in stack if not _is_transparent(each) and each.f_code.co_name != "<genexpr>"]
@@ -37,17 +38,19 @@ class Reader:
         self._between = list(filter(_is_generator, stack))
 
     @property
-    def is_in_loop(self) -> bool:
-        return any(map(loop_code.loops_around, self.callers))
-
-    @property
     def is_a_for(self) -> bool:
         """Whether a `for` reads the loader, with no generator in between."""
         return not self.generators and any(map(loop_code.loop_at, self.callers[:1]))
 
     @property
     def is_in_loop_on_advance(self) -> bool:
-        loops = [loop for each in self.callers for loop in loop_code.loops_around(each)]
+        outermost, entered_at = self._entry
+        loops = [
+            loop
+            for each in self.callers
+            for loop in loop_code.loops_around(each)
+            if each is not outermost or loop[0].offset > entered_at
+        ]
         loops += filter(None, map(loop_code.loop_at, self.callers[:1]))
         return any(each.argval == "advance" for loop in loops for each in loop)
 
@@ -100,11 +103,15 @@ class Reader:
                 found += [(scope, name) for name in loop_code.stored_in([store])]
         return found
 
+    def is_from(self, older: "OlderIterators") -> bool:
+        """Return whether there is a generator, and the script had it then."""
+        return any(each.gi_frame in self.generators[-1:] for each in older.generators)
+
     def is_unwrapped(self, iterator: object, older: "OlderIterators") -> bool:
         """Return whether the generators are from before the loop, and nothing counts what they give."""
         generators = [each for each in older.generators if each.gi_frame in self._between]
-        is_old = not self.generators or any(each.gi_frame is self.generators[-1] for each in generators)
-        return is_old and not any(each in older.counted for each in [iterator, *generators])
+        is_counted = any(each in older.counted for each in [iterator, *generators])
+        return not is_counted and (not self.generators or self.is_from(older))
 
 
 class OlderIterators:

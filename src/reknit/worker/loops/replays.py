@@ -30,6 +30,7 @@ class _Followed:
     settings: dict[str, int]
     line: str | None = None
     """Where a step first read the pass, once one has."""
+    has_replaced: bool = False
     counted_in: list[tuple[Scope, str]] = field(default_factory=list)
 
 
@@ -51,6 +52,8 @@ class Replays:
         self._may_skip = may_skip
         self._followed: dict[ScriptPass, _Followed] = {}
         self._pending: list[Record] = []
+        self._awaited: set[str] = set()
+        self._at_loop_end: OlderIterators | None = None
         self._passed_over: dict[str, dict[str, int]] = {}
         """For each loader, the last epoch that was given no batches."""
         self._as_made: dict[str, dict[str, int]] = {}
@@ -66,6 +69,11 @@ class Replays:
 
     def restore(self, records: list[Record]) -> None:
         self._pending = list(records)
+        self._awaited = {each["name"] for each in records if each["line"] is not None}
+
+    def end_loop(self) -> None:
+        """Note that the checkpoint is from a loop's end, so that a pass that is made from now on is new."""
+        self._at_loop_end = self._at_loop_end or self.older
 
     def place(self) -> list[Record]:
         followed = [(each, how) for each, how in self._followed.items() if each.is_open()]
@@ -83,17 +91,14 @@ class Replays:
         return current in self._followed and self._followed[current].line is not None
 
     def awaits(self, name: str) -> bool:
-        """Return whether this loader will be replayed, or has been in this step."""
-        return name in (*(each["name"] for each in self._pending), *(each for each, _ in self._replayed))
-
-    def replaces(self, new: "ScriptPass") -> bool:
-        """Return whether the script has begun this pass in place of one that is followed."""
-        return new in self._followed and self._followed[new].is_from_loop
+        """Return whether reknit, and not the script, takes this loader back to its place."""
+        return name in self._awaited
 
     def follow(self, new: "ScriptPass", reader: Reader) -> bool:
         """Follow a pass that is about to begin, if it may be one to replay. Return whether one awaits it."""
         is_in_generator = bool(reader.generators)
-        is_from_loop = not (is_in_generator or new.is_from_before) and reader.is_in_loop
+        is_in_step = self._is_in_step() or reader.is_in_loop_on_advance
+        is_from_loop = is_in_step and not (is_in_generator or new.is_from_before)
         self._followed = {each: how for each, how in self._followed.items() if each.iterator() is not None}
         earlier = [each for each in self._followed if each.name == new.name]
         # The script may replace an iterator from before its loop, as after StopIteration.
@@ -108,34 +113,41 @@ class Replays:
         new.on_read = lambda: self._on_read(new, how)
         saved = [each for each in self._pending if each["name"] == new.name]
         alike = [(each["length"], each["settings"], each["as_made"]) for each in saved]
-        if saved and self._may_skip() and (new.length, how.settings, as_made) not in alike:
-            self._pending.remove(saved[0])  # The script has given this pass another beginning.
+        is_moved = self._may_skip() and (new.length, how.settings, as_made) not in alike
+        is_new = self._at_loop_end and not (is_from_loop or reader.is_from(self._at_loop_end))
+        if saved and (is_moved or is_new):  # The script has given this pass another beginning.
+            self._pending.remove(saved[0])
+            self._awaited.discard(new.name)
             return False
         return bool(saved) and not is_from_loop
 
     def end_step(self) -> set[str]:
         """Return the names of the loaders that were replayed or replaced in this step."""
         reads, replayed, self._reads, self._replayed, settled = self._reads, self._replayed, {}, {}, set()
-        for each, how in self._followed.items():
+        for each, how in list(self._followed.items()):
+            if how.is_from_loop and not how.has_replaced and self._has_unread(each.name):
+                del self._followed[each]  # The iterator from before the loop was another.
+                continue
+            how.has_replaced = True
             stride = self._strides.get(key := (each.name, how.line), 0)
             if replayed.get(key) and reads[key] > max(stride, replayed[key]) and self._may_skip():
                 raise self._refusal(each, replayed[key], "skips batches that reknit has skipped for it")
             if how.line is not None:
                 self._strides[key] = max(stride, reads.get(key, each.count() - each.taken))
-            if how.line is not None or how.is_from_loop:
+            if each.name in self._awaited and (how.line is not None or how.is_from_loop):
                 settled.add(each.name)
             if how.is_from_loop:
-                self._pending = [one for one in self._pending if one["name"] != each.name or self._waits(one)]
+                self._pending = [one for one in self._pending if one["name"] != each.name]
             if how.counted_in:
                 values = {name: scope.get(name) for scope, name in how.counted_in}
                 self._counters[key] = {name: each for name, each in values.items() if type(each) is int}
             how.counted_in = []
         return settled
 
-    def _waits(self, saved: Record) -> bool:
-        """Return whether the script still has an unread iterator for this record."""
+    def _has_unread(self, name: str) -> bool:
+        """Return whether the script holds an iterator from before its loop that no step has read."""
         return any(
-            each.name == saved["name"] and how.line is None and not how.is_from_loop and each.is_open()
+            each.name == name and how.line is None and not how.is_from_loop and each.is_open()
             for each, how in self._followed.items()
         )
 

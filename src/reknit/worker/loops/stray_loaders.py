@@ -13,6 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from reknit.errors import ConfigError
+from reknit.state.heap import instances_of
 from reknit.state.holder import Holder
 from reknit.state.inputs import input_of
 from reknit.state.inventory import Inventory, State
@@ -20,7 +21,7 @@ from reknit.state.objects import Tree
 from reknit.worker.loops import members
 from reknit.worker.loops.checks import WATCHED_STEPS
 from reknit.worker.loops.loader_positions import LoaderPosition, epochs_since, history_of, misplacement
-from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states
+from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states, set_own_states
 from reknit.worker.loops.readers import OlderIterators, Reader
 from reknit.worker.loops.replays import USE_BATCHES, Replays, refusal
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
@@ -37,7 +38,7 @@ log = logging.getLogger("reknit")
 
 
 class StrayLoaders:
-    _script: FrameType
+    _entry: tuple[FrameType, int]
     _idle: "IdleLoaders"
 
     def __init__(self, session: Session, state: State, is_in_step: Callable[[], bool]) -> None:
@@ -47,7 +48,7 @@ class StrayLoaders:
         self._session = session
         self._state = state
         self._is_in_step = is_in_step
-        self._replays = Replays(session, lambda: Reader(self._script), is_in_step, self._may_skip)
+        self._replays = Replays(session, lambda: Reader(*self._entry), is_in_step, self._may_skip)
         self._passes: list[ScriptPass] = []
         self._positions: dict[str, LoaderPosition] = {}
         """Of the loaders that fed the last step or will feed more, by name."""
@@ -63,6 +64,10 @@ class StrayLoaders:
         """The loaders that fed the last step."""
         self._strides: dict[str, int] = {}
         """For each loader of which a pass has fed two steps: its batches in a step if it is cycled, or 0."""
+        self._kept: set[str] = set()
+        """The loaders whose dataset has served more than one pass."""
+        self._older: dict[int, object] = {}
+        """The datasets from before the run, which will too."""
         self._steps = 0
         self._skipping: Skipping | None = None
         self._has_read_step = self._has_counter = self._is_on_steps = self._is_in_batches = False
@@ -82,7 +87,7 @@ class StrayLoaders:
         from reknit.worker.loops.idle_loaders import IdleLoaders
         from reknit.worker.loops.torch_iterators import following
 
-        session, self._script, self._block_start = self._session, script, global_states()
+        session, self._entry, self._block_start = self._session, (script, script.f_lasti), global_states()
         if self._restored and self._restored["run"] != session.run_number:
             self._restored = None
         restored, self._is_following = self._restored, True
@@ -92,6 +97,10 @@ class StrayLoaders:
             self._has_counter = restored["has_counter"]
             self._skipping = Skipping(sys.modules["torch"].initial_seed())
             self._expected = {name: LoaderPosition(*each) for name, each in restored["positions"].items()}
+            self._kept = set(restored["kept"])
+        if restored and any(restored["datasets"].values()):
+            datasets = (getattr(each, "dataset", None) for each in instances_of("torch.utils.data", "DataLoader"))
+            self._older = {id(each): each for each in datasets}
         if restored and is_same_size:
             self._replays.restore(restored["replays"])
             self._idle.restore_generators()
@@ -125,10 +134,11 @@ class StrayLoaders:
     def expect_nothing(self) -> None:
         """Let the next step begin any pass, since it belongs to another loop than the checkpoint's."""
         self._stop_expecting(list(self._expected))
+        self._replays.end_loop()
 
     def forget(self) -> None:
         """Record no position for this step, which is one of `run.batches`, or was left."""
-        self.expect_nothing()
+        self._stop_expecting(list(self._expected))
         self._restored, self._positions, self._is_in_batches = None, {}, True
         self._at_loop, self._replays.is_rewound = None, False
         for each in self._passes:
@@ -178,15 +188,16 @@ class StrayLoaders:
         return self._has_read_step or self._has_counter
 
     def _begin(self, new: "ScriptPass", begin: Callable[[], None]) -> None:
-        reader, objects = Reader(self._script), self._session.objects.values()
+        reader, objects = Reader(*self._entry), self._session.objects.values()
         new.epoch = {} if new.is_from_before else reader.epoch(is_in_step=self._is_in_step())
         new.is_begun_in_step = self._is_in_step() and not reader.generators
         is_stray = not any(_positions_itself(each, new) for each in objects)
         is_held = any(map(_may_hold_a_loader, objects))
         is_awaited = is_stray and not is_held and self._replays.follow(new, reader)
-        is_replaced = is_awaited or self._replays.replaces(new)
-        saved = None if is_replaced else self._expected_for(new)
-        is_before_loop = not (self._steps or self._is_in_batches or self._is_in_step() or reader.is_in_loop)
+        saved = self._expected_for(new)
+        is_awaited &= saved is None
+        is_in_step = self._is_in_step() or reader.is_in_loop_on_advance
+        is_before_loop = not (self._steps or self._is_in_batches or is_in_step)
 
         def begin_with_workers() -> None:
             goes_on = None if saved is None else not saved.is_at_end or epochs_since(saved, new) == 0
@@ -196,8 +207,11 @@ class StrayLoaders:
         if saved and self._skipping and self._restored:
             if self._replays.is_rewound:
                 self.end_repeat()
+                new.begin_from_here()
             is_resized = self._restored["ranks"] != self._session.world_size
             of_dataset = {} if is_resized else self._restored["datasets"][new.name]
+            if saved.is_at_end and (new.name in self._kept or id(new.dataset) in self._older):
+                set_own_states(new.dataset, of_dataset)
             self._skipping.begin(new, begin_with_workers, saved, of_dataset, lambda: self._replay_stream(new))
         else:
             if is_awaited and not self._replays.is_rewound:  # The undisturbed run drew its seeds earlier.
@@ -239,6 +253,8 @@ class StrayLoaders:
         if self._latest.get(name) is not current:
             if last and last.is_lasting and not self._replays.follows(current):
                 self._idle.check_next_pass(current, last.taken, last.stride)
+            if last and self._latest[name].dataset is current.dataset:
+                self._kept.add(name)
             self._latest[name], is_lasting = current, bool(saved and saved.is_lasting)
             history = history_of(current, saved or last, is_restored=bool(saved))
             stride = min(stride, saved.stride) if saved else stride  # The rest was skipped.
@@ -319,6 +335,7 @@ class StrayLoaders:
             "replays": [] if self._is_in_batches else self._replays.place(),
             "idle": self._idle.place(None if self._is_in_batches else [each.loader() for each in current.values()]),
             "block_start": self._block_start if is_on_steps else None,
+            "kept": sorted(self._kept),
             "has_counter": self._has_counter,
             "run": self._session.run_number,
             "ranks": self._session.world_size,

@@ -221,6 +221,10 @@ class ScriptPass:
         self.on_read = listeners
         return problem
 
+    def begin_from_here(self) -> None:
+        """Note that the global generators have been set since this object was made."""
+        self.global_seed, self._start = None, self._start and self._states()
+
     def note_begun(self) -> None:
         self._workers_at_start = torch_workers.worker_states(self.iterator())
         while self.on_begun:
