@@ -239,7 +239,9 @@ WITH_WORKERS = {
     "workers": on_steps(lambda: cycle(with_workers()), 5),
     "stream in workers": on_steps(lambda: cycle(DataLoader(Reshuffled(), 2, num_workers=1)), 5),
     "persistent validation": validating(lambda: with_workers(12, persistent_workers=True), 4),
-    "persistent, and skips": skipping(lambda: DataLoader(Augmented(), 2, num_workers=2, persistent_workers=True)),
+    "persistent, and skips": skipping(
+        lambda: DataLoader(Augmented(), 2, num_workers=2, persistent_workers=True)
+    ),
     "skips in a stream in workers": skipping(lambda: DataLoader(Reshuffled(), 2, num_workers=1), total=5),
     "persistent validation between epochs": validating_between_epochs,
 }
@@ -291,7 +293,7 @@ def by_next(wrap):
 @pytest.mark.parametrize("loop", [by_range, *map(by_next, [packed, reseeding, itertools.cycle, enumerate])])
 def test_a_count_that_no_checkpoint_has_is_refused_at_the_second_step(directory, loop):
     new_process(directory)
-    with pytest.raises(reknit.StateError, match="run.batches"), reknit.Run({}, directory=directory) as run:
+    with pytest.raises(reknit.StateError, match="no checkpoint has"), reknit.Run({}, directory=directory) as run:
         loop(run, DataLoader(ROWS, 2))
     assert run.step == 1
 

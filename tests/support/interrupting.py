@@ -1,7 +1,7 @@
 """Runs a training function without reknit, and with it under an interruption at every position."""
 
-import gc
 import random
+import traceback
 from contextlib import contextmanager
 
 import numpy as np
@@ -67,11 +67,9 @@ def interrupted(train, directory, how):
             raise Killed
 
     for count in range(1, 100):
-        runs[:] = [None] * len(runs)
-        gc.collect()  # A new process has none of the last one's iterators.
         new_process(directory)
         try:
             return train(enter, fault), count
-        except (Killed, SystemExit):
-            continue
+        except (Killed, SystemExit) as error:
+            traceback.clear_frames(error.__traceback__)  # A new process has none of these iterators.
     raise AssertionError("The run makes no progress.")

@@ -54,7 +54,9 @@ def history_of(
 def misplacement(saved: LoaderPosition, now: "ScriptPass", *, is_resized: bool) -> str | None:
     """Say what is surely wrong with the pass that has fed a resumed run's first step."""
     since = epochs_since(saved, now)
-    if since == -1 or (since == 0 and saved.is_at_end and now.taken <= saved.taken and saved.length == now.length):
+    if since == -1 or (
+        since == 0 and saved.is_at_end and now.taken <= saved.taken and saved.length == now.length
+    ):
         name, count = next(iter(now.epoch.items()))
         return f"does an epoch again, with `{name}` at {count}"
     if saved.is_at_end:

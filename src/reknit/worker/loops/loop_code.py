@@ -59,7 +59,9 @@ def loop_at(frame: FrameType) -> Loop | None:
 def targets_of(loop: Loop) -> list[str]:
     """Return the variables that a `for` assigns."""
     body = filter(_is_real, loop[1:] if loop[0].opname == "FOR_ITER" else [])
-    return stored_in(list(itertools.takewhile(lambda each: each.opname.startswith(("STORE", "UNPACK")), body)))
+    return stored_in(
+        list(itertools.takewhile(lambda each: each.opname.startswith(("STORE", "UNPACK")), body))
+    )
 
 
 def stored_in(instructions: list[dis.Instruction]) -> list[str]:
@@ -67,7 +69,9 @@ def stored_in(instructions: list[dis.Instruction]) -> list[str]:
     return [
         name
         for each in stores
-        for name in (each.argval[: each.opname.count("STORE")] if type(each.argval) is tuple else [each.argval])
+        for name in (
+            each.argval[: each.opname.count("STORE")] if type(each.argval) is tuple else [each.argval]
+        )
     ]
 
 

@@ -21,7 +21,13 @@ from reknit.state.objects import Tree
 from reknit.worker.loops import members
 from reknit.worker.loops.checks import WATCHED_STEPS
 from reknit.worker.loops.loader_positions import LoaderPosition, epochs_since, history_of, misplacement
-from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states, set_own_states
+from reknit.worker.loops.randomness import (
+    States,
+    global_states,
+    own_states,
+    set_global_states,
+    set_own_states,
+)
 from reknit.worker.loops.readers import OlderIterators, Reader
 from reknit.worker.loops.replays import USE_BATCHES, Replays, refusal
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
@@ -99,7 +105,9 @@ class StrayLoaders:
             self._expected = {name: LoaderPosition(*each) for name, each in restored["positions"].items()}
             self._kept = set(restored["kept"])
         if restored and any(restored["datasets"].values()):
-            datasets = (getattr(each, "dataset", None) for each in instances_of("torch.utils.data", "DataLoader"))
+            datasets = (
+                getattr(each, "dataset", None) for each in instances_of("torch.utils.data", "DataLoader")
+            )
             self._older = {id(each): each for each in datasets}
         if restored and is_same_size:
             self._replays.restore(restored["replays"])
@@ -287,7 +295,9 @@ class StrayLoaders:
         if is_held or self._replays.follows(current):
             return
         if current.lacks_seed:
-            raise current.refusal(f"so a restart would begin it anew in another order. {USE_BATCHES}, {_OR_NEXT}")
+            raise current.refusal(
+                f"so a restart would begin it anew in another order. {USE_BATCHES}, {_OR_NEXT}"
+            )
         if current.is_augmented and (self._strides[current.name] or current.is_ahead):
             keeper = "itertools.cycle" if self._strides[current.name] else "Accelerate"
             raise current.refusal(
@@ -326,14 +336,17 @@ class StrayLoaders:
         is_on_steps = self._is_on_steps and not self._is_in_batches
         return {
             "positions": {name: list(each) for name, each in (self._expected | self._positions).items()},
-            "datasets": waiting["datasets"] | {name: own_states(each.dataset) for name, each in current.items()},
+            "datasets": waiting["datasets"]
+            | {name: own_states(each.dataset) for name, each in current.items()},
             "streams": {
                 name: each.place()
                 for name, each in current.items()
                 if each.is_stream and each.is_open() and not self._replays.follows(each)
             },
             "replays": [] if self._is_in_batches else self._replays.place(),
-            "idle": self._idle.place(None if self._is_in_batches else [each.loader() for each in current.values()]),
+            "idle": self._idle.place(
+                None if self._is_in_batches else [each.loader() for each in current.values()]
+            ),
             "block_start": self._block_start if is_on_steps else None,
             "kept": sorted(self._kept),
             "has_counter": self._has_counter,

@@ -25,7 +25,9 @@ def describe_table(table: Any) -> dict[str, Any]:
 def remake_table(description: dict[str, Any]) -> Any:
     pandas = sys.modules["pandas"]
     if "values" in description:
-        return _remake(pandas.Series, description["values"]).set_axis(_remake(pandas.Index, description["index"]))
+        return _remake(pandas.Series, description["values"]).set_axis(
+            _remake(pandas.Index, description["index"])
+        )
     columns = {place: _remake(pandas.Series, each) for place, each in enumerate(description["columns"])}
     index = _remake(pandas.Index, description["index"])
     table = pandas.DataFrame(columns, index=range(len(index))).set_axis(index)

@@ -16,13 +16,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
+from torch.utils.data.dataloader import (
+    _BaseDataLoaderIter,
+    _MultiProcessingDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
 
 from reknit.errors import StateError
 from reknit.state.heap import instances_of
 from reknit.worker.loops import torch_workers
 from reknit.worker.loops.members import attributes_of, member
-from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states, set_own_states
+from reknit.worker.loops.randomness import (
+    States,
+    global_states,
+    own_states,
+    set_global_states,
+    set_own_states,
+)
 
 _BATCHERS = {"BatchSampler": "sampler", "BatchSamplerShard": "batch_sampler"}
 _RANDOM = "RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"
@@ -161,7 +171,9 @@ class ScriptPass:
     def is_like(self, saved: dict[str, Any]) -> bool:
         """Return whether the script has left this stream as it was, and it can be read a second time."""
         parts = [self.dataset, *attributes_of(self.dataset).values()]
-        return self._twin is not None and saved["numbers"] == self.numbers and not any(map(_is_iterator, parts))
+        return (
+            self._twin is not None and saved["numbers"] == self.numbers and not any(map(_is_iterator, parts))
+        )
 
     def had_ended(self, saved: dict[str, Any], heartbeat: Callable[[], object]) -> bool:
         """Return whether a saved pass over this stream had no batch left. Finding out reads it again."""
@@ -191,7 +203,9 @@ class ScriptPass:
             "workers": self.workers() | {"now": None},
         }
 
-    def replay(self, saved: dict[str, Any], heartbeat: Callable[[], object], *, may_differ: bool) -> str | None:
+    def replay(
+        self, saved: dict[str, Any], heartbeat: Callable[[], object], *, may_differ: bool
+    ) -> str | None:
         """Become the saved pass, and leave the global generators as they are. Say what stands in the way.
 
         A pass that `may_differ` is left at its start if it begins with another batch.
@@ -200,13 +214,21 @@ class ScriptPass:
         now, own_start, workers = global_states(), self._start, saved["workers"]
         listeners, self.on_read = self.on_read, None
         if saved["start"] and self._twin is not None:
-            self.numbers |= {name: each for name, each in saved["numbers"].items() if _COUNTS_PASSES.search(name)}
+            self.numbers |= {
+                name: each for name, each in saved["numbers"].items() if _COUNTS_PASSES.search(name)
+            }
             for name in filter(_COUNTS_PASSES.search, self.numbers):
                 member(self.dataset, "attribute", name)[1](self.numbers[name])
-            self._restart(saved["start"], workers["at_start"], None if workers["is_first"] else workers["seed"])
+            self._restart(
+                saved["start"], workers["at_start"], None if workers["is_first"] else workers["seed"]
+            )
         elif saved["start"] or own_start or self._reads > saved["taken"]:
             return "now begins that pass elsewhere"
-        elif self.is_shuffled and (self._reads or iterator._num_workers) and iterator._base_seed != workers["seed"]:
+        elif (
+            self.is_shuffled
+            and (self._reads or iterator._num_workers)
+            and iterator._base_seed != workers["seed"]
+        ):
             return "now shuffles it in another order, before the run and with no seed"
         if not self._reads:
             self._set_states(saved["at_first_read"])
@@ -241,7 +263,13 @@ class ScriptPass:
         }
 
     def begin_with_workers(
-        self, begin: Callable[[], None], seed: int, states: dict[int, States], *, is_first: bool, keeps_own: bool
+        self,
+        begin: Callable[[], None],
+        seed: int,
+        states: dict[int, States],
+        *,
+        is_first: bool,
+        keeps_own: bool,
     ) -> None:
         """Begin the pass as if these persistent workers had been running since the first launch."""
         iterator: Any = self.iterator()
@@ -263,7 +291,9 @@ class ScriptPass:
         return any(iterator._workers_status) and bool(iterator._tasks_outstanding)
 
     def refusal(self, reason: str) -> StateError:
-        return StateError(f"The loop reads a DataLoader of {type(self.dataset).__name__} by itself, {reason}.")
+        return StateError(
+            f"The loop reads a DataLoader of {type(self.dataset).__name__} by itself, {reason}."
+        )
 
     @functools.cached_property
     def _draws_in_loading(self) -> bool:
@@ -396,7 +426,9 @@ def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iter
     create, reset, spawn, respawn = base.__init__, base._reset, multi.__init__, multi._reset
     create_single = single.__init__
 
-    def follow(iterator: Any, loader: Any, begin: Callable[[], None], *, is_from_before: bool = False) -> None:
+    def follow(
+        iterator: Any, loader: Any, begin: Callable[[], None], *, is_from_before: bool = False
+    ) -> None:
         if _is_reknits(iterator._dataset if loader is None else loader.dataset):
             begin()
         else:
@@ -422,7 +454,9 @@ def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iter
             follow(iterator, loader, lambda: reset(iterator, loader))
 
     def spawn_and_report(iterator: Any, loader: Any) -> None:
-        if loader.persistent_workers and not (torch_workers.is_reporting(loader) or _is_reknits(loader.dataset)):
+        if loader.persistent_workers and not (
+            torch_workers.is_reporting(loader) or _is_reknits(loader.dataset)
+        ):
             torch_workers.spawn_reporting(iterator, loader, lambda: spawn(iterator, loader))
         else:
             spawn(iterator, loader)
@@ -461,7 +495,11 @@ def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iter
 def _plain_loaders() -> list[Any]:
     """Return the loaders that make their iterators themselves, which Accelerate's do not."""
     found = instances_of("torch.utils.data", "DataLoader")
-    return [each for each in found if "sampler" in vars(each) and not (is_twin(each) or "base_dataloader" in vars(each))]
+    return [
+        each
+        for each in found
+        if "sampler" in vars(each) and not (is_twin(each) or "base_dataloader" in vars(each))
+    ]
 
 
 def _is_reknits(dataset: Any) -> bool:
