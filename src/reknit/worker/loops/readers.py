@@ -62,7 +62,7 @@ class Reader:
 
     def epoch(self, *, is_in_step: bool) -> dict[str, int]:
         """Return the counters of the loops that begin one pass after another, with the outermost first."""
-        found = {}
+        found: dict[str, int] = {}
         for frame in reversed(self.generators or ([] if is_in_step else self.callers)):
             around, offset = loop_code.loops_around(frame), frame.f_lasti
             heads = {each[0].offset for each in around}
@@ -80,7 +80,7 @@ class Reader:
 
     def settings(self) -> dict[str, int]:
         """Return the whole numbers that the generators were called with and leave alone."""
-        found = {}
+        found: dict[str, int] = {}
         for frame in self.generators:
             stored = loop_code.stored_in(loop_code.instructions_of(frame.f_code))
             found |= _numbers_in(frame, [each for each in frame.f_code.co_varnames if each not in stored])

@@ -103,7 +103,7 @@ class StrayLoaders:
             self._has_counter = restored["has_counter"]
             self._skipping = Skipping(sys.modules["torch"].initial_seed())
             self._expected = {name: LoaderPosition(*each) for name, each in restored["positions"].items()}
-            self._kept = set(restored["kept"])
+            self._kept, self._is_in_batches = set(restored["kept"]), restored["is_in_batches"]
         if restored and any(restored["datasets"].values()):
             datasets = (
                 getattr(each, "dataset", None) for each in instances_of("torch.utils.data", "DataLoader")
@@ -329,7 +329,7 @@ class StrayLoaders:
         raise refusal(session.resumed_step, saved.taken, current, f"{problem}. Nothing was saved since")
 
     def _place(self) -> dict[str, Any] | None:
-        if not self._is_following or (self._restored and not self._steps):
+        if not self._is_following or (self._restored and not (self._steps or self._is_in_batches)):
             return self._restored
         waiting = self._restored or {"datasets": {}, "streams": {}}
         current = {name: self._latest[name] for name in self._positions}
@@ -349,6 +349,7 @@ class StrayLoaders:
             ),
             "block_start": self._block_start if is_on_steps else None,
             "kept": sorted(self._kept),
+            "is_in_batches": self._is_in_batches,
             "has_counter": self._has_counter,
             "run": self._session.run_number,
             "ranks": self._session.world_size,

@@ -87,7 +87,7 @@ class ScriptPass:
         self._reads = self.taken
         self._last: tuple[States, int] | None = None
         self._twin = None if loader is None else _twin_of(loader)
-        self._owner = SimpleNamespace(dataset=dataset) if loader is None else self._twin
+        self._owner: Any = SimpleNamespace(dataset=dataset) if loader is None else self._twin
         self._start = None if is_from_before else self._states()
         self._at_first_read: dict[str, Any] | None = None
         self._is_first = not hasattr(iterator, "_workers")
@@ -181,7 +181,7 @@ class ScriptPass:
             return False
         with self._leaving_no_trace():
             self._set_states(saved["start"])
-            batches = iter(self._twin)
+            batches = iter(self._owner)
             self._set_states(saved["at_first_read"])
             beats = [heartbeat() for _ in itertools.islice(batches, saved["taken"] + 1)]
             return bool(len(beats) == saved["taken"])
