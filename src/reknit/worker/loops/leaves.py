@@ -77,6 +77,8 @@ class Walk:
         self, scope: Scope, name: str, steps: tuple[Step, ...], key: object, value: Any
     ) -> Iterator[Leaf]:
         if id(value) in self._seen or issubclass(type(value), io.IOBase):
+            if type(value) is types.FunctionType:  # Which function a name stands for may change.
+                yield Leaf(scope, name, steps, key, "object", value, None, _fingerprint_of_object(value))
             return
         torch: Any = sys.modules.get("torch")
         is_module = bool(torch and issubclass(type(value), torch.nn.Module))
