@@ -245,13 +245,26 @@ WITH_WORKERS = {
     "skips in a stream in workers": skipping(lambda: DataLoader(Reshuffled(), 2, num_workers=1), total=5),
     "persistent validation between epochs": validating_between_epochs,
 }
+IN_CI = [
+    "cycle with a counter",
+    "advance",
+    "after StopIteration",
+    "validation",
+    "skips in a reshuffled stream",
+    "skips, and cuts each pass",
+    "persistent workers",
+]
 
 
 @pytest.mark.parametrize(
     ("script", "how"),
     [
-        *itertools.product([*SCRIPTS, "persistent workers"], ["preempt"]),
-        *(pytest.param(each, "preempt", marks=pytest.mark.slow) for each in list(WITH_WORKERS)[1:]),
+        *itertools.product(IN_CI, ["preempt"]),
+        *(
+            pytest.param(each, "preempt", marks=pytest.mark.slow)
+            for each in SCRIPTS | WITH_WORKERS
+            if each not in IN_CI
+        ),
         *(pytest.param(each, "kill", marks=pytest.mark.slow) for each in SCRIPTS | WITH_WORKERS),
     ],
 )
@@ -293,7 +306,10 @@ def by_next(wrap):
 @pytest.mark.parametrize("loop", [by_range, *map(by_next, [packed, reseeding, itertools.cycle, enumerate])])
 def test_a_count_that_no_checkpoint_has_is_refused_at_the_second_step(directory, loop):
     new_process(directory)
-    with pytest.raises(reknit.StateError, match="no checkpoint has"), reknit.Run({}, directory=directory) as run:
+    with (
+        pytest.raises(reknit.StateError, match="no checkpoint has"),
+        reknit.Run({}, directory=directory) as run,
+    ):
         loop(run, DataLoader(ROWS, 2))
     assert run.step == 1
 

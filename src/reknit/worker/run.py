@@ -78,6 +78,7 @@ class Run:
         self._weighs_ranks = weigh_ranks
         self._session.run_parts["loaders"] = self._steps.loaders
         self._steps.loaders.may_resize = bool(kept)
+        self._steps.loaders.is_repeating = lambda: self._epochs.is_replaying
         self._state = state
         self._saves_together = True
         self._exit = ExitStack()
@@ -85,6 +86,7 @@ class Run:
     @property
     def step(self) -> int:
         """How many steps the state has been through."""
+        self._steps.loaders.note_step_read()
         return self._session.step
 
     @property
@@ -148,7 +150,7 @@ class Run:
     def __enter__(self) -> Self:
         self._exit.enter_context(running(self._session, self._leave_loops))
         self._epochs.enter(self._state, sys._getframe(1))
-        self._exit.enter_context(self._steps.loaders.following())
+        self._exit.enter_context(self._steps.loaders.following(sys._getframe(1)))
         self._steps.watch()
         if "torch" in sys.modules and self._session.world_size > 1:
             self._watch_backward_passes()
@@ -175,6 +177,7 @@ class Run:
 
     def _leave_loops(self) -> bool:
         self._epochs.close()
+        self._steps.loaders.end_repeat()
         if has_stepped := self._steps.close_open_step():
             self._steps.loaders.forget()  # Their positions are those of the step before.
         return has_stepped

@@ -56,7 +56,8 @@ class _Report:
 
 
 def is_reporting(loader: Any) -> bool:
-    return isinstance(getattr(loader.collate_fn, "__self__", None), InWorker)
+    """Return whether reknit stands in for the loader's `collate_fn`, as `run.batches` does too."""
+    return type(getattr(loader.collate_fn, "__self__", None)).__module__.startswith("reknit.worker.loops.")
 
 
 def spawn_reporting(iterator: Any, loader: Any, spawn: Callable[[], None]) -> None:
