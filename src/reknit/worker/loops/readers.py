@@ -24,7 +24,7 @@ _NONE_LIVE = Live(frozenset(), frozenset(), frozenset())
 _WRAPPERS = {enumerate, zip} | {each for each in vars(itertools).values() if hasattr(each, "__next__")}
 
 
-class Reader:
+class ReadingFrames:
     """The frames that are asking a loader for a pass or a batch, with the innermost first."""
 
     def __init__(self, outermost: FrameType, entered_at: int) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from reknit.errors import StateError
-from reknit.worker.loops.readers import OlderIterators, Reader
+from reknit.worker.loops.readers import OlderIterators, ReadingFrames
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.session import Session
 
@@ -38,7 +38,7 @@ class Replays:
     def __init__(
         self,
         session: Session,
-        reader: Callable[[], Reader],
+        reader: Callable[[], ReadingFrames],
         is_in_step: Callable[[], bool],
         may_skip: Callable[[], bool],
     ) -> None:
@@ -94,7 +94,7 @@ class Replays:
         """Return whether reknit, and not the script, takes this loader back to its place."""
         return name in self._awaited
 
-    def follow(self, new: "ScriptPass", reader: Reader) -> bool:
+    def follow(self, new: "ScriptPass", reader: ReadingFrames) -> bool:
         """Follow a pass that is about to begin, if it may be one to replay. Return whether one awaits it."""
         is_in_generator = bool(reader.generators)
         is_in_step = self._is_in_step() or reader.is_in_loop_on_advance

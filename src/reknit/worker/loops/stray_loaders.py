@@ -28,7 +28,7 @@ from reknit.worker.loops.randomness import (
     set_global_states,
     set_own_states,
 )
-from reknit.worker.loops.readers import OlderIterators, Reader
+from reknit.worker.loops.readers import OlderIterators, ReadingFrames
 from reknit.worker.loops.replays import USE_BATCHES, Replays, refusal
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
 from reknit.worker.loops.skipping import Skipping
@@ -54,7 +54,7 @@ class StrayLoaders:
         self._session = session
         self._state = state
         self._is_in_step = is_in_step
-        self._replays = Replays(session, lambda: Reader(*self._entry), is_in_step, self._may_skip)
+        self._replays = Replays(session, lambda: ReadingFrames(*self._entry), is_in_step, self._may_skip)
         self._passes: list[ScriptPass] = []
         self._positions: dict[str, LoaderPosition] = {}
         """Of the loaders that fed the last step or will feed more, by name."""
@@ -196,7 +196,7 @@ class StrayLoaders:
         return self._has_read_step or self._has_counter
 
     def _begin(self, new: "ScriptPass", begin: Callable[[], None]) -> None:
-        reader, objects = Reader(*self._entry), self._session.objects.values()
+        reader, objects = ReadingFrames(*self._entry), self._session.objects.values()
         new.epoch = {} if new.is_from_before else reader.epoch(is_in_step=self._is_in_step())
         new.is_begun_in_step = self._is_in_step() and not reader.generators
         is_stray = not any(_positions_itself(each, new) for each in objects)
