@@ -37,9 +37,10 @@ SLOW = [
     Scenario("torch", "disks", hosts=4, spares=1, rescues=True),
     Scenario("torch", "disks", hosts=4, min_hosts=2),
     Scenario("fit", "disks"),
+    Scenario("fit", "bucket", spares=1, snapshots=True),
     Scenario("transformers", "bucket", spares=1),
     Scenario("lightning", "tier", hosts=2, rescues=True),
-    Scenario("lightning", "bucket", min_hosts=2),
+    Scenario("lightning", "bucket", min_hosts=2, snapshots=True),
 ]
 
 
@@ -279,7 +280,7 @@ def test_no_fault_changes_the_result(network, tmp_path, scenario, record_propert
         "taken over by a spare": scenario.spares,
         "shrunk": scenario.min_hosts,
         "grown": scenario.min_hosts,
-        "from a snapshot": scenario.is_elastic and not scenario.rescues and FAULTS >= 20,
+        "from a snapshot": scenario.snapshots and FAULTS >= 20,
         "from a rescue": scenario.rescues and FAULTS >= 20,
     }
     assert [path for path, is_required in required.items() if is_required and not paths[path]] == []

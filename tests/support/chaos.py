@@ -1,6 +1,7 @@
 """A job on several hosts, and the faults that a campaign strikes it with."""
 
 import json
+import math
 import re
 import signal
 import sys
@@ -35,10 +36,11 @@ class Scenario(NamedTuple):
     spares: int = 0
     min_hosts: int = 0
     rescues: bool = False
-    """Whether each step gets a step record. By default that depends on timings, and so on the load."""
+    snapshots: bool = False
+    """Whether each step gets a step record, or a snapshot. By default that depends on the machine's load."""
 
     def __str__(self):
-        extras = [name for name in ("spares", "min_hosts", "rescues") if getattr(self, name)]
+        extras = [name for name in ("spares", "min_hosts", "rescues", "snapshots") if getattr(self, name)]
         return "-".join([self.framework, self.storage, *extras])
 
     @property
@@ -93,6 +95,7 @@ class Job:
         flags += ["--local-dir", self.network.disk] * (scenario.storage == "tier")
         flags += ["--spares", scenario.spares] * bool(scenario.spares)
         flags += ["--min-hosts", scenario.min_hosts] * bool(scenario.min_hosts)
+        flags += ["--snapshots", "every-step"] * scenario.snapshots
         script = [SCRIPTS / "chaos_job.py", scenario, name, steps]
         self.agents[host] = self.machines[host].reknit("run", *flags, *script, **self._endpoint)
         self.all_agents.append(self.agents[host])
@@ -237,18 +240,19 @@ def kill_in_outage(job, host, random):
 
 
 def fill_disk(job, host, random):
-    filler = job.disk(host) / "filler"
+    filler, seconds = job.disk(host) / "filler", random.uniform(3, 6)
     if "reknit: Plan" not in job.agents[host].output:  # Its checks will refuse to start.
         job.may_exit.add(host)
     with suppress(OSError), filler.open("wb", buffering=0) as file:
-        until = time.monotonic() + random.uniform(3, 6)
+        until = math.inf
         while time.monotonic() < until:  # It also takes what pruning frees.
             with suppress(OSError):
                 file.write(bytes(1 << 20))
                 continue
+            until = min(until, time.monotonic() + seconds)
             time.sleep(0.005)
     filler.unlink()
-    return ["No space left|is full"]
+    return ["No space left|has no room"]
 
 
 def flip_bits(job, host, random):
