@@ -21,7 +21,7 @@ from support.processes import ROOT, wait_until
 
 FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 4)), os.environ.get("CHAOS_SEED", "0")
 CAUSE = re.compile(r"reknit: (?:rank \d on|the job on|host \d \().*")
-NEVER_SAID = "Falling back", "The grace period is over"
+NEVER_SAID = "Falling back", "The grace period is over", "which could not be saved"
 RESIZING = "The job is changing"
 RECORDS, BATCH = 960, 24
 LONGEST_SERIES = 3

@@ -24,6 +24,7 @@ def result(output, name):
 def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks):
     output = launch.run("--dir", directory, "-n", ranks, JOB, kind, "step 6", "validation 8").finish()
     assert result(output, "attached") == result(output, "plain")
+    assert "could not be saved" not in output
     assert [each.step > 0 for each in events_in(directory, types.Resumed) if each.step is not None] == [
         True
     ] * 2

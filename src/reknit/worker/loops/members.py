@@ -70,11 +70,19 @@ def _is_generator(value: Any) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    attributes = dict(getattr(value, "__dict__", {})) if type(value).__dictoffset__ else {}
+    own = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
+    attributes = {name: each for name, each in dict(own).items() if not _is_its_method(value, name, each)}
     for name in _slots_of(type(value)):
         with suppress(AttributeError):
             attributes[name] = object.__getattribute__(value, name)
     return attributes
+
+
+def _is_its_method(owner: Any, name: str, value: Any) -> bool:
+    """Return whether an attribute only repeats the class's, as `forward` does once a wrapper is undone."""
+    if type(value) is not types.MethodType or value.__self__ is not owner:
+        return False
+    return value.__func__ is getattr(type(owner), name, None)
 
 
 def member(owner: Any, how: str, name: Any) -> tuple[Any, Callable[[Any], object]]:
@@ -125,7 +133,8 @@ def _members_of_module(module: Any, assigned: Container[str]) -> dict[Step, Any]
     # A number may say how much of a buffer is filled that is in no checkpoint, as with rotary embeddings.
     has_cache = bool(module._non_persistent_buffers_set)
     for name in sorted(vars(module).keys() - built_in):
-        each = vars(module)[name]
+        if _is_its_method(module, name, each := vars(module)[name]):
+            continue
         is_kept = (
             type(each) is float or name in assigned or (is_open and not (has_cache and type(each) is int))
         )
