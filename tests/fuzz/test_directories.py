@@ -110,6 +110,12 @@ def test_an_impossible_time_or_size_in_a_manifest_is_shown_as_such(directory, ca
     assert re.search("an impossible time.*DAMAGED", capsys.readouterr().out)
 
 
+def test_an_impossible_number_of_ranks_does_not_overflow(directory):
+    renew(directory, FIXTURES / "format-1" / "plain")
+    rewrite_manifest(files(directory, "manifests")[-1], lambda each: each.update(world_size=2**64 - 1))
+    assert reknit.Checkpoints(directory).restore({"table": np.zeros((2, 3), np.int16), "notes": None}) == 1
+
+
 def test_any_event_log_has_a_status_and_a_report(directory, command, monkeypatch):
     """Events have no hash, so damage can leave a line that is well formed."""
     monkeypatch.setattr(rollups, "_WORTH_SEGMENTS", 1)

@@ -25,7 +25,7 @@ def needs_all_ranks(name: str, first: Item, variants_of: VariantsOf) -> bool:
 def is_on_all_ranks(manifest: Manifest, name: str) -> bool:
     if manifest.shards:
         return name not in manifest.partial
-    holders = sum(len(each.ranks or range(manifest.world_size)) for each in manifest.items[name])
+    holders = sum(len(each.ranks or ()) or manifest.world_size for each in manifest.items[name])
     return holders >= manifest.world_size
 
 
