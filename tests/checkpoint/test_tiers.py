@@ -199,7 +199,7 @@ def test_a_long_outage_with_restarts_loses_nothing_and_takes_bounded_room(monkey
     assert whole_steps_in(run.directory) == [40, 59, 60]
 
 
-def test_a_full_disk_drops_the_oldest_pending_commit_and_never_a_milestone(monkeypatch):
+def test_a_full_disk_drops_the_oldest_pending_commit_and_never_a_milestone(monkeypatch, caplog):
     run = TieredRun(monkeypatch, keep=Keep(10, every=2))
     run.launch()
     run.disks[1].room = ONE_SAVE + 4 * ONE_CHANGE
@@ -207,6 +207,7 @@ def test_a_full_disk_drops_the_oldest_pending_commit_and_never_a_milestone(monke
     with pytest.raises(Full):
         run.save(8)
     assert steps_in(run.disks[0]) == [2, 4, 6, 7]
+    assert "The local tier has no room" in caplog.text
     run.drain()
     run.save(8, 9)
     run.drain()

@@ -26,6 +26,11 @@ class Placement(ABC):
     repository_type = Repository
 
     @property
+    def name(self) -> str:
+        """Where a save goes, to begin a sentence with."""
+        return self.store.location
+
+    @property
     def source(self) -> RetryingStore:
         """What a restore reads."""
         return self.store
@@ -86,6 +91,10 @@ class LocalTier(PrivateDisks):
     """Private disks before the directory. A save never waits for that, since the agents copy to it."""
 
     repository_type = TierRepository
+
+    @property
+    def name(self) -> str:
+        return "The local tier"
 
     @property
     def source(self) -> RetryingStore:

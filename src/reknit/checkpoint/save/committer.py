@@ -129,7 +129,7 @@ class Committer:
                 log.warning(
                     "%s has no room for another checkpoint, so step %d was dropped. While it is full, fewer "
                     "are kept than `keep` asks for. The newest, the milestones and the best stay.",
-                    *(self._store.location, garbage.commits[0].step),
+                    *(self._placement.name, garbage.commits[0].step),
                 )
             if garbage.commits or garbage.objects:
                 return True
