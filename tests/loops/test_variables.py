@@ -171,6 +171,59 @@ SCRIPTS = [
 ]
 
 
+def steps_with_a_batch_fetched_ahead(enter, fault):
+    model, optimizer, _ = made()
+    rng, best, history = np.random.default_rng(0), float("inf"), []
+    with enter({"model": model, "optimizer": optimizer}) as run:
+        x = torch.randn(2, 2)
+        for step in run.steps(5):
+            fault()
+            best = min(best, train_on(model, optimizer, x * rng.random()).item())
+            x = torch.randn(2, 2)
+            history.append((step, best))
+    return weights(model), history
+
+
+def steps_in_two_stages(enter, fault):
+    model, optimizer, _ = made()
+    total = 0
+    with enter({"model": model, "optimizer": optimizer}) as run:
+        for _ in run.steps(3):
+            fault()
+            total += train_on(model, optimizer, torch.randn(2, 2)).item()
+        noise = torch.randn(2, 2)
+        for _ in run.steps(6) if isinstance(run, reknit.Run) else range(3):
+            fault()
+            train_on(model, optimizer, (noise := noise + torch.randn(2, 2)) / total)
+    return weights(model), total
+
+
+def steps_that_find_their_own_place(enter, fault):
+    state, epoch = {"seen": []}, None
+    with enter(state) as run:
+        for step in run.steps(6):
+            fault()
+            if step // 3 != epoch:
+                epoch = step // 3
+                rows = iter(range(10 * epoch + step % 3, 100))
+            state["seen"].append(next(rows))
+    return state
+
+
+def steps_in_the_scripts_own_epochs(enter, fault):
+    state = {"seen": []}
+    with enter(state) as run:
+        for epoch in range(run.step // 2, 3):
+            for _ in run.steps(2 * epoch + 2) if isinstance(run, reknit.Run) else range(2):
+                fault()
+                state["seen"].append(epoch)
+    return state
+
+
+SCRIPTS += [steps_with_a_batch_fetched_ahead, steps_in_two_stages]
+SCRIPTS += [steps_that_find_their_own_place, steps_in_the_scripts_own_epochs]
+
+
 @pytest.mark.parametrize(
     ("train", "how"), [*itertools.product(SCRIPTS, ["preempt"]), *itertools.product(SCRIPTS[:2], ["kill"])]
 )

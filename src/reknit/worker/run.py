@@ -76,6 +76,7 @@ class Run:
         self._steps: Steps = Steps(self._session, state, lambda: self._epochs.inputs)
         self._epochs = self._session.run_parts["loop"] = Epochs(self._session, self._steps, kept)
         self._weighs_ranks = weigh_ranks
+        self._session.run_parts["variables"] = self._steps.variables
         self._session.run_parts["loaders"] = self._steps.loaders
         self._steps.loaders.may_resize = bool(kept)
         self._steps.loaders.is_repeating = lambda: self._epochs.is_replaying
@@ -149,6 +150,7 @@ class Run:
 
     def __enter__(self) -> Self:
         self._exit.enter_context(running(self._session, self._leave_loops))
+        self._steps.variables.enter(self._state, sys._getframe(1))
         self._epochs.enter(self._state, sys._getframe(1))
         self._exit.enter_context(self._steps.loaders.following(sys._getframe(1)))
         self._steps.watch()

@@ -9,6 +9,7 @@ from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import State
 from reknit.worker.loops.checks import WATCHED_STEPS, StrayInputs
 from reknit.worker.loops.probes import Probes
+from reknit.worker.loops.step_variables import StepVariables
 from reknit.worker.loops.stray_loaders import StrayLoaders
 from reknit.worker.loops.wrappers import inputs_zipped_before
 from reknit.worker.script_session import goes_on
@@ -35,6 +36,7 @@ class Steps:
         self.is_in_batches = False
         """Whether the steps are those of `run.batches`, which keeps its loader's place."""
         self.loaders = StrayLoaders(session, state, lambda: self.is_open and not self.is_in_batches)
+        self.variables = StepVariables(session)
 
     def watch(self, on_counted: Callable[[], object] = lambda: None) -> None:
         """Start looking for signs of work. `on_counted` hears if a step that the script has left counts."""
@@ -42,6 +44,9 @@ class Steps:
         self._probes = Probes(self._state, self._session.inputs)
 
     def steps(self, total: int) -> Iterator[int]:
+        return self._steps(total, is_nested=self.variables.is_nested())
+
+    def _steps(self, total: int, *, is_nested: bool) -> Iterator[int]:
         session = self._session
         self.is_used = True
         session.expect(total)
@@ -57,18 +62,19 @@ class Steps:
             self.loaders.expect_nothing()
         loaders = [each for each in session.objects.values() if hasattr(each, "__iter__")]
         read_early = inputs_zipped_before(sys._getframe(), loaders) if loaders else []
-        while session.step < total and not session.is_over:
-            self.is_open = True
-            try:
-                yield session.step
-            except GeneratorExit:
-                self.leave_open()
-                raise
-            self.is_open = False
-            if read_early:
-                self._end_without(read_early, is_last=session.step + 1 == total)
-            else:
-                self.end(is_last=session.step + 1 == total)
+        with self.variables.following(sys._getframe(), total, is_nested=is_nested):
+            while session.step < total and not session.is_over:
+                self.is_open = True
+                try:
+                    yield session.step
+                except GeneratorExit:
+                    self.leave_open()
+                    raise
+                self.is_open = False
+                if read_early:
+                    self._end_without(read_early, is_last=session.step + 1 == total)
+                else:
+                    self.end(is_last=session.step + 1 == total)
         session.end_loop()
 
     def advance(self) -> bool:

@@ -1,0 +1,108 @@
+"""Saves the script's variables in a loop on `run.steps`, such as a batch that it has fetched ahead.
+
+A script that keeps its place in an iterator or in an outer loop finds its own way back, from `run.step`.
+Restored variables could mislead it, so such a script gets none.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from reknit.state.holder import Holder
+from reknit.state.inventory import Inventory, State
+from reknit.worker.loops.control_flow import is_in_a_loop
+from reknit.worker.loops.passes import Place
+from reknit.worker.loops.randomness import States, global_states, set_global_states
+from reknit.worker.loops.saved_place import SavedPlace
+from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
+from reknit.worker.loops.variables import Record, Variables
+from reknit.worker.loops.wrappers import counter_around
+from reknit.worker.session import Session
+
+log = logging.getLogger("reknit")
+
+
+class StepVariables:
+    _variables: Variables
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._entered: dict[FrameType, int] = {}
+        """The frame that has entered the run, and the instruction that did."""
+        self._scopes: list[Scope] = []
+        self._total = 0
+        self._saved: Place | None = None
+        """The restored record, until the script has come back to its loop."""
+        self._last: Place | None = None
+        """What the last loop has left."""
+        self._restored_states: States = {}
+
+    def holder(self, inventory: Inventory) -> Holder:
+        return SavedPlace(self._place, self._restore)
+
+    def enter(self, state: State, script: FrameType) -> None:
+        self._variables = Variables(state, self._session.objects)
+        self._variables.enter_run(scopes_of([script]))
+        self._entered = {script: script.f_lasti}
+        self._restored_states = global_states() if self._saved else {}
+
+    def is_nested(self) -> bool:
+        """Return whether the script is now in a loop of its own, inside the run."""
+        return any(
+            is_in_a_loop(frame.f_code, frame.f_lasti, since=self._entered.get(frame))
+            for frame in script_frames(self._entered)
+        )
+
+    @contextmanager
+    def following(self, loop: FrameType, total: int, *, is_nested: bool) -> Iterator[None]:
+        """Follow one loop, which first gets the checkpoint's variables if they are from it."""
+        if is_nested or (self._saved and total < min(self._saved["total"], self._session.step)):
+            yield
+            return
+        self._scopes, self._total = scopes_of(script_frames(self._entered)), total
+        self._variables.enter_loop(self._scopes)
+        if saved := self._saved:
+            self._saved = None
+            self._put(saved, loop)
+        try:
+            yield
+        finally:
+            self._last, self._scopes = self._place(), []
+
+    def _put(self, saved: Place, loop: FrameType) -> None:
+        session = self._session
+        if "records" not in saved:
+            if saved["left_out"] and session.is_chief:
+                log.warning(
+                    "The loop had changed %s. These start anew, since the loop also reads %s, which cannot "
+                    "be saved. If training depends on them, put them in the state.",
+                    *(", ".join(f"`{name}`" for name in saved[key]) for key in ("left_out", "unsavable")),
+                )
+            return
+        is_resized = saved["ranks"] != session.world_size
+        self._variables.report(self._variables.put(saved["records"], self._scopes, is_resized=is_resized))
+        # The code before the loop has run a second time. A `zip` may have drawn this step's batch already.
+        has_drawn = (
+            session.resumed_step == session.step <= self._total and global_states() != self._restored_states
+        )
+        if has_drawn and not counter_around(loop):
+            set_global_states(self._restored_states)
+
+    def _place(self) -> Place | None:
+        if self._saved or not self._scopes:
+            return self._saved or self._last
+        records = self._variables.record(self._scopes)
+        needed = [each for each in records.values() if each["is_needed"]]
+        if unsavable := {each["path"][1] for each in needed if not _comes_back(each)}:
+            left_out = {each["path"][1] for each in needed} - unsavable
+            return {"total": self._total, "unsavable": sorted(unsavable), "left_out": sorted(left_out)}
+        return {"total": self._total, "records": records, "ranks": self._session.world_size}
+
+    def _restore(self, place: Place | None) -> None:
+        if not self._entered:  # A later restore must not move the script's variables.
+            self._saved = place
+
+
+def _comes_back(record: Record) -> bool:
+    return "content" in record or bool(record["same_as"] and record["kind"] != "iterator")
