@@ -33,17 +33,17 @@ def train(directory, steps, stop_at=None):
     """Returns the draws of the steps that this launch took, and the weight as it ends."""
     resume._runs_left.clear()  # As in a new process.
     random.seed(0)
-    state, draws = {"w": np.zeros(1)}, {}
+    state, _draws = {"w": np.zeros(1)}, {}
     with reknit.Run(state, directory=directory, keep=None) as run:
         for _ in run.steps(steps):
-            draws[run.step] = random.random()
-            state["w"] += draws[run.step]
+            _draws[run.step] = random.random()
+            state["w"] += _draws[run.step]
             if run.step % 2:
                 run.save()
             if run.step == stop_at:
                 run.stop()
         state["w"] *= 2
-    return draws, state["w"].item()
+    return _draws, state["w"].item()
 
 
 def test_a_run_repeats_the_steps_after_a_rollback_exactly(command, directory):
