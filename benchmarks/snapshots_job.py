@@ -25,7 +25,7 @@ if kind == "large":
 torch.manual_seed(rank := int(os.environ["RANK"]))
 
 with reknit.Run(state, directory=folder / "run") as run:
-    ended = time.monotonic()
+    _ended = time.monotonic()
     for step in run.steps(int(os.environ.get("STEPS", 10**9))):
         began = time.monotonic()
         optimizer.zero_grad()
@@ -35,8 +35,8 @@ with reknit.Run(state, directory=folder / "run") as run:
         optimizer.step()
         state["schedule"].step()
         time.sleep(seconds / 2)
-        between, ended = began - ended, time.monotonic()
-        print(f"step {step} rank {rank} pid {os.getpid()} at {ended} after {between}", flush=True)
+        between, _ended = began - _ended, time.monotonic()
+        print(f"step {step} rank {rank} pid {os.getpid()} at {_ended} after {between}", flush=True)
         if run.is_chief and (folder / "enough").exists():
             run.stop()
 weights = b"".join(each.numpy().tobytes() for each in model.state_dict().values())

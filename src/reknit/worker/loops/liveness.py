@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from reknit.worker.loops.control_flow import graph_of, instruction_at, reachable
+
 _ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FROM_DICT_OR_|CLASS)?(?:FAST|NAME|DEREF|GLOBAL|CLOSURE)")
-_NEVER_FALLS_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_")
 _STORE_ATTR = dis.opmap["STORE_ATTR"]
 _RUNS_AT_ONCE = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
@@ -23,28 +24,16 @@ class Live(NamedTuple):
     """What the code from here on may assign."""
 
 
-class _Node(NamedTuple):
-    reads: frozenset[str]
-    writes: frozenset[str]
-    successors: list[int]
-    """The next instruction comes first, unless this one always jumps."""
-
-
 @functools.cache
 def live_at(code: CodeType, offset: int) -> Live:
     """Return what is live at the instruction that a frame's `f_lasti` points into."""
-    graph, live = _analyse(code)
-    start = max(each for each in graph if each <= offset)
+    graph, (writes, live) = graph_of(code), _analyse(code)
+    start = instruction_at(graph, offset)
     lasting = frozenset().union(
         *(_reads_of(each) for each in _nested(code) if each.co_name not in _RUNS_AT_ONCE)
     )
-    reachable, pending = {start}, [start]
-    while pending:
-        new = set(graph[pending.pop()].successors) - reachable
-        reachable |= new
-        pending += new
-    assigned = frozenset().union(*(graph[each].writes for each in reachable))
-    return Live(live[start] | lasting, live[graph[start].successors[0]] | lasting, assigned)
+    assigned = frozenset().union(*(writes[each] for each in reachable(graph, [start])))
+    return Live(live[start] | lasting, live[graph[start][0]] | lasting, assigned)
 
 
 def read_by_functions(namespace: Mapping[str, Any]) -> frozenset[str]:
@@ -70,29 +59,17 @@ def assigned_attributes(code: CodeType) -> frozenset[str]:
     return frozenset(names)
 
 
-def _analyse(code: CodeType) -> tuple[dict[int, _Node], dict[int, frozenset[str]]]:
-    graph = dict(_graph(code))
+def _analyse(code: CodeType) -> tuple[dict[int, frozenset[str]], dict[int, frozenset[str]]]:
+    """Return what each instruction writes, and what is live before it."""
+    graph, accesses = graph_of(code), {each.offset: _accesses(each) for each in dis.get_instructions(code)}
     live: dict[int, frozenset[str]] = dict.fromkeys(graph, frozenset())
     while True:
         before = dict(live)
-        for offset, node in reversed(graph.items()):
-            later = frozenset().union(*(live[each] for each in node.successors))
-            live[offset] = node.reads | (later - node.writes)
+        for offset, (reads, writes) in reversed(accesses.items()):
+            later = frozenset().union(*(live[each] for each in graph[offset]))
+            live[offset] = reads | (later - writes)
         if live == before:
-            return graph, live
-
-
-def _graph(code: CodeType) -> Iterator[tuple[int, _Node]]:
-    bytecode: Any = dis.Bytecode(code)
-    instructions = list(bytecode)
-    for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
-        name, offset = instruction.opname, instruction.offset
-        falls_through = "JUMP_IF" in name or not name.startswith(_NEVER_FALLS_THROUGH)
-        successors = [following.offset] if following and falls_through else []
-        if instruction.opcode in dis.hasjrel:
-            successors.append(instruction.argval)
-        successors += [each.target for each in bytecode.exception_entries if each.start <= offset < each.end]
-        yield offset, _Node(*_accesses(instruction), successors)
+            return {offset: writes for offset, (_, writes) in accesses.items()}, live
 
 
 def _accesses(instruction: dis.Instruction) -> tuple[frozenset[str], frozenset[str]]:
