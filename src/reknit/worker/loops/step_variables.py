@@ -13,11 +13,9 @@ from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State
 from reknit.worker.loops.control_flow import is_in_a_loop
 from reknit.worker.loops.passes import Place
-from reknit.worker.loops.randomness import States, global_states, set_global_states
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
 from reknit.worker.loops.variables import Record, Variables
-from reknit.worker.loops.wrappers import counter_around
 from reknit.worker.session import Session
 
 log = logging.getLogger("reknit")
@@ -36,7 +34,6 @@ class StepVariables:
         """The restored record, until the script has come back to its loop."""
         self._last: Place | None = None
         """What the last loop has left."""
-        self._restored_states: States = {}
 
     def holder(self, inventory: Inventory) -> Holder:
         return SavedPlace(self._place, self._restore)
@@ -45,7 +42,6 @@ class StepVariables:
         self._variables = Variables(state, self._session.objects)
         self._variables.enter_run(scopes_of([script]))
         self._entered = {script: script.f_lasti}
-        self._restored_states = global_states() if self._saved else {}
 
     def is_nested(self) -> bool:
         """Return whether the script is now in a loop of its own, inside the run."""
@@ -55,7 +51,7 @@ class StepVariables:
         )
 
     @contextmanager
-    def following(self, loop: FrameType, total: int, *, is_nested: bool) -> Iterator[None]:
+    def following(self, total: int, *, is_nested: bool) -> Iterator[None]:
         """Follow one loop, which first gets the checkpoint's variables if they are from it."""
         if is_nested or (self._saved and total < min(self._saved["total"], self._session.step)):
             yield
@@ -64,13 +60,13 @@ class StepVariables:
         self._variables.enter_loop(self._scopes)
         if saved := self._saved:
             self._saved = None
-            self._put(saved, loop)
+            self._put(saved)
         try:
             yield
         finally:
             self._last, self._scopes = self._place(), []
 
-    def _put(self, saved: Place, loop: FrameType) -> None:
+    def _put(self, saved: Place) -> None:
         session = self._session
         if "records" not in saved:
             if saved["left_out"] and session.is_chief:
@@ -82,12 +78,6 @@ class StepVariables:
             return
         is_resized = saved["ranks"] != session.world_size
         self._variables.report(self._variables.put(saved["records"], self._scopes, is_resized=is_resized))
-        # The code before the loop has run a second time. A `zip` may have drawn this step's batch already.
-        has_drawn = (
-            session.resumed_step == session.step <= self._total and global_states() != self._restored_states
-        )
-        if has_drawn and not counter_around(loop):
-            set_global_states(self._restored_states)
 
     def _place(self) -> Place | None:
         if self._saved or not self._scopes:

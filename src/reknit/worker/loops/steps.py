@@ -62,7 +62,7 @@ class Steps:
             self.loaders.expect_nothing()
         loaders = [each for each in session.objects.values() if hasattr(each, "__iter__")]
         read_early = inputs_zipped_before(sys._getframe(), loaders) if loaders else []
-        with self.variables.following(sys._getframe(), total, is_nested=is_nested):
+        with self.variables.following(total, is_nested=is_nested):
             while session.step < total and not session.is_over:
                 self.is_open = True
                 try:

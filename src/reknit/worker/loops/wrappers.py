@@ -56,21 +56,16 @@ def advance_count(counter: Iterator[Any], items: int) -> None:
 
 def check_epochs(frame: FrameType) -> None:
     """Raise if anything counts the epochs that the generator of `frame` yields."""
-    if counter := counter_around(frame):
-        raise ConfigError(
-            f"`{counter.__name__}` would start anew when `run.epochs` resumes at a later epoch. "
-            "Loop over `run.epochs` itself, and use the epoch as an index, as in rates[epoch]."
-        )
-
-
-def counter_around(frame: FrameType) -> type | None:
-    """Return `zip`, `enumerate` or `islice`, if the generator of `frame` is directly in one."""
 
     def is_loop(each: Any) -> bool:
         return type(each) is GeneratorType and each.gi_frame is frame
 
-    counters = (each for each in gc.get_objects() if type(each) in _COUNTERS)
-    return next((type(each) for each in counters if any(map(is_loop, _iterators_in(each)))), None)
+    for each in gc.get_objects():
+        if type(each) in _COUNTERS and any(map(is_loop, _iterators_in(each))):
+            raise ConfigError(
+                f"`{type(each).__name__}` would start anew when `run.epochs` resumes at a later epoch. "
+                "Loop over `run.epochs` itself, and use the epoch as an index, as in rates[epoch]."
+            )
 
 
 def check_collector(caller: FrameType) -> None:
