@@ -171,6 +171,22 @@ SCRIPTS = [
 ]
 
 
+def mean_loss_of_an_epoch(model, optimizer, loader, fault):
+    total = 0
+    for x in loader:
+        fault()
+        total += train_on(model, optimizer, x).item() * loader.batch_size
+    return total / len(loader.dataset), len(loader), len(loader.sampler)
+
+
+def batches_in_place_of_the_loader(enter, fault):
+    (model, optimizer, loader), history = made(), []
+    with enter({"model": model, "optimizer": optimizer}) as run:
+        for _ in run.epochs(2):
+            history.append(mean_loss_of_an_epoch(model, optimizer, run.batches(loader), fault))
+    return weights(model), history
+
+
 def steps_with_a_batch_fetched_ahead(enter, fault):
     model, optimizer, _ = made()
     rng, best, history = np.random.default_rng(0), float("inf"), []
@@ -220,7 +236,7 @@ def steps_in_the_scripts_own_epochs(enter, fault):
     return state
 
 
-SCRIPTS += [steps_with_a_batch_fetched_ahead, steps_in_two_stages]
+SCRIPTS += [batches_in_place_of_the_loader, steps_with_a_batch_fetched_ahead, steps_in_two_stages]
 SCRIPTS += [steps_that_find_their_own_place, steps_in_the_scripts_own_epochs]
 
 

@@ -23,6 +23,12 @@ class BatchIterator:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __getattr__(self, name: str) -> Any:
+        """Stand in for the loader in a function that trains for one epoch."""
+        if name not in ("dataset", "sampler", "batch_size"):
+            raise AttributeError(f"`run.batches` has no attribute {name!r}. Read it from the loader.")
+        return getattr(self._loader, name)
+
     def __iter__(self) -> "BatchIterator":
         return self
 
