@@ -50,12 +50,13 @@ def steps_of(run):
         pytest.param(scripts.plain, 3, True, marks=slow),
         pytest.param(scripts.lora_with_the_best_model, 4, "out/checkpoint-9", marks=slow),
         pytest.param(scripts.batches, 1, None, marks=slow),
-        pytest.param(scripts.own_stream, 2, None, marks=slow),
+        pytest.param(scripts.own_stream, 1, None, marks=slow),
     ],
 )
 def test_it_goes_on_from_the_trainers_newest_whole_checkpoint(tmp_path, make, step, asked):
     saving = {} if make is scripts.lora_with_the_best_model else SAVING
-    expected = train(make, tmp_path / "plain", arguments=saving)
+    # The oldest release begins a step twice if a stream ends in its middle.
+    expected, all_begun = steps_of(functools.partial(train, make, tmp_path / "plain", arguments=saving))
     assert not train(make, tmp_path, at("step_begin", step), arguments=saving)
     (tmp_path / "out/checkpoint-9").mkdir()
     (tmp_path / "out/checkpoint-9/trainer_state.json").write_text('{"glob')
@@ -65,7 +66,7 @@ def test_it_goes_on_from_the_trainers_newest_whole_checkpoint(tmp_path, make, st
     assert not again(at("step_begin", step, "preempt"))
     assert committed(tmp_path) == [step + 1]
     found, begun = steps_of(again)
-    assert begun == list(range(step + 1, expected.steps[0]))
+    assert begun == [each for each in all_begun if each > step]
     assert (found.weights, found.best) == (expected.weights, expected.best)
 
 
