@@ -448,3 +448,25 @@ def test_the_last_step_keeps_the_metric_that_was_measured_on_it(directory):
             run.advance()
             run.save(metrics={"loss": run.step})
     assert Repository(open_store(directory)).newest().notes.metrics == {"loss": 3}
+
+
+@pytest.mark.parametrize("how", ["preempt", "kill"])
+def test_the_rest_of_a_stopped_epoch_runs_once_though_the_stop_is_interrupted(directory, how):
+    def train(enter, fault):
+        validated = []
+        with enter(state := {"seen": [], "scores": []}) as run:
+            for epoch in run.epochs(3):
+                for batch in run.batches([1, 2, 3]):
+                    state["seen"].append(batch)
+                    fault()
+                    if len(state["seen"]) == 5:
+                        run.stop()
+                fault()
+                state["scores"].append(sum(state["seen"]))
+                validated.append(epoch)
+        return state, validated
+
+    expected = {"seen": [1, 2, 3, 1, 2], "scores": [6, 9]}, [0, 1]
+    assert interrupted(train, directory, how)[0] == expected
+    new_process(directory)
+    assert train(lambda state: reknit.Run(state, directory=directory), lambda: None) == expected

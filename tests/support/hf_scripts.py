@@ -210,6 +210,23 @@ def persistent_workers(script):
     return transformers.Trainer(gpt(), args, train_dataset=rows(), eval_dataset=rows(4))
 
 
+class Cropping(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows, self.rng = rows(4), random.Random(0)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        start = self.rng.randrange(3)
+        return {name: each[start : start + 3] for name, each in self.rows[index].items()}
+
+
+def evaluation_with_its_own_generator(script):
+    args = script.args(eval_strategy="steps", eval_steps=2)
+    return transformers.Trainer(gpt(), args, train_dataset=rows(), eval_dataset=Cropping())
+
+
 def model_init(script):
     args = script.args(num_train_epochs=1.5, eval_strategy="steps", eval_steps=2, save_strategy="best")
     args.metric_for_best_model, args.greater_is_better = "loss", False

@@ -170,6 +170,26 @@ class Stream(torch.utils.data.IterableDataset):
         return (each + random.random() for each in rows)
 
 
+class LazyStream(torch.utils.data.IterableDataset):
+    """It shuffles at its first batch, which is after `on_train_epoch_start` has drawn."""
+
+    def __iter__(self):
+        yield from Rows().rows[torch.randperm(8)] + random.random()
+
+
+def sampled_by_the_scripts_generator(folder, attach):
+    rng = random.Random(0)
+
+    class Sampler(list):
+        def __iter__(self):
+            yield from rng.sample(range(8), 8)
+
+    trainer = make_trainer(folder)
+    attach(trainer)
+    trainer.fit(Classifier(), DataLoader(Rows(), 2, sampler=Sampler(range(8))), DataLoader(Rows(3), 3))
+    return outcome(trainer, folder)
+
+
 class OwnPosition:
     def __init__(self):
         self.position = 0
@@ -267,6 +287,14 @@ SCRIPTS = {
     "endless Batches": script(loader=lambda: batches(None), max_steps=10, val_check_interval=4),
     "stream": script(loader=lambda: DataLoader(Stream(), 2)),
     "stream in workers": script(loader=lambda: DataLoader(Stream(), 4, num_workers=2)),
+    "stream that shuffles late": script(loader=lambda: DataLoader(LazyStream(), 2)),
+    "stream in persistent workers": script(
+        loader=lambda: DataLoader(LazyStream(), 2, num_workers=1, persistent_workers=True)
+    ),
+    "persistent workers cut short": script(
+        loader=shuffled(12, num_workers=1, persistent_workers=True), limit_train_batches=2
+    ),
+    "the script's generator": sampled_by_the_scripts_generator,
     "datasets stream": script(loader=streamed),
     "generator": script(loader=lambda: (Rows(2 + n).rows for n in itertools.count()), limit_train_batches=4),
     "StatefulDataLoader": script(loader=stateful),
@@ -277,6 +305,7 @@ IN_CI = {
     ("accumulation and a loss scale", "kill"),
     ("plateau and early stopping", "kill"),
     ("Batches", "preempt"),
+    ("stream that shuffles late", "preempt"),
     ("hooks that change things", "preempt"),
 }
 CASES = [

@@ -12,7 +12,10 @@ from reknit.worker.loops.members import attributes_of, is_own
 from reknit.worker.trainers.names import attributes_set_by
 from reknit.worker.trainers.variables import Owner, TrainerVariables, settings_in
 
-_THE_SCRIPTS = {"model", "train_dataset", "data_collator", "compute_metrics", "compute_loss_func"}
+_THE_SCRIPTS = {
+    *("model", "train_dataset", "eval_dataset"),
+    *("data_collator", "compute_metrics", "compute_loss_func"),
+}
 
 
 def variables_of(trainer: Any, state: State, objects: dict[str, Any], caller: FrameType) -> TrainerVariables:

@@ -170,6 +170,11 @@ class Session:
         return self.is_stopped or self._is_preempted or self._final_step is not None
 
     @property
+    def is_stop_unfinished(self) -> bool:
+        """Whether an earlier process stopped the run, and was interrupted before it had left it."""
+        return self.is_stopped and self._final_step is not None and not self._parts.resumed.is_repeat
+
+    @property
     def inputs(self) -> list[ResumableInput]:
         return self._parts.resumed.inputs
 

@@ -19,8 +19,8 @@ from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.batch_iterator import BatchIterator
 from reknit.worker.loops.loaders import Loaders
 from reknit.worker.loops.loop_variables import LoopVariables
-from reknit.worker.loops.passes import Pass, Place
-from reknit.worker.loops.randomness import global_states, set_global_states
+from reknit.worker.loops.passes import Pass, Place, StoppedPass
+from reknit.worker.loops.randomness import count_as_global, global_states, set_global_states
 from reknit.worker.loops.resizing import KeptBatches
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.steps import Steps
@@ -107,6 +107,7 @@ class Epochs:
 
     def close(self) -> None:
         self.leave()
+        count_as_global({})
         self._go_on_without_epochs()
         if self._is_used and self.is_replaying and self._undo:  # The script never got back to its place.
             self._undo()
@@ -137,9 +138,9 @@ class Epochs:
             return
         if saved and not _is_in_epoch(saved):
             self._catch_up()
-        elif session.is_over:
+        elif session.is_over and not self._is_last_epoch_unfinished():
             self._variables.put_saved(has_arrived=False)
-        while self._epoch < total and not session.is_over:
+        while self._epoch < total and (not session.is_over or self._is_last_epoch_unfinished()):
             self._is_in_epoch, self._passes = True, 0
             if self._saved and self._saved["epoch_start"]:
                 set_global_states(self._saved["epoch_start"])
@@ -158,6 +159,10 @@ class Epochs:
             self._end_epoch()
             goes_on(session.between_steps(StepRequests(save=self._epoch == total)))
         session.end_loop()
+
+    def _is_last_epoch_unfinished(self) -> bool:
+        """Return whether the run stopped in a pass, and the code after that pass has yet to run."""
+        return bool(self._saved and self._saved["pass"] and self._session.is_stop_unfinished)
 
     def batches(self, loader: Any, per_step: int) -> Iterator[Any]:
         if type(loader).__module__.startswith("tqdm"):
@@ -213,6 +218,10 @@ class Epochs:
         self._variables.leave_pass()
 
     def _skip_pass(self) -> None:
+        if (saved := self._saved) and self._is_last_epoch_unfinished() and self._passes == saved["passes"]:
+            self._catch_up()
+            self._pass = StoppedPass(saved["pass"])
+            return
         self._variables.skip_pass(self._passes)
         self._passes += 1
         if self._saved and self._saved["is_at_pass_end"] and self._passes == self._saved["passes"]:
@@ -273,6 +282,7 @@ class Epochs:
     def _end_epoch(self) -> None:
         self._epoch, self._passes, self._pass = self._epoch + 1, 0, None
         self._is_in_epoch, self._epoch_start = False, None
+        count_as_global({})
         self._variables.end_epoch()
 
     def _place(self) -> Place | None:

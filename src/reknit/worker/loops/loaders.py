@@ -17,7 +17,7 @@ from reknit.worker.loops.passes import (
     start_workers,
     stream_of,
 )
-from reknit.worker.loops.randomness import States, global_states, own_states, set_global_states
+from reknit.worker.loops.randomness import States, count_as_own, global_states, own_states, set_global_states
 
 
 class Loaders:
@@ -103,6 +103,7 @@ def _name_of(loader: Any) -> str:
 
 def pass_over(loader: Any, heartbeat: Callable[[], object]) -> Pass:
     """Return the kind of pass that resumes this loader best."""
+    count_as_own(loader)
     torch: Any = sys.modules.get("torch")
     if (source := input_of(loader)) and source.owner is loader:
         return InputPass(source, heartbeat)
@@ -118,6 +119,8 @@ def pass_over(loader: Any, heartbeat: Callable[[], object]) -> Pass:
             return kind(loader, heartbeat)
         if can_skip:
             return torch_passes.SamplerPass(loader, heartbeat)
+        if torch_passes.is_persistent_stream(loader):
+            return torch_passes.PersistentStreamPass(loader, heartbeat)
     if torch and type(loader).__name__ == "_FabricDataLoader":
         from reknit.worker.loops import fabric_passes, torch_passes
 

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from reknit.errors import StateError
@@ -75,6 +75,8 @@ class Pass:
                     yield batch
         finally:
             self._batches = iter(())  # After a `break`, this lets the loader's workers go.
+            if isinstance(batches, Generator):
+                batches.close()
 
     def is_at_end(self) -> bool:
         """Read the next batch to find out, and meanwhile leave the generators and the place as they were."""
@@ -89,7 +91,7 @@ class Pass:
         self._start = {"global": global_states(), "own": own_states(self.loader)}
         if (early := early_iterator(self.loader)) is not None:
             self._start["early_seed"] = early._base_seed
-        return iter(self._iterable)
+        return self._noting_first(iter(self._iterable))
 
     def begin_after(self, count: int) -> Iterator[Any]:
         """Begin a pass whose first batches were trained on without reknit."""
@@ -112,6 +114,7 @@ class Pass:
         self._rewind(place)
         self._take_up_early_iterator(place)
         batches = self.begin()
+        set_global_states(place.get("before_first") or global_states())
         self.skip(batches, min(1, taken))
         begun = global_states()
         self.skip(batches, taken - self.taken)
@@ -134,6 +137,13 @@ class Pass:
             f"rest cannot be divided anew. Finish the epoch on {ranks}. `Batches` can change size mid-epoch."
         )
 
+    def _noting_first(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yield the batches. A stream shuffles at its first, and a trainer's hook may draw before that."""
+        if (states := global_states()) != self._start["global"]:
+            self._start["before_first"] = states
+        for batch in batches:  # noqa: UP028  `yield from` would close a generator that the script goes on with.
+            yield batch
+
     def _rewind(self, place: Place) -> None:
         set_global_states(place["global"])
         set_own_states(self.loader, place["own"])
@@ -151,6 +161,14 @@ class Pass:
             f"The checkpoint is {taken:,} batches into a pass, and the loader now gives fewer. "
             "Put the data back, or start a new run with `init_from`."
         )
+
+
+class StoppedPass(Pass):
+    """Keeps the place of a restored pass that gets no further batch, for a run that goes on later."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__((), lambda: None)
+        self._start, self.taken = place, place["taken"]
 
 
 class InputPass(Pass):

@@ -3,8 +3,8 @@
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,13 +21,41 @@ _LINKS = (
     "collate_fn",
     "data_collator",
 )
+_LISTS = "datasets", "transforms"
 _DEEPEST = 5
+_LONGEST = 1000  # A worker looks through these lists for each batch.
+
+
+class _Accessor(NamedTuple):
+    value: object
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+
+
+_of_script: dict[str, _Accessor] = {}
+
+
+def count_as_global(values: Mapping[str, object]) -> None:
+    """Count the generators among the script's values as global ones, in place of any before.
+
+    A loader's code may draw from them by name, as the step does.
+    """
+    _of_script.clear()
+    _of_script.update({f"`{name}`": found for name, each in values.items() if (found := _accessor_of(each))})
+
+
+def count_as_own(loader: object) -> None:
+    """Count no generator as global that this loader holds, since its pass keeps those."""
+    held = {id(each.value) for _, each in _accessors(loader, "", _DEEPEST)}
+    for name in [name for name, each in _of_script.items() if id(each.value) in held]:
+        del _of_script[name]
 
 
 def global_states() -> States:
-    """Return the states of the global generators on the CPU."""
+    """Return the states of the global generators on the CPU, and of those that count as such."""
     torch: Any = sys.modules.get("torch")
     states: States = {"python": random.getstate(), "numpy": _to_plain(np.random.get_state(legacy=False))}
+    states |= {name: _to_plain(each.get()) for name, each in _of_script.items()}
     return states | ({"torch": _bytes_of(torch.default_generator)} if torch else {})
 
 
@@ -49,35 +77,47 @@ def set_global_states(states: States) -> None:
     np.random.set_state(_from_plain(states["numpy"]))
     if "torch" in states:
         _set_bytes(sys.modules["torch"].default_generator, states["torch"])
+    for name in _of_script.keys() & states.keys():
+        _of_script[name].put(_from_plain(states[name]))
 
 
 def own_states(loader: object) -> States:
     """Return the generators' states in a loader, its samplers and its dataset, and samplers' counters."""
-    return {path: _to_plain(get()) for path, get, _ in _accessors(loader, "", _DEEPEST)}
+    return {path: _to_plain(each.get()) for path, each in _accessors(loader, "", _DEEPEST)}
 
 
 def set_own_states(loader: object, states: States) -> None:
-    for path, _, put in _accessors(loader, "", _DEEPEST):
+    for path, each in _accessors(loader, "", _DEEPEST):
         if path in states:
-            put(_from_plain(states[path]))
+            each.put(_from_plain(states[path]))
 
 
-def _accessors(
-    owner: object, path: str, depth: int
-) -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], object]]]:
-    torch: Any = sys.modules.get("torch")
+def _accessors(owner: object, path: str, depth: int) -> Iterator[tuple[str, _Accessor]]:
     for name, value in getattr(owner, "__dict__", {}).items():
         if value is None or type(value) in (bool, float, str):
             continue
         where = f"{path}.{name}"
-        if torch and isinstance(value, torch.Generator):
-            yield where, functools.partial(_bytes_of, value), functools.partial(_set_bytes, value)
-        elif generator := standard_generator(value):
-            yield where, generator.get, generator.put
+        if generator := _accessor_of(value):
+            yield where, generator
         elif type(value) is int and path.endswith("sampler") and name not in ("rank", "process_index"):
-            yield where, functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
-        elif name in _LINKS and depth:
+            get, put = functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+            yield where, _Accessor(value, get, put)
+        elif depth and name in _LISTS and isinstance(value, list | tuple) and len(value) <= _LONGEST:
+            for index, each in enumerate(value):
+                yield from _accessors(each, f"{where}.{index}", depth - 1)
+        elif depth and (name in _LINKS or (_is_dataset(value) and not path.endswith("sampler"))):
             yield from _accessors(value, where, depth - 1)
+
+
+def _accessor_of(value: object) -> _Accessor | None:
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Generator):
+        return _Accessor(value, functools.partial(_bytes_of, value), functools.partial(_set_bytes, value))
+    generator = standard_generator(value)
+    return generator and _Accessor(value, generator.get, generator.put)
+
+
+def _is_dataset(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
 
 
 def _bytes_of(generator: Any) -> bytes:

@@ -7,6 +7,7 @@ import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,6 +60,8 @@ class _InWorker:
         self.states: dict[int, States] = {}
         self._collate, self._initialize = loader.collate_fn, loader.worker_init_fn
         self._sent: States = {}
+        # A stream's short last batch is dropped here, so that what was drawn for it is reported too.
+        self.least = loader.batch_size if loader.drop_last and _is_stream(loader) else 0
 
     def initialize(self, number: int) -> None:
         if self._initialize:
@@ -70,9 +73,11 @@ class _InWorker:
             set_own_states(SimpleNamespace(collate_fn=self._collate), saved)
 
     def collate(self, samples: Any) -> tuple[Any, "_Report"]:
-        batch, before, self._sent = self._collate(samples), self._sent, self._states()
+        is_dropped = bool(self.least) and len(samples) < self.least
+        batch = None if is_dropped else self._collate(samples)
+        before, self._sent = self._sent, self._states()
         changed = {name: each for name, each in self._sent.items() if each != before.get(name)}
-        return batch, _Report(get_worker_info().id, changed)
+        return batch, _Report(get_worker_info().id, changed, is_dropped)
 
     def _states(self) -> States:
         collator = SimpleNamespace(collate_fn=self._collate)
@@ -82,8 +87,8 @@ class _InWorker:
 class _Report:
     """Says which generators a worker has drawn from. As no container, it is left alone by `pin_memory`."""
 
-    def __init__(self, worker: int, states: States) -> None:
-        self.worker, self.states = worker, states
+    def __init__(self, worker: int, states: States, is_dropped: bool) -> None:
+        self.worker, self.states, self.is_dropped = worker, states, is_dropped
 
 
 class _Copy:
@@ -94,14 +99,31 @@ class _Copy:
         self.indices = _Indices(loader._index_sampler)
         self.spawned_from: Place | None = None
         """The generators from which persistent workers got their seeds."""
+        self.left: Any = None
+        """The iterator of a pass that was cut short, whose persistent workers have gone on loading."""
         replaced: dict[str, Any] = {
             "batch_sampler" if loader.batch_sampler is not None else "sampler": self.indices,
             "_iterator": None,
             "_initial_iter_for_state_dict": False,  # A StatefulDataLoader would look for that iterator.
         }
+        if self.in_worker.least:
+            replaced["drop_last"] = False
         if loader.num_workers:
             replaced |= {"collate_fn": self.in_worker.collate, "worker_init_fn": self.in_worker.initialize}
         vars(self.loader).update(replaced)
+
+    def note(self, report: _Report) -> None:
+        states = self.in_worker.states
+        states[report.worker] = states.get(report.worker, {}) | report.states
+
+    def note_unused_batches(self) -> None:
+        """Find out what the workers have drawn for the batches that they had been asked for in advance."""
+        batches, self.left = self.left, None
+        if batches is not None:
+            batches._sampler_iter = iter(())
+            with suppress(Exception):  # The script would never have seen these batches' errors.
+                while True:
+                    self.note(next(batches)[1])
 
 
 _copies: weakref.WeakKeyDictionary[Any, _Copy] = weakref.WeakKeyDictionary()
@@ -111,7 +133,16 @@ def can_skip(loader: Any) -> bool:
     """Return whether this is a map-style loader of PyTorch, torchdata or Accelerate, with their own loop."""
     loops = {type(each).__iter__.__qualname__ for each in (loader, base_of(loader))}
     is_known = loops <= {"DataLoader.__iter__", "StatefulDataLoader.__iter__", "DataLoaderShard.__iter__"}
-    return is_known and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
+    return is_known and not _is_stream(loader)
+
+
+def is_persistent_stream(loader: Any) -> bool:
+    has_own_loop = type(loader).__iter__ is not torch.utils.data.DataLoader.__iter__
+    return _is_stream(loader) and loader.persistent_workers and not has_own_loop
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
 
 
 def batches_left(loader: Any, place: Place, ranks_then: int, ranks_now: int) -> int | None:
@@ -151,6 +182,7 @@ class SamplerPass(Pass):
         if not (base.persistent_workers and base in _copies):
             _copies[base] = _Copy(base)
         self._copy = _copies[base]
+        self._copy.note_unused_batches()
         self._workers = base.num_workers
         self._fetched = 0
         self._samples_before = 0
@@ -174,6 +206,7 @@ class SamplerPass(Pass):
     def carried(self) -> Place:
         if not self._base.persistent_workers:
             return super().carried()
+        self._copy.note_unused_batches()
         return super().carried() | {
             "workers": dict(self._copy.in_worker.states),
             "spawned_from": self._copy.spawned_from,
@@ -301,15 +334,18 @@ class SamplerPass(Pass):
             self._fetched += 1
             if self._workers:
                 batch, report = batch
-                states = twin.in_worker.states
-                states[report.worker] = states.get(report.worker, {}) | report.states
+                twin.note(report)
                 if self._fetched % self._workers == 0:
                     self._mark()
             if resumed and is_ahead:
                 is_ahead = False
                 self._rewind({"global": resumed[1], "own": resumed[2]})
             if self._fetched > first:
-                yield batch
+                try:
+                    yield batch
+                except GeneratorExit:
+                    twin.left = batches if self._base.persistent_workers else None
+                    raise
 
     def _dataset_states(self) -> States:
         """Return the generators that loading moves. Those of the sampler follow from going through it."""
@@ -325,6 +361,59 @@ class SamplerPass(Pass):
             self._marks.append((self._fetched, {"workers": dict(self._copy.in_worker.states)}))
         elif not self._workers and self._base is not self.loader:
             self._marks.append((self._fetched, {"global": global_states(), "own": self._dataset_states()}))
+
+
+class PersistentStreamPass(Pass):
+    """Serves a stream whose workers persist, and so begin each pass with the generators of the last."""
+
+    def __init__(self, loader: Any, heartbeat: Callable[[], object]) -> None:
+        super().__init__(loader, heartbeat)
+        if loader not in _copies:
+            _copies[loader] = _Copy(loader)
+        self._copy = _copies[loader]
+        self._copy.note_unused_batches()
+
+    def carried(self) -> Place:
+        self._copy.note_unused_batches()
+        return super().carried() | self._of_workers()
+
+    def carry_on(self, carried: Place, as_made: States | None) -> None:
+        super().carry_on(carried, as_made)
+        self._take_workers(carried)
+
+    def begin(self) -> Iterator[Any]:
+        twin, now = self._copy, {"global": global_states(), "own": own_states(self.loader)}
+        self._start = now | self._of_workers()
+        is_respawned = twin.spawned_from and twin.loader._iterator is None
+        twin.spawned_from = twin.spawned_from or now
+        if is_respawned:  # Only the first pass draws their seed.
+            self._rewind(twin.spawned_from)
+        batches = iter(twin.loader)
+        if is_respawned:
+            self._rewind(now)
+        return self._fetch(batches)
+
+    def resume(self, place: Place) -> Iterator[Any]:
+        self._take_workers(place)
+        return super().resume(place)
+
+    def _of_workers(self) -> Place:
+        return {"workers": dict(self._copy.in_worker.states), "spawned_from": self._copy.spawned_from}
+
+    def _take_workers(self, place: Place) -> None:
+        if self._copy.loader._iterator is None:
+            self._copy.in_worker.states = dict(place.get("workers", {}))
+            self._copy.spawned_from = place.get("spawned_from")
+
+    def _fetch(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch, report in batches:
+            self._copy.note(report)
+            try:
+                if not report.is_dropped:
+                    yield batch
+            except GeneratorExit:
+                self._copy.left = batches
+                raise
 
 
 class _Once:

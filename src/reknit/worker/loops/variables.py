@@ -14,6 +14,7 @@ from reknit.worker.loops import contents
 from reknit.worker.loops.descriptions import describe, is_simple, remake
 from reknit.worker.loops.leaves import Leaf, Path, Walk, generator_of
 from reknit.worker.loops.members import ABSENT, Step, is_part_of_a_loader, member
+from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_values import Models, content_of
 from reknit.worker.loops.scopes import Scope
 
@@ -65,7 +66,9 @@ class Variables:
         """Return what is `unsavable`. Raise if the loop draws from a second loader, which is not saved."""
         own = {id(getattr(each, "_iterator", None)) for each in self._objects.values()}
         kind = getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", ())
-        leaves = [leaf for leaf in self._leaves(scopes) if not leaf.can_be_saved]
+        leaves = list(self._leaves(scopes))
+        count_as_global({leaf.label: leaf.value for leaf in leaves} | dict(self._state))
+        leaves = [leaf for leaf in leaves if not leaf.can_be_saved]
         for leaf in leaves:
             is_read = leaf.variable in leaf.scope.live.after_next_item
             if is_read and isinstance(leaf.value, kind) and id(leaf.value) not in own:
@@ -76,6 +79,9 @@ class Variables:
                 )
         self._check_awaited(scopes)
         return {(leaf.key, leaf.fingerprint) for leaf in leaves}
+
+    def values(self, scopes: list[Scope]) -> dict[str, Any]:
+        return {leaf.label: leaf.value for leaf in self._leaves(scopes)}
 
     def unsavable(self, scopes: list[Scope]) -> set[tuple[object, int]]:
         """Return a set that gains a member when a variable is given an object that cannot be saved."""

@@ -11,7 +11,7 @@ from reknit.state.inventory import State
 from reknit.worker.loops.liveness import Live
 from reknit.worker.loops.members import ABSENT, attributes_of, is_own
 from reknit.worker.loops.passes import Place
-from reknit.worker.loops.randomness import global_states, set_global_states
+from reknit.worker.loops.randomness import count_as_global, global_states, set_global_states
 from reknit.worker.loops.scopes import Scope, scopes_of
 from reknit.worker.loops.variables import Records, Variables
 
@@ -87,6 +87,7 @@ class TrainerVariables:
         self._variables = Variables(known, objects)
         self._variables.enter_run(self._scopes())
         self._variables.enter_loop(self._scopes())
+        count_as_global(self._variables.values(self._script) | dict(state))
 
     @contextmanager
     def starting(self) -> Iterator[None]:
