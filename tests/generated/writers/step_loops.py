@@ -53,7 +53,7 @@ def write(script, choices, training, ending):
         head = either(f"for step in range({total}):", f"for step in run.steps({total}):")
         leave = either("break", "run.stop()") if ending == "stop" else leave
         return dataset, lines(
-            _start(feed, size), block(head, step, is_done and block(f"if {is_done}:", leave))
+            _start(choices, feed, size), block(head, step, is_done and block(f"if {is_done}:", leave))
         )
 
     # A restart comes back to the top of the loop, so that is where the loop must decide to leave.
@@ -65,11 +65,11 @@ def write(script, choices, training, ending):
     first = either("step = 0", "step = run.step")
     if feed == "nested":
         return dataset, lines(first, _nested(choices, dataset, guard, body))
-    return dataset, lines(first, _start(feed, size), block(f"while step < {total}:", body))
+    return dataset, lines(first, _start(choices, feed, size), block(f"while step < {total}:", body))
 
 
-def _start(feed, size):
-    if feed == "stateful":
+def _start(choices, feed, size):
+    if feed == "stateful" or (feed == "endless" and choices.chance("leaves the skipping to reknit", 0.4)):
         return "batches = endless(loader)"
     if feed in ("cycle", "endless"):
         batches = "itertools.cycle(loader)" if feed == "cycle" else "endless(loader)"

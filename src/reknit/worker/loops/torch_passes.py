@@ -8,11 +8,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils.data import get_worker_info
 
 from reknit.errors import StateError
 from reknit.state.inputs import Share
@@ -22,9 +20,8 @@ from reknit.worker.loops.randomness import (
     States,
     global_states,
     own_states,
-    set_global_states,
-    set_own_states,
 )
+from reknit.worker.loops.torch_workers import InWorker
 
 _LARGEST_CHOSEN_SEED = 2**32  # PyTorch's own seeds have 53 bits or more.
 _LOADING = re.compile(r"\.(dataset|collate_fn)")
@@ -53,49 +50,13 @@ class _Indices:
         return rest()
 
 
-class _InWorker:
-    """Runs in each worker process, whose generators move on with every batch that it makes."""
-
-    def __init__(self, loader: Any) -> None:
-        self.states: dict[int, States] = {}
-        self._collate, self._initialize = loader.collate_fn, loader.worker_init_fn
-        self._sent: States = {}
-        # A stream's short last batch is dropped here, so that what was drawn for it is reported too.
-        self.least = loader.batch_size if loader.drop_last and _is_stream(loader) else 0
-
-    def initialize(self, number: int) -> None:
-        if self._initialize:
-            self._initialize(number)
-        self._sent = self._states()
-        if saved := self.states.get(number):
-            set_global_states({name: saved.get(name, each) for name, each in global_states().items()})
-            set_own_states(get_worker_info().dataset, saved)
-            set_own_states(SimpleNamespace(collate_fn=self._collate), saved)
-
-    def collate(self, samples: Any) -> tuple[Any, "_Report"]:
-        is_dropped = bool(self.least) and len(samples) < self.least
-        batch = None if is_dropped else self._collate(samples)
-        before, self._sent = self._sent, self._states()
-        changed = {name: each for name, each in self._sent.items() if each != before.get(name)}
-        return batch, _Report(get_worker_info().id, changed, is_dropped)
-
-    def _states(self) -> States:
-        collator = SimpleNamespace(collate_fn=self._collate)
-        return global_states() | own_states(get_worker_info().dataset) | own_states(collator)
-
-
-class _Report:
-    """Says which generators a worker has drawn from. As no container, it is left alone by `pin_memory`."""
-
-    def __init__(self, worker: int, states: States, is_dropped: bool) -> None:
-        self.worker, self.states, self.is_dropped = worker, states, is_dropped
-
-
 class _Copy:
     """A loader's twin that reknit drives. It lives as long as the loader, since its workers may persist."""
 
     def __init__(self, loader: Any) -> None:
-        self.loader, self.in_worker = copy.copy(loader), _InWorker(loader)
+        # The workers drop a stream's short last batch themselves, so that they report what it has drawn.
+        least = loader.batch_size if loader.drop_last and _is_stream(loader) else 0
+        self.loader, self.in_worker = copy.copy(loader), InWorker(loader, least)
         self.indices = _Indices(loader._index_sampler)
         self.spawned_from: Place | None = None
         """The generators from which persistent workers got their seeds."""
@@ -106,15 +67,11 @@ class _Copy:
             "_iterator": None,
             "_initial_iter_for_state_dict": False,  # A StatefulDataLoader would look for that iterator.
         }
-        if self.in_worker.least:
+        if least:
             replaced["drop_last"] = False
         if loader.num_workers:
             replaced |= {"collate_fn": self.in_worker.collate, "worker_init_fn": self.in_worker.initialize}
         vars(self.loader).update(replaced)
-
-    def note(self, report: _Report) -> None:
-        states = self.in_worker.states
-        states[report.worker] = states.get(report.worker, {}) | report.states
 
     def note_unused_batches(self) -> None:
         """Find out what the workers have drawn for the batches that they had been asked for in advance."""
@@ -123,7 +80,7 @@ class _Copy:
             batches._sampler_iter = iter(())
             with suppress(Exception):  # The script would never have seen these batches' errors.
                 while True:
-                    self.note(next(batches)[1])
+                    self.in_worker.receive(next(batches)[1])
 
 
 _copies: weakref.WeakKeyDictionary[Any, _Copy] = weakref.WeakKeyDictionary()
@@ -334,7 +291,7 @@ class SamplerPass(Pass):
             self._fetched += 1
             if self._workers:
                 batch, report = batch
-                twin.note(report)
+                twin.in_worker.receive(report)
                 if self._fetched % self._workers == 0:
                     self._mark()
             if resumed and is_ahead:
@@ -407,7 +364,7 @@ class PersistentStreamPass(Pass):
 
     def _fetch(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch, report in batches:
-            self._copy.note(report)
+            self._copy.in_worker.receive(report)
             try:
                 if not report.is_dropped:
                     yield batch

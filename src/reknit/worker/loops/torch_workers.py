@@ -19,8 +19,10 @@ from reknit.worker.loops.randomness import (
 class InWorker:
     """Runs in each worker process, whose generators move on with every batch that it makes."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, least: int = 0) -> None:
+        """A batch of fewer than `least` samples is only reported."""
         self.states: dict[int, States] = {}
+        self._least = least
         self._collate, self._initialize = loader.collate_fn, loader.worker_init_fn
         self._sent: States = {}
 
@@ -34,9 +36,11 @@ class InWorker:
             set_own_states(SimpleNamespace(collate_fn=self._collate), saved)
 
     def collate(self, samples: Any) -> tuple[Any, "_Report"]:
-        batch, before, self._sent = self._collate(samples), self._sent, self._states()
+        is_dropped = bool(self._least) and len(samples) < self._least
+        batch = None if is_dropped else self._collate(samples)
+        before, self._sent = self._sent, self._states()
         changed = {name: each for name, each in self._sent.items() if each != before.get(name)}
-        return batch, _Report(get_worker_info().id, changed)
+        return batch, _Report(get_worker_info().id, changed, is_dropped)
 
     def receive(self, report: "_Report") -> None:
         """Note in the main process what a worker has drawn from."""
@@ -51,13 +55,13 @@ class InWorker:
 class _Report:
     """Says which generators a worker has drawn from. As no container, it is left alone by `pin_memory`."""
 
-    def __init__(self, worker: int, states: States) -> None:
-        self.worker, self.states = worker, states
+    def __init__(self, worker: int, states: States, is_dropped: bool) -> None:
+        self.worker, self.states, self.is_dropped = worker, states, is_dropped
 
 
 def is_reporting(loader: Any) -> bool:
     """Return whether reknit stands in for the loader's `collate_fn`, as `run.batches` does too."""
-    return type(getattr(loader.collate_fn, "__self__", None)).__module__.startswith("reknit.worker.loops.")
+    return isinstance(getattr(loader.collate_fn, "__self__", None), InWorker)
 
 
 def spawn_reporting(iterator: Any, loader: Any, spawn: Callable[[], None]) -> None:
