@@ -1,5 +1,6 @@
 """Epoch loops end as they do without reknit, when every step and every epoch's end is interrupted."""
 
+import gc
 import itertools
 import random
 
@@ -470,3 +471,27 @@ def test_the_rest_of_a_stopped_epoch_runs_once_though_the_stop_is_interrupted(di
     assert interrupted(train, directory, how)[0] == expected
     new_process(directory)
     assert train(lambda state: reknit.Run(state, directory=directory), lambda: None) == expected
+
+
+def test_a_break_ends_the_pass_at_once_and_not_at_some_later_collection(directory):
+    def batches():
+        try:
+            yield from range(3)
+        finally:
+            events.append("closed")
+
+    class Loader:
+        def __iter__(self):
+            return batches()
+
+    events = []
+    gc.disable()
+    try:
+        with reknit.Run({}, directory=directory) as run:
+            for _ in run.epochs(2):
+                for _ in run.batches(Loader()):
+                    break
+                events.append("left")
+    finally:
+        gc.enable()
+    assert events == ["closed", "left"] * 2

@@ -31,7 +31,9 @@ class IdleLoaders:
             for loader, key in self._keys.items()
             if key and open_loaders is not None and not any(each is loader for each in open_loaders)
         }
-        workers = {key: each.workers() for key, each in self._persistent.items() if each.iterator()}
+        workers = {
+            key: each.workers() for key, each in self._persistent.items() if each.iterator() is not None
+        }
         return {"generators": self._generators | generators, "workers": workers | self._workers}
 
     def restore_generators(self) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from reknit.errors import StateError
@@ -75,8 +75,6 @@ class Pass:
                     yield batch
         finally:
             self._batches = iter(())  # After a `break`, this lets the loader's workers go.
-            if isinstance(batches, Generator):
-                batches.close()
 
     def is_at_end(self) -> bool:
         """Read the next batch to find out, and meanwhile leave the generators and the place as they were."""

@@ -48,7 +48,8 @@ class Scope(NamedTuple):
 
 def script_frames(outermost: Collection[FrameType]) -> list[FrameType]:
     """Return the script's frames that lead to this call, from the outermost of those given."""
-    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    # With this frame in it, the list would be a cycle, and keep a loop open after its `break`.
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     frames = [each for each in stack if each in outermost or not _only_passes_items_on(each)]
     depth = max((place for place, each in enumerate(frames) if each in outermost), default=0)
     return frames[depth::-1]

@@ -15,7 +15,7 @@ import torch
 from reknit.errors import StateError
 from reknit.state.inputs import Share
 from reknit.worker.loops.global_batch import GlobalBatchSampler, Layout, layout_of
-from reknit.worker.loops.passes import Pass, Place, base_of, drop_early_iterator, early_iterator
+from reknit.worker.loops.passes import Pass, Place, base_of, drop_early_iterator, early_iterator, has_workers
 from reknit.worker.loops.randomness import (
     States,
     global_states,
@@ -341,7 +341,7 @@ class PersistentStreamPass(Pass):
     def begin(self) -> Iterator[Any]:
         twin, now = self._copy, {"global": global_states(), "own": own_states(self.loader)}
         self._start = now | self._of_workers()
-        is_respawned = twin.spawned_from and twin.loader._iterator is None
+        is_respawned = twin.spawned_from and not has_workers(twin.loader)
         twin.spawned_from = twin.spawned_from or now
         if is_respawned:  # Only the first pass draws their seed.
             self._rewind(twin.spawned_from)
@@ -358,7 +358,7 @@ class PersistentStreamPass(Pass):
         return {"workers": dict(self._copy.in_worker.states), "spawned_from": self._copy.spawned_from}
 
     def _take_workers(self, place: Place) -> None:
-        if self._copy.loader._iterator is None:
+        if not has_workers(self._copy.loader):
             self._copy.in_worker.states = dict(place.get("workers", {}))
             self._copy.spawned_from = place.get("spawned_from")
 
