@@ -1,6 +1,6 @@
 """A loader under `steps` or `advance` goes on exactly, or is refused."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -59,6 +59,21 @@ def test_a_checkpoint_after_a_loop_has_ended_costs_no_epoch(directory):
         return state["counts"]
 
     assert interrupted(train, directory, "preempt")[0] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_stateful_loader_is_refused_only_if_its_workers_draw_random_numbers(directory, is_random):
+    def collate(rows):
+        return sum(rows) + (torch.rand(()) if is_random else 0)
+
+    loader = StatefulDataLoader(range(8), 2, num_workers=1, collate_fn=collate)
+    expected = (
+        pytest.raises(reknit.StateError, match="lacks their generators") if is_random else nullcontext()
+    )
+    with expected, reknit.Run({"data": loader}, directory=directory) as run:
+        for _ in zip(run.steps(2), loader, strict=False):
+            pass
+    assert run.step == (0 if is_random else 2)
 
 
 def test_what_would_not_resume_is_refused(directory):

@@ -159,6 +159,8 @@ class StrayLoaders:
         if not self._is_following:
             return
         self._steps, self._is_on_steps, self._is_in_batches = self._steps + 1, is_on_steps, False
+        if self._steps == 1 and not self._session.resumed_step:
+            self._check_stateful_loaders()
         if self._steps <= WATCHED_STEPS:
             before, self._counters = self._counters, list(_counters_in(self._state))
             self._has_counter |= self._steps > 1 and before != self._counters
@@ -186,6 +188,16 @@ class StrayLoaders:
         self._stop_expecting(
             [name for name, each in self._expected.items() if name in self._fed or not each.is_lasting]
         )
+
+    def _check_stateful_loaders(self) -> None:
+        from reknit.worker.loops.torch_iterators import loses_generators
+
+        for name, each in self._session.objects.items():
+            if hasattr(each, "next_iter_state") and each.num_workers and loses_generators(each):
+                raise StateError(
+                    f"The workers of {name!r} draw random numbers, and its state lacks their generators. "
+                    f"Take it out of the state. {USE_BATCHES}."
+                )
 
     def _stop_expecting(self, names: list[str]) -> None:
         if self._skipping:

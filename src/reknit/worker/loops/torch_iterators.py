@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 from torch.utils.data.dataloader import (
     _BaseDataLoaderIter,
     _MultiProcessingDataLoaderIter,
@@ -513,6 +513,24 @@ def _twin_of(loader: Any) -> Any:
     vars(twin).update(torch_workers.as_made(loader), _iterator=None, persistent_workers=False)
     vars(twin)["reknit_start"] = {}, None
     return twin
+
+
+def loses_generators(loader: Any) -> bool:
+    """Return whether a `StatefulDataLoader`'s workers draw numbers that its state does not hold.
+
+    One worker loads a sample to find out.
+    """
+    in_worker, dataset = torch_workers.InWorker(loader), loader.dataset
+    size = None if loader.batch_sampler is None else 1
+    twin = _twin_of(DataLoader(dataset, size, generator=torch.Generator()))
+    vars(twin).update(collate_fn=in_worker.collate, worker_init_fn=in_worker.initialize)
+    vars(twin).update(num_workers=1, prefetch_factor=1)
+    twin.multiprocessing_context = loader.multiprocessing_context
+    try:
+        drawn = next(iter(twin))[1].states.keys()
+    except Exception:  # noqa: BLE001  A dataset may have no key 0, or want more workers.
+        return False
+    return bool(drawn & global_states().keys() if hasattr(dataset, "state_dict") else drawn)
 
 
 def is_twin(loader: Any) -> bool:
