@@ -14,7 +14,8 @@ _ACCELERATOR = """
 def write(script, choices):
     is_accelerated = script.kind == "accelerate"
     shape = "epochs" if is_accelerated else choices.pick("loop", epochs=10, steps=5, advance=4)
-    training = Training(script, choices, keeps_variables=shape == "epochs")
+    keeps_variables = shape == "epochs" or step_loops.keeps_variables(choices)
+    training = Training(script, choices, keeps_variables=keeps_variables)
     endings = {"count": 4, "break": 2, "stop": 2, "return": 1}
     ending = choices.pick("ending", **endings)
     loops = epoch_loops if shape == "epochs" else step_loops

@@ -14,11 +14,16 @@ _ENDLESS = """
     """
 
 
+def keeps_variables(choices):
+    """Return whether the script leaves its variables out of the state, where the manual allows that."""
+    is_allowed = choices.made["loop"] == "steps" and _feed(choices) in ("drawn", "resumable")
+    return is_allowed and choices.chance("variables outside the state", 0.6)
+
+
 def write(script, choices, training, ending):
     """Return the data and the loop."""
     is_advance = choices.made["loop"] == "advance"
-    feeds = {"drawn": 2, "resumable": 4, "cycle": 1, "endless": 3, "stateful": 2, "nested": 4 * is_advance}
-    feed = choices.pick("feed", **feeds)
+    feed = _feed(choices)
     kinds = {
         "drawn": {"plain": 1},
         "resumable": {"batches": 1, "records": 1},
@@ -47,7 +52,7 @@ def write(script, choices, training, ending):
         training.update(),
         block(f"if step % {period} == {period - 1}:", training.end_period()),
     )
-    is_done = ending != "count" and choices.pick("leaves", 'state["bad"]', "step >= 7")
+    is_done = ending != "count" and choices.pick("leaves", training.variable("bad"), "step >= 7")
     leave = f"return {training.report()}" if ending == "return" else "break"
     if not is_advance:
         head = either(f"for step in range({total}):", f"for step in run.steps({total}):")
@@ -66,6 +71,11 @@ def write(script, choices, training, ending):
     if feed == "nested":
         return dataset, lines(first, _nested(choices, dataset, guard, body))
     return dataset, lines(first, _start(choices, feed, size), block(f"while step < {total}:", body))
+
+
+def _feed(choices):
+    nested = 4 * (choices.made["loop"] == "advance")
+    return choices.pick("feed", drawn=2, resumable=4, cycle=1, endless=3, stateful=2, nested=nested)
 
 
 def _start(choices, feed, size):

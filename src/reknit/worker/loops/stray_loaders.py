@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from reknit.errors import ConfigError
+from reknit.errors import ConfigError, StateError
 from reknit.state.heap import instances_of
 from reknit.state.holder import Holder
 from reknit.state.inputs import input_of
