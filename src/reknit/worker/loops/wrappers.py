@@ -33,7 +33,7 @@ def enumerates_around(loop: Iterator[Any]) -> list[Iterator[Any]]:
         if type(each) is not GeneratorType or each.gi_frame not in between[:1]:
             return each is loop
         name = variable_passed_on(each.gi_code, each.gi_frame.f_lasti)
-        return each.gi_frame.f_locals.get(name) is loop
+        return name is not None and each.gi_frame.f_locals.get(name) is loop
 
     found = [each for each in gc.get_objects() if type(each) in _COUNTERS and refers_to(each, is_loop, 3)]
     for each in found:
