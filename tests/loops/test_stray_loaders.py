@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 
 import reknit
 
-from support.interrupting import Killed, new_process
+from support.interrupting import Killed, interrupted, new_process, undisturbed
 
 ROWS, PASS, TOTAL = list(range(6)), 3, 6
 
@@ -250,3 +250,30 @@ def test_a_later_stage_may_begin_its_own_pass(directory, is_one_run):
         stages(killed_at=2)
     stages()
     assert seen == [0, 1, 0, 1]
+
+
+def _by_epoch(loader):
+    for epoch in itertools.count():
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+
+
+@pytest.mark.parametrize(
+    ("endless", "count", "size"), [(itertools.cycle, 3, 2), (itertools.cycle, 5, 2), (_by_epoch, 5, 3)]
+)
+def test_a_step_may_take_the_end_of_one_pass_and_the_start_of_the_next(directory, endless, count, size):
+    def train(enter, fault):
+        sampler = torch.utils.data.DistributedSampler(range(count), 1, 0)
+        loader = torch.utils.data.DataLoader(range(count), sampler=sampler)
+        with enter(state := {"seen": []}) as run:
+            step = run.step
+            batches = itertools.islice(endless(loader), step * size, None)
+            while step < 7:
+                fault()
+                state["seen"] += [(next(batches).item(), torch.rand(()).item()) for _ in range(size)]
+                step += 1
+                if isinstance(run, reknit.Run):
+                    run.advance()
+        return state["seen"]
+
+    assert interrupted(train, directory, "preempt") == (undisturbed(train), 8)

@@ -6,6 +6,7 @@ stood, and the first step that it feeds after a restart is compared with that be
 """
 
 import logging
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -257,7 +258,9 @@ class StrayLoaders:
         if saved.is_at_end or new.is_from_before:
             return saved
         if (since := epochs_since(saved, new)) == 1 and self._has_read_step:
-            self._cuts[new.name] = new, saved
+            same = (each for each in self._passes if each.name == new.name)
+            if not any(each.is_exhausted and epochs_since(saved, each) == 0 for each in same):
+                self._cuts[new.name] = new, saved  # Otherwise this step has read the rest of that pass.
             has_ended = True
         elif since != 0 and not saved.left_at and (stream := self._restored["streams"].get(new.name)):
             with self._session.working("skipping batches") as heartbeat:
@@ -278,6 +281,11 @@ class StrayLoaders:
             self._latest[name], is_lasting = current, bool(saved and saved.is_lasting)
             history = history_of(current, saved or last, is_restored=bool(saved))
             stride = min(stride, saved.stride) if saved else stride  # The rest was skipped.
+            # `itertools.cycle` lets go of a pass that ends within the next step, before that could notice it.
+            is_short = not last and taken + stride > (current.length or math.inf)
+            if is_short and current.is_cycled():
+                self._strides[name], is_lasting = stride, True
+                self._check_early(current, is_every_step=True)
         else:
             assert last
             history, is_lasting = (last.left_at, last.first_seed, last.repeats_seeds), True
