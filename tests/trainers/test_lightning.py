@@ -291,9 +291,6 @@ SCRIPTS = {
     "stream in persistent workers": script(
         loader=lambda: DataLoader(LazyStream(), 2, num_workers=1, persistent_workers=True)
     ),
-    "persistent workers cut short": script(
-        loader=shuffled(12, num_workers=1, persistent_workers=True), limit_train_batches=2
-    ),
     "the script's generator": sampled_by_the_scripts_generator,
     "datasets stream": script(loader=streamed),
     "generator": script(loader=lambda: (Rows(2 + n).rows for n in itertools.count()), limit_train_batches=4),

@@ -358,9 +358,9 @@ class PersistentStreamPass(Pass):
         return {"workers": dict(self._copy.in_worker.states), "spawned_from": self._copy.spawned_from}
 
     def _take_workers(self, place: Place) -> None:
-        if not has_workers(self._copy.loader):
-            self._copy.in_worker.states = dict(place.get("workers", {}))
-            self._copy.spawned_from = place.get("spawned_from")
+        """Replace any workers that a trainer has started before the restore."""
+        twin = self._copy = _copies[self.loader] = _Copy(self.loader)
+        twin.in_worker.states, twin.spawned_from = dict(place.get("workers", {})), place.get("spawned_from")
 
     def _fetch(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch, report in batches:
