@@ -170,6 +170,14 @@ def test_a_strategys_default_buffer_skips_nothing(tf, write, directory):
     assert batches_up_to(4) + batches_up_to(8) == FORTY[:32]
 
 
+def test_a_long_pipeline_without_records_is_left_alone(tf):
+    importlib.import_module("reknit.records.tf_data")
+    dataset = tf.data.Dataset.range(3)
+    for _ in range(1100):
+        dataset = dataset.take(3)
+    assert list(map(int, dataset)) == [0, 1, 2]
+
+
 @pytest.mark.parametrize(
     ("pipeline", "refused"),
     [
@@ -177,6 +185,7 @@ def test_a_strategys_default_buffer_skips_nothing(tf, write, directory):
         (lambda dataset: dataset.batch(2).prefetch(2), "Prefetch"),
         (lambda dataset: dataset.shuffle(3).batch(2), "Shuffle"),
         (lambda dataset: dataset.unbatch().batch(3), "Unbatch"),
+        (lambda dataset: dataset.zip(dataset.shuffle(3), dataset).map(lambda one, _: one), "Shuffle"),
     ],
 )
 def test_a_loop_of_ones_own_refuses_a_step_that_holds_records_back(write, directory, pipeline, refused):

@@ -23,7 +23,7 @@ def watch_iterators(iterator: Any, multi_device_iterator: Any, cursor_of: Cursor
 
     def note_buffers(dataset: Any) -> bool:
         found = list(_cursors_under(dataset, cursor_of))
-        for cursor, buffer in found:
+        for cursor, buffer in sorted(found, key=lambda each: bool(each[1])):  # A buffer on any path counts.
             cursor.buffered_by = buffer
         return bool(found)
 
@@ -45,10 +45,14 @@ def watch_iterators(iterator: Any, multi_device_iterator: Any, cursor_of: Cursor
 
 def _cursors_under(dataset: Any, cursor_of: CursorOf) -> Iterator[tuple[Cursor, str | None]]:
     """Yield each cursor that the dataset reads, with the first step after it that may hold records back."""
-    if cursor := cursor_of(dataset):
-        yield cursor, None
-        return
-    step = type(dataset).__name__.strip("_").removesuffix("Dataset")
-    for source in dataset._inputs():
-        for cursor, buffer in _cursors_under(source, cursor_of):
-            yield cursor, buffer or (None if step in _HOLD_NOTHING else step)
+    # Any dataset comes here, also a chain of a thousand `concatenate`s, which is too deep for recursion.
+    pending: list[tuple[Any, str | None]] = [(dataset, None)]
+    seen = set()
+    while pending:
+        dataset, buffer = pending.pop()
+        if cursor := cursor_of(dataset):
+            yield cursor, buffer
+        elif (key := (id(dataset), buffer)) not in seen:
+            seen.add(key)
+            step = type(dataset).__name__.strip("_").removesuffix("Dataset")
+            pending += [(each, buffer if step in _HOLD_NOTHING else step) for each in dataset._inputs()]
