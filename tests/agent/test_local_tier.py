@@ -19,7 +19,7 @@ from reknit.storage import open_store
 from support.checkpoints import files
 from support.disks import needs_mounts, on_small_disk
 from support.events import events_in
-from support.hosts import EVERY_SAVE, await_size, until
+from support.hosts import EVERY_SAVE, SLOW_AT_FIRST, await_size, until
 from support.processes import SCRIPTS, wait_until
 
 FOR_EVER = ["--steps", 10**6, "--save-every", 10**6, "--at", 7, "print('under way')"]
@@ -284,7 +284,7 @@ def test_hosts_keep_a_copy_for_each_other_and_status_says_what_is_safe(
 @pytest.mark.slow
 @pytest.mark.parametrize("lost", [(0,), (0, 1)])
 def test_preempted_hosts_come_back_with_empty_disks(start_host, bucket, tmp_path, lost):
-    arguments = ["--steps", 300, *FOR_EVER[2:]]
+    arguments = ["--steps", 300, *FOR_EVER[2:], *SLOW_AT_FIRST]
     agents = [start_host(index, bucket, *arguments, among=(0, 1)) for index in (0, 1)]
     agents[0].expect(r"\] under way")
     for index in lost:

@@ -13,7 +13,7 @@ import pytest
 import reknit
 
 from support.checkpoints import files, flip_bit
-from support.hosts import EVERY_SAVE, SECRET
+from support.hosts import EVERY_SAVE, EVERY_SNAPSHOT, IN_STEP, SECRET, SLOW_AT_FIRST
 from support.processes import SCRIPTS, is_gone, wait_until
 
 FOR_EVER = ["--steps", 10**6]
@@ -73,7 +73,7 @@ def test_every_host_shows_the_same_first_cause(hosts):
 
 @pytest.mark.parametrize("index", [0, 2])
 def test_a_preempted_host_is_waited_for_and_no_step_is_lost(hosts, index):
-    arguments = ["--steps", 400, "--save-every", 1000, "--at", 20, "print('well under way')"]
+    arguments = ["--steps", 400, "--save-every", 1000, "--at", 20, "print('well under way')", *SLOW_AT_FIRST]
     agents = hosts.start_all(*arguments)
     agents[index].expect(r"\] well under way")
     agents[index].signal(signal.SIGTERM)
@@ -251,8 +251,7 @@ def test_the_secret_shows_nowhere(hosts, tmp_path):
 
 
 def test_a_host_that_is_replaced_gets_its_snapshot_from_the_next(hosts):
-    confirmed = "while run._session._parts.memory.store._rounds._verdict.name == 'PENDING': time.sleep(0.01)"
-    script = ["--save-every", 1000, "--at", "each", confirmed]
+    script = ["--save-every", 1000, *IN_STEP, *EVERY_SNAPSHOT]
     stuck = ["--at", 9, "restarts or (print('stuck'), time.sleep(600))"]
     options = {"among": (0, 1), "flags": ["--snapshots", "every-step"]}
     for lost in 1, 0:
@@ -271,12 +270,11 @@ def test_a_host_that_is_replaced_gets_its_snapshot_from_the_next(hosts):
 
 def test_a_host_that_is_replaced_is_rescued_by_the_next_from_its_step_record(hosts):
     records = "from step_records import use_records; use_records(); globals().update(rank=0)"
-    meet = "run._session._parts.boundaries.is_any('sum gradients', lambda: True)"
     has_arrived = (
         "sum(each.label.step == 9 for each in run._session._parts.memory.store.buffers.offers()) == 2"
     )
     stuck = f"while not ({has_arrived}): time.sleep(0.01)\nprint('stuck'), time.sleep(600)"
-    script = ["--save-every", 1000, "--size", 20_000, "--at", -1, records, "--at", "each", meet]
+    script = ["--save-every", 1000, "--size", 20_000, "--at", -1, records, *IN_STEP]
     script += ["--at", 9, f"restarts or exec({stuck!r})"]
     agents = hosts.start_all(*script, among=(0, 1))
     for agent in agents:

@@ -14,6 +14,10 @@ EVERY_SNAPSHOT = [
     "each",
     "while run._session._parts.memory.store._rounds._verdict.name == 'PENDING': time.sleep(0.01)",
 ]
+# It keeps the ranks together, as the gradients of a real job do.
+IN_STEP = ["--at", "each", "run._session._parts.boundaries.is_any('sum gradients', lambda: True)"]
+# Until it has resumed, so that the job cannot end before a signal has come.
+SLOW_AT_FIRST = ["--at", "each", "run._session.resumed_step or step < 20 or time.sleep(0.2)"]
 _SAY_SIZE = (
     "print('size', os.environ['WORLD_SIZE'], 'as', rank) if step == run._session.resumed_step + 1 else None"
 )
