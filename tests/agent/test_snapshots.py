@@ -64,10 +64,8 @@ def test_no_kind_of_failure_costs_a_finished_step(launch, directory, tmp_path):
 
 
 def test_by_default_a_failure_costs_a_moment_of_short_steps(launch, directory):
-    fault = "restarts or (time.monotonic() - started > 3 and die())"
     script = [COUNTER, "--steps", 1500, "--pause", 0.002, "--save-every", "5m"]
-    at = ["--at", -1, "globals().update(started=time.monotonic())", "--at", "each", fault]
-    process = launch.run("--dir", directory, *script, *at)
+    process = launch.run("--dir", directory, *script, "--at", 1000, "restarts or die()")
     assert int(process.expect(r"Resumed from step (\d+). It is a snapshot in memory.")[1]) > 0
 
 
@@ -197,6 +195,13 @@ def test_a_host_with_little_room_keeps_one_snapshot_or_says_that_it_does_without
     at = ["--at", -1, short, "--at", 7, count, "--at", 7, "restarts or die()"]
     output = launch.run("--dir", directory, *EVERY_STEP, COUNTER, "--size", 10**5, *NO_SAVES, *at).finish()
     assert re.search(said, output)
+
+
+def test_the_change_of_plan_is_said_if_only_a_later_rank_lacks_the_room(launch, directory):
+    short = "import reknit.checkpoint.memory.store as s\nif rank: s.available_memory = lambda: 0"
+    script = [COUNTER, "--size", 10**5, "--at", -1, short]
+    output = launch.run("--dir", directory, "-n", 2, *EVERY_STEP, *script).finish()
+    assert output.count("Change of plan: no snapshots") == 1
 
 
 def test_the_plan_gives_the_largest_state_that_a_snapshot_has_room_for(monkeypatch):

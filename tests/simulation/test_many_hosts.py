@@ -170,7 +170,7 @@ def offers_of(size, slot=0):
 @pytest.mark.parametrize("slot", [0, RECORD_SLOTS[0]])
 def test_routes_to_a_snapshot_take_work_in_proportion_to_the_ranks(slot):
     def route_all(size):
-        [found], _ = choose(offers_of(size, slot), None, None, size)
+        [found], _ = choose(offers_of(size, slot), SnapshotId(0, 0), None, size)
         for rank in range(size):
             route = found.route(rank, size, here := str(rank // 2))
             assert {each.node for each in (*route.parts, *route.shares)} == {here}
@@ -179,6 +179,6 @@ def test_routes_to_a_snapshot_take_work_in_proportion_to_the_ranks(slot):
 
 
 def test_thousands_of_ranks_change_their_number_from_a_checkpoint():
-    assert choose(offers_of(2000), None, None, 2000)[0]
-    assert choose(offers_of(1000), None, None, 998)[0]
-    assert not choose(offers_of(2000), None, None, 1998)[0]
+    assert choose(offers_of(2000), SnapshotId(0, 0), None, 2000)[0]
+    assert choose(offers_of(1000), SnapshotId(0, 0), None, 998)[0]
+    assert not choose(offers_of(2000), SnapshotId(0, 0), None, 1998)[0]

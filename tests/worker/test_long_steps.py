@@ -43,7 +43,8 @@ SCRIPT = """
 def test_the_steps_before_it_are_saved(launch, directory, tmp_path, loop, ranks, step):
     script = launch.script(SCRIPT)
     job = launch.run("--dir", directory, "-n", ranks, "--grace", 6, script, loop, "first")
-    job.expect("validating")
+    for _ in range(ranks):
+        job.expect("validating")
     job.signal(signal.SIGTERM)
     job.expect(rf"Saving step {step}\.")
     job.finish(75)
@@ -61,7 +62,8 @@ def test_they_are_saved_while_another_rank_waits_to_save(launch, directory):
 
         with reknit.Run({"w": np.zeros(3)}) as run:
             for step in run.steps(10**6):
-                time.sleep(0.05)
+                if step < 3:  # As a collective would, or they may agree on a first copy after step 20.
+                    run._session._parts.boundaries.is_any("sum gradients", lambda: True)
                 if step == 20 and run.is_chief:
                     time.sleep(600)
                 elif step == 20:
@@ -80,7 +82,7 @@ def test_they_are_saved_at_a_scripts_first_validation(launch, directory, tmp_pat
     script = launch.script(f"""
         import os, time, numpy as np, reknit, reknit.worker.long_steps
 
-        reknit.worker.long_steps._SHARE_FOR_A_GUESS = 1e9  # However slow this machine's copies are.
+        reknit.worker.long_steps._SHARE_OF_INTERVAL = 1e9  # However slow this machine's copies are.
         state, rank = {{"w": np.zeros(3)}}, int(os.environ["RANK"])
         with reknit.Run(state) as run:
             for step in run.steps(10**6):
@@ -99,6 +101,39 @@ def test_they_are_saved_at_a_scripts_first_validation(launch, directory, tmp_pat
     assert Checkpoints(directory).committed() == [100 - first]
 
 
+AFTER_ADVANCE = """
+    import sys, time, reknit
+    from reknit.worker import long_steps, provisional_policy
+
+    long_steps._SHARE_OF_INTERVAL = provisional_policy._LEAST_INTERVAL = 1e9
+    state = {"rate": 1.0, "sum": 0.0}
+    with reknit.Run(state) as run:
+        while run.step < 25:
+            run._session._parts.boundaries.is_any("sum gradients", lambda: True)
+            state["sum"] += state["rate"]
+            run.advance()
+            if run.step == 20 and run.is_chief:
+                with run.phase("validation"):
+                    print("validating", flush=True)
+                    time.sleep(int(sys.argv[1]))
+                state["rate"] /= 2
+    print("result", state["sum"])
+"""
+
+
+@pytest.mark.parametrize(
+    "snapshots", ["every-step", *(pytest.param(each, marks=pytest.mark.slow) for each in ("auto", "off"))]
+)
+def test_a_validation_after_advance_is_not_skipped(launch, directory, snapshots):
+    command = ["--dir", directory, "-n", 2, "--snapshots", snapshots, "--grace", 6]
+    job = launch.run(*command, script := launch.script(AFTER_ADVANCE), 600)
+    job.expect("validating")
+    job.signal(signal.SIGTERM)
+    job.finish(75)
+    assert Checkpoints(directory).committed() == [19]
+    assert "[rank 0] result 22.5" in launch.run(*command, script, 0).finish()
+
+
 def copies(step_seconds, copy_seconds, steps, grace=30, start=0):
     """Return the steps after which the policy copies, and the share of the time that they take."""
     policy, now, found, planned = ProvisionalPolicy(grace, start), 0.0, [], set()
@@ -108,6 +143,7 @@ def copies(step_seconds, copy_seconds, steps, grace=30, start=0):
         planned.update(policy.end_step(step, now))
         if is_due or step in planned:
             policy.note_copy(now, now := now + copy_seconds)
+            policy.leave_out(copy_seconds)
             found.append(step)
     return found, len(found) * copy_seconds / now
 
@@ -126,7 +162,12 @@ def test_each_long_step_has_a_copy_before_it_once_two_have_shown_their_rhythm():
     assert {249, 349, 449} <= set(found)
 
 
-@pytest.mark.parametrize("start", [0, 1234, 1999, 2000, 77_777])
+@pytest.mark.parametrize("copy_seconds", [0.1, 2, 20])
+def test_long_steps_that_end_within_the_grace_period_keep_to_the_hundredth(copy_seconds):
+    assert copies(lambda step: 10, copy_seconds, 5000)[1] < 0.01
+
+
+@pytest.mark.parametrize("start", [0, 1234, 1995, 1999, 2000, 77_777])
 @pytest.mark.parametrize("counts_from", [0, 1])
 @pytest.mark.parametrize("interval", [100, 250, 500, 2000])
 def test_at_a_round_interval_a_launchs_first_long_step_has_one_too(interval, counts_from, start):
@@ -134,7 +175,7 @@ def test_at_a_round_interval_a_launchs_first_long_step_has_one_too(interval, cou
         return step > 1 and (step - 1 + counts_from) % interval == 0
 
     found, _ = copies(lambda step: 60 if is_long(step) else 0.5, 0.1, 4 * interval, start=start)
-    long_steps = [step for step in range(start + 10, start + 4 * interval) if is_long(step)]
+    long_steps = [step for step in range(start + 3, start + 4 * interval) if is_long(step)]
     assert {step - 1 for step in long_steps} <= set(found)
 
 

@@ -51,7 +51,7 @@ class Boundaries:
         """Save if it is time, unless `hold` puts that off."""
         consensus, snapshots = self._consensus, self._snapshots
         if self._plans_copies:
-            self._plan_copies(step)
+            self._plan_copies(step, may_be_last=may_be_last)
         if pace := snapshots.end_step():
             consensus.request(StepRequests(pace=pace))
         requests = self._without_snapshots(step, consensus.at_step_boundary(step))
@@ -96,11 +96,13 @@ class Boundaries:
         """Wait for the steps that are scheduled, while the watchdog can see it. Return the seconds lost."""
         return sum(pending.drain() for pending in self._resumed.pending_steps)
 
-    def _plan_copies(self, step: int) -> None:
+    def _plan_copies(self, step: int, *, may_be_last: bool) -> None:
         policy, now = self._provisional, time.monotonic()
         if not self._held.provisional and policy.is_due(now):
             self._consensus.request(StepRequests(provisional=True))
         if steps := policy.end_step(step, now, self._snapshots.seconds_each):
+            if may_be_last:  # The long work may follow `advance`, and a resume from there would skip it.
+                steps = [each - 1 if each > step + 1 else each for each in steps]
             self._consensus.request(StepRequests(copy_after=frozenset(steps)))
 
     def _pause(self, step: int, own: StepRequests) -> StepRequests:
@@ -130,6 +132,7 @@ class Boundaries:
     ) -> StepRequests:
         saves, snapshots, origin = self._saves, self._snapshots, self._resumed.origin
         idle = self.drain() if requests or snapshots.is_due else 0.0
+        arrived = time.monotonic()
         if requests.preempt:
             saves.save_last(step, requests, origin)
             return requests
@@ -149,4 +152,5 @@ class Boundaries:
             )
             if requests.provisional:
                 self._provisional.note_copy(began - idle, time.monotonic())
+        self._provisional.leave_out(time.monotonic() - arrived)
         return requests

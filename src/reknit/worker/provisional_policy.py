@@ -19,11 +19,12 @@ class ProvisionalPolicy:
         """Asynchronous steps run long after their boundaries, which so do not tell which one is long."""
         self._is_async = is_async
         self._long = grace * LONG_SHARE_OF_GRACE
+        self._too_long = grace - self._long
         self._due = 0.0
         self._share = _FIRST_SHARE
         self._last_boundary: float | None = None
         self._forecast = LongStepForecast(step)
-        self._short_steps, self._short_seconds = 0, 0.0
+        self._steps, self._seconds = 0, 0.0
         self._copy_seconds = 0.0
         self._pause_began: float | None = None
         self._longest_pause: float | None = None
@@ -39,19 +40,25 @@ class ProvisionalPolicy:
         before, self._last_boundary = self._last_boundary, now
         if before is None or self._is_async:
             return []
-        if not (is_long := now - before > self._long):
-            self._short_steps += 1
-            self._short_seconds += now - before
-        seconds = self._copy_seconds if snapshot_seconds is None else snapshot_seconds
-        copy_in_steps = seconds * self._short_steps / self._short_seconds if self._short_seconds else 0.0
-        return self._forecast.end_step(step, is_long=is_long, copy_in_steps=copy_in_steps)
+        self._steps += 1
+        self._seconds += (seconds := now - before)
+        copy_seconds = self._copy_seconds if snapshot_seconds is None else snapshot_seconds
+        return self._forecast.end_step(
+            step,
+            is_long=seconds > self._long,
+            outlasts_grace=seconds > self._too_long,
+            copy_in_steps=copy_seconds * self._steps / max(self._seconds, 1e-6),
+        )
 
     def note_copy(self, began: float, now: float) -> None:
         self._copy_seconds = now - began
         self._due = now + max(_LEAST_INTERVAL, (now - began) / self._share)
         self._share = _SHARE_OF_TIME
-        if self._last_boundary is not None:  # A slow copy does not make the next step a long one.
-            self._last_boundary += now - began
+
+    def leave_out(self, seconds: float) -> None:
+        """Note time that was no part of a step. A slow copy would otherwise call for the next one."""
+        if self._last_boundary is not None:
+            self._last_boundary += seconds
 
     def begin_pause(self, now: float) -> bool:
         """Return whether to copy before work between steps, such as the validation after an epoch."""

@@ -89,7 +89,7 @@ class SnapshotMemory:
     def do_without(self, reason: str) -> None:
         """Write no more. What is there still serves until the ranks have agreed to give it up."""
         self._unused, self.store = self.store, None
-        if self.homes and self._manager.group.rank == min(self.homes.ranks):
+        if self.homes:  # One rank alone may lack the room. The agent shows equal warnings once.
             log.warning(
                 "Change of plan: no snapshots, since %s. A failure goes back to the last checkpoint.",
                 reason,

@@ -84,11 +84,11 @@ class Candidate(NamedTuple):
 
 
 def choose(
-    offers: list[Offer], went_on: SnapshotId | None, newest: Commit | None, size: int = 1
+    offers: list[Offer], went_on: SnapshotId, newest: Commit | None, size: int = 1
 ) -> tuple[list[Candidate], str]:
     """Return the exact snapshots that are newer than the `newest` commit, best first, and why none is later.
 
-    `went_on` is the last snapshot after which the loop is known to have gone on, if that matters.
+    `went_on` is the last snapshot after which the loop is known to have gone on.
     `size` is the number of ranks that would restore it.
     """
     by_name: defaultdict[SnapshotId, list[Offer]] = defaultdict(list)
@@ -101,7 +101,7 @@ def choose(
             gap = "the checkpoint is newer than any snapshot"
         elif absent := set(range(label.writers)) - {each.label.rank for each in _parts(found)}:
             gap = f"the snapshot of {_writer(min(absent), label)} is gone"
-        elif label.may_be_last and went_on is not None and went_on < name:
+        elif label.may_be_last and went_on < name:
             flaw = "the script may have left its loop after the last step"
         elif size != label.world_size and size * label.writers > _MOST_READS_TO_RESIZE:
             flaw = "a job of so many ranks changes its size only from a checkpoint"

@@ -142,8 +142,8 @@ class SnapshotRestore:
                 return [_Choice([], "a host takes no snapshots")] * group.size
             offered = [each for report in reports for each in report.offers]
             commits = self._repository.candidates("latest") if offered else []
-            # A preemption at the end of a step commits it too, whatever the script would have done next.
-            went_on = None if is_to_commit else max(report.went_on for report in reports)
+            # A rank that has not looped yet may be validating after `advance`, which a resume would skip.
+            went_on = (min if is_to_commit else max)(report.went_on for report in reports)
             chosen, why_not = choose(offered, went_on, commits[0] if commits else None, group.size)
             newest = self._repository.newest() if chosen and commits else None
             slots = {each.name: each.slot for each in chosen if each.slot is not None}
