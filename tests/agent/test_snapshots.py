@@ -22,6 +22,7 @@ from reknit.config.job import Job
 from reknit.net.snapshot_homes import BufferKey, SnapshotHomes
 from reknit.state.tensor import ArrayTensor
 
+from support.hosts import IN_STEP
 from support.processes import SCRIPTS
 
 COUNTER = SCRIPTS / "counter.py"
@@ -199,7 +200,7 @@ def test_a_host_with_little_room_keeps_one_snapshot_or_says_that_it_does_without
 
 def test_the_change_of_plan_is_said_if_only_a_later_rank_lacks_the_room(launch, directory):
     short = "import reknit.checkpoint.memory.store as s\nif rank: s.available_memory = lambda: 0"
-    script = [COUNTER, "--size", 10**5, "--at", -1, short]
+    script = [COUNTER, "--size", 10**5, *NO_SAVES, *IN_STEP, "--at", -1, short]
     output = launch.run("--dir", directory, "-n", 2, *EVERY_STEP, *script).finish()
     assert output.count("Change of plan: no snapshots") == 1
 

@@ -172,10 +172,10 @@ def test_a_strategys_default_buffer_skips_nothing(tf, write, directory):
 
 def test_a_long_pipeline_without_records_is_left_alone(tf):
     importlib.import_module("reknit.records.tf_data")
-    dataset = tf.data.Dataset.range(3)
+    dataset = part = tf.data.Dataset.range(3)
     for _ in range(1100):
-        dataset = dataset.take(3)
-    assert list(map(int, dataset)) == [0, 1, 2]
+        dataset = part.concatenate(dataset)
+    assert list(map(int, dataset.take(4))) == [0, 1, 2, 0]
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ with reknit.Run(state, save_every="1h") as run:
             if step == 3:
                 run.save()
             if step == first + 30:
+                run._session._parts.saves.settle(fail_fast=False)  # The test may now take this host away.
                 print(f"training in {os.getpid()} under {os.getppid()}")
                 print(f"one of {os.environ['WORLD_SIZE']}")
             if step > first + 30 and os.path.exists(os.environ["GATE"]):
