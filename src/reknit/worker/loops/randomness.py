@@ -113,7 +113,7 @@ def _accessor_of(value: object) -> _Accessor | None:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Generator):
         return _Accessor(value, functools.partial(_bytes_of, value), functools.partial(_set_bytes, value))
     generator = standard_generator(value)
-    return generator and _Accessor(value, generator.get, generator.put)
+    return _Accessor(value, generator.get, generator.put) if generator else None
 
 
 def _is_dataset(value: object) -> bool:
