@@ -1,8 +1,11 @@
 """Shorthands for making, damaging and inspecting checkpoints."""
 
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from inspect import isfunction
 from unittest import mock
 
 import numpy as np
@@ -96,5 +99,25 @@ def on_ranks(ranks, work):
         except (reknit.ReknitError, SystemExit) as error:
             return error
 
-    with mock.patch("reknit.worker.directory.join_group", join_group), ThreadPoolExecutor(size) as pool:
+    with (
+        _restoring_torch(),
+        mock.patch("reknit.worker.directory.join_group", join_group),
+        ThreadPoolExecutor(size) as pool,
+    ):
         return list(pool.map(run, range(size)))
+
+
+@contextmanager
+def _restoring_torch():
+    """Undo the patches of runs. Those on threads end in any order, and so put back one another's."""
+    loaders = sys.modules.get("torch.utils.data.dataloader")
+    kinds = "_BaseDataLoaderIter", "_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"
+    owners = [sys.modules["torch"].autograd, *(getattr(loaders, kind) for kind in kinds)] if loaders else []
+    before = [
+        (owner, name, each) for owner in owners for name, each in vars(owner).items() if isfunction(each)
+    ]
+    try:
+        yield
+    finally:
+        for owner, name, each in before:
+            setattr(owner, name, each)
