@@ -495,3 +495,18 @@ def test_a_break_ends_the_pass_at_once_and_not_at_some_later_collection(director
     finally:
         gc.enable()
     assert events == ["closed", "left"] * 2
+
+
+def test_a_variable_that_is_back_at_its_first_value_does_not_get_the_one_from_the_epochs_start(directory):
+    def train(enter, fault):
+        patience, begun = 0, 0
+        with enter(state := {"seen": []}) as run:
+            for _ in run.epochs(2):
+                begun += 1
+                for batch in run.batches(range(4)):
+                    fault()
+                    state["seen"].append((patience, begun))
+                    patience, begun = (patience + 1, begun) if batch else (0, 0)
+        return state["seen"]
+
+    assert interrupted(train, directory, "preempt") == (undisturbed(train), 9)

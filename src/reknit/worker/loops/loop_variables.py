@@ -53,11 +53,14 @@ class LoopVariables:
                 {name: each if "content" in each else saved["now"].get(name, each) for name, each in start}
             )
             self._at_epoch_start, self._after_passes = saved["epoch_start"], dict(saved["after_passes"])
+            self._variables.may_be_set_again.update(saved["now"])
         else:
             self._at_epoch_start = self._variables.record(self._of_epochs, to_keep=True)
+        self._variables.may_be_set_again.update(self._at_epoch_start)
 
     def end_epoch(self) -> None:
         self._at_epoch_start, self._after_passes, self._of_pass = {}, {}, []
+        self._variables.may_be_set_again.clear()
 
     def begin_pass(self) -> None:
         self._of_pass = scopes_of(script_frames(self._outermost))

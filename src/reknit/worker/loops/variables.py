@@ -29,6 +29,8 @@ log = logging.getLogger("reknit")
 
 class Variables:
     def __init__(self, state: State, objects: dict[str, Any]) -> None:
+        self.may_be_set_again: set[str] = set()
+        """What a resumed epoch may change before it is back at its place. It is recorded even as entered."""
         self._state = state
         self._objects = objects
         self._on_entry: dict[object, tuple[int, int | None]] = {}
@@ -67,6 +69,7 @@ class Variables:
         own = {id(getattr(each, "_iterator", None)) for each in self._objects.values()}
         kind = getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", ())
         leaves = list(self._leaves(scopes))
+        self.may_be_set_again.update(_name_of(leaf) for leaf in leaves if self._has_changed_data(leaf))
         count_as_global({leaf.label: leaf.value for leaf in leaves} | dict(self._state))
         leaves = [leaf for leaf in leaves if not leaf.can_be_saved]
         for leaf in leaves:
@@ -95,9 +98,11 @@ class Variables:
             identity, fingerprint = self._on_entry.get(leaf.key, (None, None))
             place = leaf.scope.name, leaf.variable, *leaf.steps
             is_as_entered = fingerprint == leaf.fingerprint and leaf.kind != "iterator"
+            if is_as_entered and leaf.kind == "data" and _name_of(leaf) in self.may_be_set_again:
+                is_as_entered = False
             if is_as_entered or place[: len(described)] == described:
                 continue
-            record = records[f"{leaf.scope.name}:{leaf.label}"] = {
+            record = records[_name_of(leaf)] = {
                 "path": leaf.path,
                 "same_as": None if identity == id(leaf.value) else self._same_as(leaf, scopes),
                 "kind": leaf.kind,
@@ -135,6 +140,9 @@ class Variables:
                 "on it, make it before the loop and put it in the state.",
                 ", ".join(f"`{name}`" for name in names),
             )
+
+    def _has_changed_data(self, leaf: Leaf) -> bool:
+        return leaf.kind == "data" and self._on_entry.get(leaf.key, (None, None))[1] != leaf.fingerprint
 
     def _note_object(self, leaf: Leaf) -> None:
         if leaf.kind != "data" or type(leaf.value) in (list, dict, set) or contents.is_tensor(leaf.value):
@@ -226,6 +234,10 @@ class Variables:
             return True
         self._refilled.add(id(live))  # Two variables may share it only until one of them is assigned.
         return contents.owns_its_memory(live)
+
+
+def _name_of(leaf: Leaf) -> str:
+    return f"{leaf.scope.name}:{leaf.label}"
 
 
 def _resolve(
