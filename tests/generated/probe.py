@@ -90,7 +90,7 @@ def _leaves(value, name):
     elif isinstance(value, np.ndarray):
         yield name, digest(value.tobytes())
     elif not callable(value):
-        yield name, repr(value)
+        yield name, repr(float(value) if type(value) is int else value)  # 0 and 0.0 are the same answer.
 
 
 def _interrupt(due, line):
