@@ -3,6 +3,7 @@
 import functools
 import logging
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from typer.testing import CliRunner
 
 import reknit
 from reknit.cli import app
+from reknit.storage import LocalStore
 from reknit.transformers import attaching, training
 from reknit.worker.trainers import run as trainer_run
 
@@ -68,6 +70,21 @@ def test_it_goes_on_from_the_trainers_newest_whole_checkpoint(tmp_path, make, st
     found, begun = steps_of(again)
     assert begun == [each for each in all_begun if each > step]
     assert (found.weights, found.best) == (expected.weights, expected.best)
+
+
+def test_the_trainers_first_folder_is_written_only_once_the_run_has_a_commit(tmp_path, monkeypatch):
+    def put_late(store, key, data):
+        time.sleep(0.5 * key.startswith("manifests/"))
+        put(store, key, data)
+
+    def save_folder(self, model, trial):
+        found.append(committed(tmp_path))
+
+    found, put = [], LocalStore.put
+    monkeypatch.setattr(LocalStore, "put", put_late)
+    monkeypatch.setattr(transformers.Trainer, "_save_checkpoint", save_folder)
+    train(scripts.plain, tmp_path, options={}, arguments=SAVING | {"max_steps": 1})
+    assert found == [[1]]
 
 
 def test_the_script_may_decline_or_demand_the_trainers_checkpoint(tmp_path):

@@ -298,6 +298,7 @@ class EpochLoop:
         if may_save and not self._has_committed:
             # A restart that found only the trainer's folder would go on from that, which is not exact.
             self._goes_on(lambda: self._run.pause(save=True))
+            self._session.wait_for_save()
         else:
             self._goes_on(self._run.before_long_work)
 

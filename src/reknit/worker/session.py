@@ -345,6 +345,10 @@ class Session:
         has_met = self._parts.saves.turns.try_to_meet(f"between/{self.step}", _MEET_WITHIN)
         return self.between_steps(requests, ends_loop=False) if has_met else None
 
+    def wait_for_save(self) -> None:
+        """Return once the save in flight is committed, or has failed."""
+        self._parts.saves.settle(fail_fast=True)
+
     def undo_point(self) -> Callable[[], None]:
         """Return a function that undoes what happens from now on to the state that was just restored."""
         manager, parts = self._manager, self._parts
