@@ -536,6 +536,35 @@ def test_a_best_file_that_a_lost_launch_has_overwritten_is_written_again(tmp_pat
 
 
 @pytest.mark.slow
+def test_a_copy_of_a_run_with_a_folder_of_its_own_leaves_the_originals_best_file(tmp_path, directory):
+    def train(name, run, *faults):
+        scored = scoring(3, 2, 1, filename="best", dirpath=tmp_path / name, enable_version_counter=False)
+        launch(scored, tmp_path, *faults, directory=run)
+
+    with pytest.raises(SystemExit):
+        train("first", directory, preempting(every=6))
+    copied = shutil.copytree(directory, tmp_path / "copied")
+    train("first", directory)
+    best = (tmp_path / "first/best.ckpt").read_bytes()
+    train("second", copied)
+    assert (tmp_path / "first/best.ckpt").read_bytes() == best
+    assert in_file(tmp_path / "second/best.ckpt")[1] == 12
+
+
+@pytest.mark.slow
+def test_a_best_file_that_cannot_be_written_again_leaves_training_as_it_was(tmp_path, directory):
+    train, own = with_the_first_as_best(Curriculum), tmp_path / "own"
+    expected, keep = launch(train, tmp_path / "plain"), reknit.Keep(1, best="age", mode="max")
+    with pytest.raises(SystemExit):
+        launch(train, own, preempting(every=10), directory=directory, keep=keep)
+    away = (own / expected["best"]).rename(tmp_path / "away")
+    with pytest.raises(reknit.CheckpointError, match="is gone"):
+        launch(train, own, directory=directory, keep=keep)
+    away.rename(own / expected["best"])
+    assert launch(train, own, directory=directory, keep=keep)["weights"] == expected["weights"]
+
+
+@pytest.mark.slow
 def test_the_best_file_of_a_finished_fit_is_there_for_the_next(tmp_path, directory):
     def train(folder, attach):
         first, module = FIRST_IS_BEST["stock"](folder / "first", attach), Classifier()

@@ -1,5 +1,6 @@
 """Writes the best file of a `ModelCheckpoint` again from the run's checkpoint of its step, if it is lost."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -70,6 +71,9 @@ class BestFile:
         trainer, written = self._trainer, self._written
         if not (self._callback and written and self._run.best.commit):
             return False
+        if not written["path"].startswith(os.path.join(self._callback.dirpath, "")):
+            # This run may be a copy, and the file now the best of the original.
+            may_overwrite, self.why_not_rebuilt = False, "It is outside the callback's present `dirpath`."
         if not self._files.is_in_doubt(written["path"], may_overwrite=may_overwrite):
             return False
         for optimizer, count in zip(trainer.optimizers, written["groups"], strict=False):
