@@ -116,6 +116,44 @@ def test_a_prepared_loader_with_one_order_goes_on_with_other_batches_in_mid_epoc
     assert sorted(seen) == [(epoch, row) for epoch in range(3) for row in range(12)]
 
 
+def test_other_batches_go_on_after_a_short_last_one(directory):
+    from accelerate import Accelerator
+
+    seen = []
+    for size in 8, 4:
+        new_process(directory)
+        loader = Accelerator(cpu=True).prepare(DataLoader(range(10), size))
+        with suppress(SystemExit), reknit.Run({}, directory=directory) as run:
+            for _ in range(2):
+                for rows in run.batches(loader):
+                    seen += rows.tolist()
+                    if run.step == 1:
+                        signal.raise_signal(signal.SIGTERM)
+    assert seen == [*range(10)] * 2
+
+
+def test_a_longer_accumulation_still_ends_with_the_runs_step(directory):
+    from accelerate import Accelerator
+
+    updates = []
+    for size, per_step in (2, 2), (1, 4):
+        new_process(directory)
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=per_step)
+        model, optimizer, _, rows = parts()
+        model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(rows, size))
+        state = {"model": model, "optimizer": optimizer}
+        with suppress(SystemExit), reknit.Run(state, directory=directory) as run:
+            for _ in run.epochs(1):
+                for batch in run.batches(loader, per_step=per_step):
+                    with accelerator.accumulate(model):
+                        accelerator.backward(model(batch).square().mean())
+                        optimizer.step(), optimizer.zero_grad()
+                    updates.append(accelerator.sync_gradients)
+                    if len(updates) == 2:
+                        signal.raise_signal(signal.SIGTERM)
+    assert updates == [False, True] + [False, False, False, True] * 3
+
+
 @pytest.mark.slow
 def test_fabric_goes_on_with_another_number_of_ranks(launch, directory):
     script = launch.script("""

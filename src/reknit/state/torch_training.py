@@ -124,12 +124,17 @@ class _Accelerators:
             return None
         accelerator, scaler = found[0], found[0].scaler
 
+        def get() -> list[Any]:
+            return [accelerator.step, scaler and scaler.state_dict(), accelerator.gradient_accumulation_steps]
+
         def put(saved: list[Any]) -> None:
             accelerator.step = saved[0]
+            if saved[2:] and saved[2] != accelerator.gradient_accumulation_steps:
+                accelerator.step %= saved[2]  # Or its updates would no longer come at the ends of steps.
             if scaler and saved[1]:
                 scaler.load_state_dict(saved[1])
 
-        return Tree(lambda: [accelerator.step, scaler and scaler.state_dict()], put)
+        return Tree(get, put)
 
 
 class _FabricScale:

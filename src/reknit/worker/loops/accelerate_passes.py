@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -184,7 +185,10 @@ def _rest_of(loader: Any, samples: int, per_batch: int) -> tuple[Any, int]:
 
     batches, odd_samples = divmod(samples, per_batch)
     if not odd_samples:
-        return (loader, batches) if _is_stream(loader) else (skip_first_batches(loader, batches), 0)
+        if _is_stream(loader):
+            return loader, batches
+        # `samples` counts a short last batch as a whole one, and so may lie past the loader's end.
+        return skip_first_batches(loader, min(batches, operator.length_hint(loader, batches))), 0
     if _reads_in_turns(loader):
         raise StateError(
             f"The checkpoint is {samples:,} samples into a stream that several workers read, which is no "
