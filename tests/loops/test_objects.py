@@ -182,7 +182,7 @@ def test_a_loop_whose_progress_is_in_no_variable_is_refused(directory, loop):
         loop(run)
 
 
-def test_a_total_that_is_too_long_to_save_is_named(directory, caplog):
+def test_a_total_that_is_too_long_to_save_is_refused(directory):
     def train(enter, fault):
         with enter({}) as run:
             for _ in run.epochs(1):
@@ -191,8 +191,8 @@ def test_a_total_that_is_too_long_to_save_is_named(directory, caplog):
                     fault()
                     losses += [] if each else [0.5] * 1_000_001
 
-    interrupted(train, directory, "preempt")
-    assert "`losses`" in caplog.text
+    with pytest.raises(StateError, match="`losses`"):
+        interrupted(train, directory, "preempt")
 
 
 @pytest.mark.parametrize("weights", [[1.0] * 50_000, dict.fromkeys(range(5000), 1), np.ones(1_000_000)])

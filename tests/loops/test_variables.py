@@ -4,7 +4,7 @@ import copy
 import dis
 import itertools
 import random
-from collections import defaultdict, namedtuple
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -264,17 +264,6 @@ def test_only_what_the_loop_has_changed_and_will_read_is_saved(directory):
     assert results == [(2, 2), (22, 2)]
 
 
-def test_what_cannot_come_back_is_named(directory, caplog):
-    Best = namedtuple("Best", "epoch")
-    for epochs in 1, 2:
-        new_process(directory)
-        best = None
-        with reknit.Run({}, directory=directory) as run:
-            for epoch in run.epochs(epochs):
-                best = best or Best(epoch)
-    assert "`best`" in caplog.text
-
-
 def test_a_second_loader_that_would_start_anew_is_refused(directory):
     unlabelled = iter(DataLoader(range(9)))
     with pytest.raises(reknit.ConfigError, match="`unlabelled`"), reknit.Run({}, directory=directory) as run:  # noqa: PT012
@@ -308,6 +297,7 @@ def test_a_checkpoint_without_a_place_goes_on_from_the_epoch_that_the_script_giv
         ("a = x; print([a for _ in x])", "pass", "", ""),
         ("x and (a := x); print(a)", "pass", "a", "a"),
         ("a = x", "return lambda: a", "a", "a"),
+        ("for a in x: pass\n  print(a)", "pass", "a", ""),
     ],
 )
 def test_liveness(body, after, live, after_next_item):

@@ -1,5 +1,6 @@
 """Runs a training function without reknit, and with it under an interruption at every position."""
 
+import gc
 import random
 import traceback
 from contextlib import contextmanager
@@ -72,4 +73,7 @@ def interrupted(train, directory, how):
             return train(enter, fault), count
         except (Killed, SystemExit) as error:
             traceback.clear_frames(error.__traceback__)  # A new process has none of these iterators.
+        runs[:] = [None] * len(runs)
+        if gc.get_freeze_count():  # With the libraries in the heap, this would take long.
+            gc.collect()
     raise AssertionError("The run makes no progress.")

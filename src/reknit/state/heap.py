@@ -1,8 +1,9 @@
 """Finds the objects that wrap or drive a state without being part of it."""
 
 import gc
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 
@@ -14,6 +15,12 @@ def instances_of(module: str, name: str) -> list[Any]:
         kinds += each.__subclasses__()
     # Every instance refers to its class, and this search is several times faster than one in Python.
     return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
+
+
+def objects_of_types(kinds: Container[type]) -> list[Any]:
+    """Return the live objects of built-in types, which do not refer to their class."""
+    found = gc.get_objects()
+    return list(itertools.compress(found, map(kinds.__contains__, map(type, found))))
 
 
 def refers_to(outer: object, is_wanted: Callable[[object], bool], depth: int) -> bool:

@@ -27,39 +27,43 @@ _DEEPEST = 8
 class Survey(NamedTuple):
     fingerprint: int
     is_data: bool
+    is_sampled: bool
 
 
-def survey(value: Any, in_state: Container[int]) -> Survey:
+def survey(value: Any, in_state: Container[int], *, is_whole: bool = False) -> Survey:
     """Return a number that changes with the contents, and whether all of them could be saved.
 
-    It samples what is large, so that a dataset in a variable costs little at each save.
+    Unless it `is_whole`, it samples what is large, so that a dataset in a variable costs little at each save.
     """
-    is_data = True
+    is_data, is_sampled = True, False
 
     def mark(each: Any, budget: int, depth: int) -> object:
-        nonlocal is_data
+        nonlocal is_data, is_sampled
         if type(each) in (str, bytes):
             return type(each), each  # These keep their hash, so a whole corpus costs nothing.
         if type(each) not in CONTAINERS and values.is_plain(each):
             return repr(each)
         if id(each) not in in_state and is_tensor(each):
-            checksum = _checksum(each, _SURVEYED_BYTES * budget // _SURVEYED_ITEMS)
-            if checksum is not None:
+            most = sys.maxsize if is_whole else _SURVEYED_BYTES * budget // _SURVEYED_ITEMS
+            if (checksum := _checksum(each, most)) is not None:
+                is_sampled |= type(each) is np.ndarray and each.nbytes > most
                 return id(each), checksum, getattr(each, "_version", 0) if _is_versioned(each) else 0
         if id(each) in in_state or not _is_plain_container(each) or not depth:
             is_data = False
             return id(each)
         items = each.items() if isinstance(each, dict) else each
-        if budget < len(each) <= _SURVEYED_SCALARS * budget // _SURVEYED_ITEMS and _is_flat(each):
+        most = sys.maxsize if is_whole else _SURVEYED_SCALARS * budget // _SURVEYED_ITEMS
+        if budget < len(each) <= most and _is_flat(each):
             return hash(tuple(each)), hash(tuple(each.values())) if isinstance(each, dict) else 0
-        stride = 1 if len(each) <= budget else len(each) // max(4, budget // 10)
+        stride = 1 if is_whole or len(each) <= budget else len(each) // max(4, budget // 10)
+        is_sampled |= len(each) > budget
         if type(each) in (list, tuple):
             sample = each[::stride]
         else:  # These have no index, so the sample comes from their start.
-            sample = list(itertools.islice(items, 0, _SURVEYED_SCALARS, stride))
+            sample = list(itertools.islice(items, 0, None if is_whole else _SURVEYED_SCALARS, stride))
         return len(each), *(mark(item, max(4, budget // len(sample)), depth - 1) for item in sample)
 
-    return Survey(hash(mark(value, _SURVEYED_ITEMS, _DEEPEST)), is_data)
+    return Survey(hash(mark(value, _SURVEYED_ITEMS, _DEEPEST)), is_data, is_sampled)
 
 
 def is_tensor(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 from collections.abc import Container, Iterable
 from types import CodeType
 from typing import Any
@@ -12,10 +13,26 @@ Graph = dict[int, list[int]]
 """What may follow each instruction, by offset. The next one comes first, unless this one always jumps."""
 
 
+@functools.lru_cache(256)
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+@functools.lru_cache(1024)
+def instruction_at(code: CodeType, offset: int) -> dis.Instruction:
+    """Return the instruction that a frame's `f_lasti` points into."""
+    return [each for each in instructions_of(code) if each.offset <= offset][-1]
+
+
+@functools.lru_cache(256)
+def exception_entries(code: CodeType) -> list[Any]:
+    bytecode: Any = dis.Bytecode(code)
+    return list(bytecode.exception_entries)
+
+
 @functools.cache
 def graph_of(code: CodeType, *, with_handlers: bool = True) -> Graph:
-    bytecode: Any = dis.Bytecode(code)
-    instructions, handlers = list(bytecode), bytecode.exception_entries if with_handlers else []
+    instructions, handlers = instructions_of(code), exception_entries(code) if with_handlers else []
     graph = {}
     for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
         name, offset = instruction.opname, instruction.offset
@@ -27,9 +44,20 @@ def graph_of(code: CodeType, *, with_handlers: bool = True) -> Graph:
     return graph
 
 
-def instruction_at(graph: Graph, offset: int) -> int:
-    """Return the offset of the instruction that a frame's `f_lasti` points into."""
-    return max(each for each in graph if each <= offset)
+def usual_graph_of(code: CodeType) -> Graph:
+    """Return the paths on which each `for` has an item, and no exception leaves a `with` block."""
+    graph, instructions = graph_of(code), [each for each in instructions_of(code) if is_real(each)]
+    pairs = list(itertools.pairwise(instructions))
+    exits = {first.offset for first, second in pairs if second.opname == "WITH_EXCEPT_START"}
+    usual = {offset: [each for each in later if each not in exits] for offset, later in graph.items()}
+    for first, second in pairs:
+        if (first.opname, second.opname) == ("GET_ITER", "FOR_ITER"):
+            usual[first.offset][0] = graph[second.offset][0]
+    return usual
+
+
+def is_real(instruction: dis.Instruction) -> bool:
+    return instruction.opname != "EXTENDED_ARG"
 
 
 def reachable(graph: Graph, starts: Iterable[int], ends: Container[int] = ()) -> set[int]:
@@ -46,8 +74,8 @@ def reachable(graph: Graph, starts: Iterable[int], ends: Container[int] = ()) ->
 
 def is_in_a_loop(code: CodeType, offset: int, *, since: int | None = None) -> bool:
     """Return whether an instruction may run again before the one at `since` does."""
-    graph = graph_of(code)
-    start, ends = instruction_at(graph, offset), [] if since is None else [instruction_at(graph, since)]
+    graph, start = graph_of(code), instruction_at(code, offset).offset
+    ends = [] if since is None else [instruction_at(code, since).offset]
     return start in reachable(graph, graph[start], ends)
 
 
@@ -57,7 +85,7 @@ def variable_passed_on(code: CodeType, offset: int) -> str | None:
     It is None if the generator may skip an item, yield more, or leave that loop early.
     """
     graph = graph_of(code)
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    instructions = list(filter(is_real, instructions_of(code)))
     *before, loop = (each for each in instructions if each.offset <= offset)
     source = next(each for each in reversed(before) if each.opname != "GET_ITER")
     if loop.opname != "FOR_ITER" or not source.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):

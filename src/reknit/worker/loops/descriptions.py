@@ -17,6 +17,10 @@ from reknit.worker.loops import contents, members, tables
 _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     pathlib.PosixPath: (str, pathlib.Path),
     datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    datetime.timedelta: (
+        lambda each: str(each // each.resolution),
+        lambda text: int(text) * datetime.timedelta.resolution,
+    ),
 }
 _DEEPEST = 8
 _WIDEST = 10_000

@@ -11,7 +11,7 @@ from reknit.state.generators import standard_generator
 from reknit.state.inputs import input_of
 from reknit.state.inventory import State
 from reknit.state.values import is_plain
-from reknit.worker.loops import contents, members
+from reknit.worker.loops import contents, item_assignments, members
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.members import Step
 from reknit.worker.loops.scopes import Scope
@@ -56,9 +56,11 @@ class Walk:
         self.in_state = set(_ids_in(state))
         self._seen: set[int] = set()
         self._assigned: set[str] = set()
+        self._scopes: Sequence[Scope] = ()
 
     def leaves(self, scopes: Sequence[Scope]) -> Iterator[Leaf]:
         """Yield the leaves of the scopes. An argument belongs to the outer scope that passed it."""
+        self._scopes = scopes
         self._assigned.update(*(assigned_attributes(each.frame.f_code) for each in scopes))
         self._seen.update(id(sys.modules.get(each.name)) for each in scopes if each.is_module)
         for scope in scopes:
@@ -74,7 +76,7 @@ class Walk:
             yield from found
 
     def _leaves(
-        self, scope: Scope, name: str, steps: tuple[Step, ...], key: object, value: Any
+        self, scope: Scope, name: str, steps: tuple[Step, ...], key: object, value: Any, owner: object = None
     ) -> Iterator[Leaf]:
         if id(value) in self._seen or issubclass(type(value), io.IOBase):
             if type(value) is types.FunctionType:  # Which function a name stands for may change.
@@ -87,18 +89,26 @@ class Walk:
             has_members = is_module or issubclass(type(value), types.ModuleType)
         else:
             kind, content = self._classify(value)
-            fingerprint, is_data = contents.survey(content, self.in_state)
+            fingerprint, is_data, is_sampled = contents.survey(content, self.in_state)
+            if is_sampled and self._has_items_assigned({name, *(each for _, each in steps)}, owner):
+                fingerprint, is_data, _ = contents.survey(content, self.in_state, is_whole=True)
             has_members = is_module or not is_data or kind == "object"
             if not is_data or kind in ("object", "iterator"):
                 kind = "iterator" if kind == "iterator" else "object"
-                content, fingerprint = None, _fingerprint_of_object(value)
+                is_surveyed = type(value) in contents.CONTAINERS and not members.has_items(value)
+                content, fingerprint = None, fingerprint if is_surveyed else _fingerprint_of_object(value)
             yield Leaf(scope, name, steps, key, kind, value, content, fingerprint)
         if has_members and sum(how != "submodule" for how, _ in steps) < _DEEPEST:
             found = members.members_of(value, self._assigned)
             if found:
                 self._seen.add(id(value))
             for step, part in found.items():
-                yield from self._leaves(scope, name, (*steps, step), (id(value), step), part)
+                yield from self._leaves(scope, name, (*steps, step), (id(value), step), part, value)
+
+    def _has_items_assigned(self, names: set[Any], owner: object) -> bool:
+        """Return whether the loop may change a few items of a value, which a sample would miss."""
+        found = (item_assignments.assigned_from(each.frame) for each in self._scopes)
+        return not names.isdisjoint(item_assignments.assigned_by_methods(type(owner)).union(*found))
 
     def _classify(self, value: Any) -> tuple[LeafKind, Any]:
         torch: Any = sys.modules.get("torch")
@@ -113,7 +123,7 @@ class Walk:
             own = {name: each for name, each in tensors.items() if id(each) not in self.in_state}
             return ("module", own) if own else ("object", None)
         if hasattr(type(value), "__next__"):
-            return "object" if input_of(value) else "iterator", None
+            return "object" if input_of(value) or _wraps_a_pass(value) else "iterator", None
         if hasattr(type(value), "load_state_dict") and not hasattr(type(value), "__iter__"):
             with suppress(RuntimeError):  # A sharded optimizer has none on one rank alone.
                 return "state_dict", value.state_dict()
@@ -128,10 +138,14 @@ def generator_of(value: Any) -> tuple[Any, Any] | None:
     return (generator.get, generator.put) if generator else None
 
 
+def _wraps_a_pass(value: Any) -> bool:
+    """Return whether it is an iterator of the script's own class, whose place is in its attributes."""
+    parts = members.attributes_of(value).values() if members.is_own(type(value)) else ()
+    return any(map(members.is_iterator_of_a_loader, parts))
+
+
 def _fingerprint_of_object(value: Any) -> int:
     """Return a number that changes when an object is replaced, or grows in a way that no member shows."""
-    if type(value) in contents.CONTAINERS and not members.has_items(value):
-        return contents.survey(value, ()).fingerprint
     is_table = type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "shape")
     return hash((id(value), len(value) if type(value) is list else value.shape if is_table else 0))
 

@@ -45,7 +45,7 @@ def history_of(
 ) -> tuple[int, int | None, bool]:
     """Return `left_at`, `first_seed` and `repeats_seeds` for a pass that follows the position `last`."""
     if last is None:
-        return 0, now.seed, False
+        return 0, now.order.seed, False
     if is_restored and not last.is_at_end:  # It is the same pass, whose count may begin elsewhere.
         return last.left_at if now.taken > last.taken else 0, last.first_seed, last.repeats_seeds
     return last.taken, last.first_seed, last.repeats_seeds or _has_old_seed(now, last)
@@ -61,11 +61,11 @@ def misplacement(saved: LoaderPosition, now: "ScriptPass", *, is_resized: bool) 
         return f"does an epoch again, with `{name}` at {count}"
     if saved.is_at_end:
         # A script that never calls `set_epoch` has one order for all epochs, so there must have been two.
-        is_varied = now.has_generator or saved.seed != saved.first_seed
+        is_varied = now.order.has_generator or saved.seed != saved.first_seed
         is_repeated = is_varied and _has_old_seed(now, saved) and not saved.repeats_seeds
         return "now shuffles as in an earlier epoch" if is_repeated else None
     is_alike = is_resized or saved.length == now.length
-    if not (is_alike and (now.is_shuffled or saved.first == now.first)):
+    if not (is_alike and (now.order.is_shuffled or saved.first == now.first)):
         return None  # The script has given this pass another beginning.
     if now.taken * (saved.length or 1) <= saved.taken * (now.length or 1):
         return "has begun that pass anew"
@@ -75,4 +75,4 @@ def misplacement(saved: LoaderPosition, now: "ScriptPass", *, is_resized: bool) 
 
 
 def _has_old_seed(now: "ScriptPass", last: LoaderPosition) -> bool:
-    return now.is_from_seed and now.seed in (last.seed, last.first_seed)
+    return now.order.is_from_seed and now.order.seed in (last.seed, last.first_seed)

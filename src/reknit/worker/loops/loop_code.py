@@ -5,17 +5,13 @@ import functools
 import itertools
 import sys
 from types import CodeType, FrameType
-from typing import Any
+
+from reknit.worker.loops.control_flow import exception_entries, instruction_at, instructions_of, is_real
 
 Loop = list[dis.Instruction]
 """From the loop's first instruction to its last jump back."""
 
 _VARIABLE_STORES = "STORE_FAST", "STORE_NAME", "STORE_DEREF", "STORE_GLOBAL"
-
-
-@functools.lru_cache(256)
-def instructions_of(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
 
 
 @functools.lru_cache(256)
@@ -26,21 +22,21 @@ def loops_in(code: CodeType) -> list[Loop]:
     ends = {}
     for each in instructions:
         if each.opcode in dis.hasjrel and each.argval < each.offset:
-            start = next(one for one in instructions if one.offset >= each.argval and _is_real(one)).offset
+            start = next(one for one in instructions if one.offset >= each.argval and is_real(one)).offset
             if start in heads or each.offset < _first_handler(code):
                 ends[start] = each.offset
     return [[each for each in instructions if start <= each.offset <= ends[start]] for start in sorted(ends)]
 
 
 def current(frame: FrameType) -> dis.Instruction:
-    return _instruction_at(frame.f_code, frame.f_lasti)
+    return instruction_at(frame.f_code, frame.f_lasti)
 
 
 def loops_around(frame: FrameType) -> list[Loop]:
     """Return the loops in whose body a frame stands."""
     code, offset = frame.f_code, current(frame).offset
     while offset >= _first_handler(code):
-        guarded = (each for each in _exception_entries(code) if each.start < each.target <= offset)
+        guarded = (each for each in exception_entries(code) if each.start < each.target <= offset)
         offset = max(guarded, key=lambda each: each.target).start
     return [
         loop
@@ -58,7 +54,7 @@ def loop_at(frame: FrameType) -> Loop | None:
 
 def targets_of(loop: Loop) -> list[str]:
     """Return the variables that a `for` assigns."""
-    body = filter(_is_real, loop[1:] if loop[0].opname == "FOR_ITER" else [])
+    body = filter(is_real, loop[1:] if loop[0].opname == "FOR_ITER" else [])
     return stored_in(
         list(itertools.takewhile(lambda each: each.opname.startswith(("STORE", "UNPACK")), body))
     )
@@ -90,7 +86,7 @@ def handler_of(frame: FrameType) -> list[dis.Instruction]:
     """Return the `except` clause that a frame stands in, or else the one that guards its instruction."""
     offset = current(frame).offset
     guarding: list[dis.Instruction] = []
-    for entry in _exception_entries(frame.f_code):
+    for entry in exception_entries(frame.f_code):
         rest = (each for each in instructions_of(frame.f_code) if each.offset >= entry.target)
         clause = list(itertools.takewhile(lambda each: each.opname != "POP_EXCEPT", rest))
         if clause[1:] and clause[0].opname == "PUSH_EXC_INFO" and clause[1].opname != "WITH_EXCEPT_START":
@@ -100,22 +96,7 @@ def handler_of(frame: FrameType) -> list[dis.Instruction]:
     return guarding
 
 
-@functools.lru_cache(256)
-def _exception_entries(code: CodeType) -> list[Any]:
-    bytecode: Any = dis.Bytecode(code)
-    return list(bytecode.exception_entries)
-
-
 def _first_handler(code: CodeType) -> int:
     """Return where the handlers begin, which newer Pythons put after all other code."""
-    targets = (each.target for each in _exception_entries(code) if sys.version_info >= (3, 12))
+    targets = (each.target for each in exception_entries(code) if sys.version_info >= (3, 12))
     return int(min(targets, default=sys.maxsize))
-
-
-@functools.lru_cache(1024)
-def _instruction_at(code: CodeType, offset: int) -> dis.Instruction:
-    return [each for each in instructions_of(code) if each.offset <= offset][-1]
-
-
-def _is_real(instruction: dis.Instruction) -> bool:
-    return instruction.opname != "EXTENDED_ARG"

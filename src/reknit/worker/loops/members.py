@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from reknit.state.generators import standard_generator
 from reknit.worker.loops import contents
+from reknit.worker.loops.process_objects import is_of_a_process
 
 Step = tuple[Literal["attribute", "item", "submodule", "cell", "module"], Any]
 
@@ -47,7 +48,9 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
         if "batch_sampler" in attributes:  # The run may have put in one of its own, which is no change.
             batches = attributes["batch_sampler"]
             attributes["batch_sampler"] = getattr(batches, "stands_in_for", batches)
-    elif not is_own(kind) and not all(contents.survey(each, ()).is_data for each in attributes.values()):
+    elif not is_own(kind) and (
+        is_of_a_process(value) or not all(contents.survey(each, ()).is_data for each in attributes.values())
+    ):
         return {}
     return {("attribute", name): each for name, each in attributes.items()}
 
@@ -63,6 +66,11 @@ def has_items(value: Any) -> bool:
 def is_part_of_a_loader(value: Any) -> bool:
     data: Any = sys.modules.get("torch.utils.data")
     return bool(data and issubclass(type(value), data.Dataset | data.Sampler | data.DataLoader))
+
+
+def is_iterator_of_a_loader(value: object) -> bool:
+    kind = getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", ())
+    return issubclass(type(value), kind)
 
 
 def _is_generator(value: Any) -> bool:

@@ -12,8 +12,11 @@ from collections.abc import Iterable
 from types import FrameType, GeneratorType
 from typing import Any
 
+from reknit.state.heap import objects_of_types
 from reknit.worker.loops import loop_code, members
+from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.liveness import Live, live_at
+from reknit.worker.loops.members import is_iterator_of_a_loader
 from reknit.worker.loops.scopes import Scope
 
 _TRANSPARENT = "reknit", "torch", "torchdata", "tqdm"
@@ -35,7 +38,8 @@ class ReadingFrames:
         frames = [each for each in stack if not _is_transparent(each) and each.f_code.co_name != "<genexpr>"]
         self.generators = list(itertools.takewhile(_is_generator, frames))
         self.callers = frames[len(self.generators) :]
-        self._between = list(filter(_is_generator, stack))
+        self.between = list(filter(_is_generator, stack))
+        """All generators that the batches go through, also those of libraries."""
 
     @property
     def is_a_for(self) -> bool:
@@ -82,7 +86,7 @@ class ReadingFrames:
         """Return the whole numbers that the generators were called with and leave alone."""
         found: dict[str, int] = {}
         for frame in self.generators:
-            stored = loop_code.stored_in(loop_code.instructions_of(frame.f_code))
+            stored = loop_code.stored_in(instructions_of(frame.f_code))
             found |= _numbers_in(frame, [each for each in frame.f_code.co_varnames if each not in stored])
         return found
 
@@ -109,7 +113,7 @@ class ReadingFrames:
 
     def is_unwrapped(self, iterator: object, older: "OlderIterators") -> bool:
         """Return whether the generators are from before the loop, and nothing counts what they give."""
-        generators = [each for each in older.generators if each.gi_frame in self._between]
+        generators = [each for each in older.generators if each.gi_frame in self.between]
         is_counted = any(each in older.counted for each in [iterator, *generators])
         return not is_counted and (not self.generators or self.is_from(older))
 
@@ -118,7 +122,7 @@ class OlderIterators:
     """The iterators that a script has when its loop begins. Finding them takes tens of milliseconds."""
 
     def __init__(self) -> None:
-        found = [each for each in gc.get_objects() if type(each) is GeneratorType or type(each) in _WRAPPERS]
+        found = objects_of_types({GeneratorType, *_WRAPPERS})
         self.generators = weakref.WeakSet(each for each in found if type(each) is GeneratorType)
         self.counted: weakref.WeakSet[Any] = weakref.WeakSet()
         """The generators and the loaders' iterators that are read through an `islice` or its kin."""
@@ -128,7 +132,7 @@ class OlderIterators:
 
     def _add_sources(self, wrapper: object, depth: int) -> None:
         for part in gc.get_referents(wrapper) if depth else ():
-            if type(part) is GeneratorType or _is_of_a_loader(part):
+            if type(part) is GeneratorType or is_iterator_of_a_loader(part):
                 self.counted.add(part)
             elif type(part) in (tuple, map, filter, *_WRAPPERS):
                 self._add_sources(part, depth - 1)
@@ -141,16 +145,14 @@ def _is_plain_zip(wrapper: Any) -> bool:
     parts: Any = wrapper.__reduce__()[1]
     frames = [each.gi_frame for each in parts[1:] if type(each) is GeneratorType and each.gi_frame]
     is_ahead = any(each.f_globals.get("__name__", "").startswith("reknit.") for each in frames)
-    return not is_ahead and all(type(each) is GeneratorType or _is_of_a_loader(each) for each in parts)
-
-
-def _is_of_a_loader(value: object) -> bool:
-    return issubclass(type(value), sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter)
+    return not is_ahead and all(
+        type(each) is GeneratorType or is_iterator_of_a_loader(each) for each in parts
+    )
 
 
 def _only_passes_on(frame: FrameType, epoch: dict[str, int]) -> bool:
     code, loop = frame.f_code, loop_code.loop_at(frame)
-    instructions, names = loop_code.instructions_of(code), {*code.co_names, *code.co_freevars}
+    instructions, names = instructions_of(code), {*code.co_names, *code.co_freevars}
     yields = [each for each in instructions if each.opname == "YIELD_VALUE"]
     if len(yields) > 1 or names & _COUNTING or {"zip", "range"} <= names:
         return False
@@ -168,7 +170,11 @@ def _only_passes_on(frame: FrameType, epoch: dict[str, int]) -> bool:
     remembered = live_at(code, frame.f_lasti).names.intersection(stored).intersection(values)
     return all(
         name not in loop_code.stored_in(loop or [])
-        and (name in epoch or members.is_part_of_a_loader(values[name]) or _is_of_a_loader(values[name]))
+        and (
+            name in epoch
+            or members.is_part_of_a_loader(values[name])
+            or is_iterator_of_a_loader(values[name])
+        )
         for name in remembered
     )
 

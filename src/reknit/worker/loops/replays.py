@@ -6,6 +6,7 @@ again from those, and drops the batches that earlier steps have had.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from reknit.errors import StateError
@@ -28,6 +29,8 @@ class _Followed:
     is_in_generator: bool
     is_from_loop: bool
     settings: dict[str, int]
+    frames: set[int]
+    """The identities of the generators' frames that read the pass, which live as long as it is open."""
     line: str | None = None
     """Where a step first read the pass, once one has."""
     has_replaced: bool = False
@@ -90,6 +93,14 @@ class Replays:
     def follows(self, current: "ScriptPass") -> bool:
         return current in self._followed and self._followed[current].line is not None
 
+    def puts_back(self, iterator: Any) -> bool:
+        """Return whether this iterator of the script's gives the same batches after a restart."""
+        if type(iterator) is not GeneratorType:
+            return any(each.iterator() is iterator for each in self._followed)
+        return any(
+            id(iterator.gi_frame) in how.frames and each.is_open() for each, how in self._followed.items()
+        )
+
     def awaits(self, name: str) -> bool:
         """Return whether reknit, and not the script, takes this loader back to its place."""
         return name in self._awaited
@@ -108,7 +119,8 @@ class Replays:
                 del self._followed[each]
         if not new.can_restart or (is_from_loop and not is_successor):
             return False
-        how = self._followed[new] = _Followed(is_in_generator, is_from_loop, reader.settings())
+        frames = set(map(id, reader.between))
+        how = self._followed[new] = _Followed(is_in_generator, is_from_loop, reader.settings(), frames)
         as_made = self._as_made.setdefault(new.name, new.numbers if new.is_stream else {})
         new.on_read = lambda: self._on_read(new, how)
         saved = [each for each in self._pending if each["name"] == new.name]
@@ -169,7 +181,7 @@ class Replays:
         if counters is None or not (is_plain and reader.is_unwrapped(current.iterator(), self.older)):
             del self._followed[current]
             return False
-        how.line, how.counted_in = reader.line(), counters
+        how.line, how.counted_in, how.frames = reader.line(), counters, set(map(id, reader.between))
         if (key := (current.name, how.line)) not in self._strides:
             self._reads.setdefault(key, 1)  # A later pass's first read stands for the one that found the end.
         awaited = [each for each in self._pending if each["name"] == current.name and not how.is_from_loop]

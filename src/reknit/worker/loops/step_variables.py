@@ -1,18 +1,21 @@
 """Saves the script's variables in a loop on `run.steps`, such as a batch that it has fetched ahead.
 
-A script that keeps its place in an iterator or in an outer loop finds its own way back, from `run.step`.
-Restored variables could mislead it, so such a script gets none.
+A script that keeps its place in an outer loop, or in an iterator that reknit does not put back, finds its own
+way back from `run.step`. Restored variables could mislead it, so such a script gets none.
 """
 
+import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State
 from reknit.worker.loops.control_flow import is_in_a_loop
 from reknit.worker.loops.passes import Place
+from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
 from reknit.worker.loops.variables import Record, Variables
@@ -24,8 +27,9 @@ log = logging.getLogger("reknit")
 class StepVariables:
     _variables: Variables
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, is_replayed: Callable[[Any], bool]) -> None:
         self._session = session
+        self._is_replayed = is_replayed
         self._entered: dict[FrameType, int] = {}
         """The frame that has entered the run, and the instruction that did."""
         self._scopes: list[Scope] = []
@@ -39,7 +43,7 @@ class StepVariables:
         return SavedPlace(self._place, self._restore)
 
     def enter(self, state: State, script: FrameType) -> None:
-        self._variables = Variables(state, self._session.objects)
+        self._variables = Variables(state, self._session.objects, self._is_put_back)
         self._variables.enter_run(scopes_of([script]))
         self._entered = {script: script.f_lasti}
 
@@ -58,6 +62,8 @@ class StepVariables:
             return
         self._scopes, self._total = scopes_of(script_frames(self._entered)), total
         self._variables.enter_loop(self._scopes)
+        if not self._saved or "records" in self._saved:  # Otherwise the script's skipping must move them.
+            count_as_global(self._variables.values(self._scopes))
         if saved := self._saved:
             self._saved = None
             self._put(saved)
@@ -88,6 +94,12 @@ class StepVariables:
             left_out = {each["path"][1] for each in needed} - unsavable
             return {"total": self._total, "unsavable": sorted(unsavable), "left_out": sorted(left_out)}
         return {"total": self._total, "records": records, "ranks": self._session.world_size}
+
+    def _is_put_back(self, iterator: Any, is_as_entered: bool) -> bool:
+        if inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
+            return is_as_entered
+        of_state = (getattr(each, "_iterator", None) for each in self._session.objects.values())
+        return self._is_replayed(iterator) or any(each is iterator for each in of_state)
 
     def _restore(self, place: Place | None) -> None:
         if not self._entered:  # A later restore must not move the script's variables.

@@ -36,7 +36,7 @@ class Steps:
         self.is_in_batches = False
         """Whether the steps are those of `run.batches`, which keeps its loader's place."""
         self.loaders = StrayLoaders(session, state, lambda: self.is_open and not self.is_in_batches)
-        self.variables = StepVariables(session)
+        self.variables = StepVariables(session, self.loaders.is_replayed)
 
     def watch(self, on_counted: Callable[[], object] = lambda: None) -> None:
         """Start looking for signs of work. `on_counted` hears if a step that the script has left counts."""

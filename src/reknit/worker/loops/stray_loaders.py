@@ -92,7 +92,7 @@ class StrayLoaders:
         if "torch" not in sys.modules:
             return nullcontext()
         from reknit.worker.loops.idle_loaders import IdleLoaders
-        from reknit.worker.loops.torch_iterators import following
+        from reknit.worker.loops.torch_hooks import following
 
         session, self._entry, self._block_start = self._session, (script, script.f_lasti), global_states()
         if self._restored and self._restored["run"] != session.run_number:
@@ -120,6 +120,9 @@ class StrayLoaders:
             if self._replays.is_rewound:
                 set_global_states(self._block_start)
         return following(self._begin)
+
+    def is_replayed(self, iterator: Any) -> bool:
+        return self._replays.puts_back(iterator)
 
     def note_step_read(self) -> None:
         self._has_read_step |= not self._steps
@@ -298,7 +301,7 @@ class StrayLoaders:
             if cut.length and taken > cut.taken:
                 raise refusal(self._session.resumed_step, cut.taken, current, "has left out its rest")
         worker_seed, is_cycled = current.workers()["seed"], bool(self._strides.get(name))
-        order = current.length, current.first, current.seed
+        order = current.length, current.first, current.order.seed
         self._fed.add(name)
         self._positions[name] = self._last[name] = LoaderPosition(
             taken, stride, *order, worker_seed, is_cycled, *history, current.epoch, is_lasting
@@ -314,7 +317,7 @@ class StrayLoaders:
         is_held = current.is_stateful or any(map(_may_hold_a_loader, self._session.objects.values()))
         if is_held or self._replays.follows(current):
             return
-        if current.lacks_seed:
+        if current.order.lacks_seed:
             raise current.refusal(
                 f"so a restart would begin it anew in another order. {USE_BATCHES}, {_OR_NEXT}"
             )

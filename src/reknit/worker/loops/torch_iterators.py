@@ -1,4 +1,4 @@
-"""Follows the passes over PyTorch loaders that a script makes by itself, and leaves their batches alone."""
+"""Follows one pass over a PyTorch loader that a script makes by itself, and replays it from a record."""
 
 import copy
 import functools
@@ -7,23 +7,19 @@ import itertools
 import re
 import sys
 import weakref
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import (
     _BaseDataLoaderIter,
     _MultiProcessingDataLoaderIter,
-    _SingleProcessDataLoaderIter,
 )
 
 from reknit.errors import StateError
-from reknit.state.heap import instances_of
 from reknit.worker.loops import torch_workers
 from reknit.worker.loops.members import attributes_of, member
 from reknit.worker.loops.randomness import (
@@ -33,12 +29,8 @@ from reknit.worker.loops.randomness import (
     set_global_states,
     set_own_states,
 )
+from reknit.worker.loops.torch_orders import checksum_of, fresh_seed, order_of
 
-_BATCHERS = {"BatchSampler": "sampler", "BatchSamplerShard": "batch_sampler"}
-_RANDOM = "RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"
-_SHUFFLERS = *_RANDOM, "SeedableRandomSampler", "DistributedSampler"
-_LIBRARIES = "torch.", "torchdata.", "accelerate."
-_SAMPLED = 4096
 _COUNTS_PASSES = re.compile("epoch|seed|iteration")
 
 
@@ -93,26 +85,9 @@ class ScriptPass:
         self._is_first = not hasattr(iterator, "_workers")
         """Whether the pass makes its iterator, and so draws a seed for the workers."""
         self._workers_at_start: dict[int, States] | None = None
-        sampler = self.indices
-        while link := _BATCHERS.get(_stock_name(sampler)):
-            sampler = getattr(sampler, link)
-        kind, generator = _stock_name(sampler), getattr(sampler, "generator", None)
-        self.is_shuffled = kind in _SHUFFLERS
-        self.seed: int | None = None
-        """The seed of the order."""
-        self.is_from_seed = self.lacks_seed = False
-        self.has_generator = kind == "SeedableRandomSampler" or generator is not None
-        self.global_seed = torch.initial_seed() if _is_unused(torch.default_generator) else None
+        self.global_seed = fresh_seed()
         """What the script has given `torch.manual_seed` just before this pass."""
-        if kind == "SeedableRandomSampler":
-            self.seed, self.is_from_seed = sampler.initial_seed + sampler.epoch, True
-        elif kind == "DistributedSampler" and sampler.shuffle:
-            self.seed, self.is_from_seed = sampler.seed + sampler.epoch, True
-        elif kind in _RANDOM and not is_from_before:
-            self.seed = generator.initial_seed() if generator else self.global_seed
-            self.is_from_seed = _is_unused(generator or torch.default_generator)
-            is_accelerates = _stock_name(self.indices) == "BatchSamplerShard" and loader.generator is None
-            self.lacks_seed = is_accelerates or not (generator or self.is_from_seed)
+        self.order = order_of(self.indices, None if is_from_before else loader)
         is_prefetched = is_from_before and not self.is_stream and iterator._num_workers
         is_moved = self._is_moved = bool(self.taken or getattr(loader, "next_iter_state", None))
         if not (is_prefetched or is_moved or self.is_stream):
@@ -165,7 +140,7 @@ class ScriptPass:
             for number, each in enumerate(source):
                 heartbeat()
                 if number == count:
-                    return self._checksum(each) == self.first
+                    return checksum_of(each, self.dataset) == self.first
             return True
 
     def is_like(self, saved: dict[str, Any]) -> bool:
@@ -225,7 +200,7 @@ class ScriptPass:
         elif saved["start"] or own_start or self._reads > saved["taken"]:
             return "now begins that pass elsewhere"
         elif (
-            self.is_shuffled
+            self.order.is_shuffled
             and (self._reads or iterator._num_workers)
             and iterator._base_seed != workers["seed"]
         ):
@@ -376,7 +351,7 @@ class ScriptPass:
         iterator: Any = self.iterator()
         del iterator._next_index
         indices = iterator._next_index()
-        self.first = self._checksum(indices)
+        self.first = checksum_of(indices, self.dataset)
         return indices
 
     def _read(self) -> Any:
@@ -404,107 +379,12 @@ class ScriptPass:
         batch = type(iterator)._next_data(iterator)
         self._reads += 1
         if self._reads == 1 and self.is_stream:
-            self.first = self._checksum(batch)
+            self.first = checksum_of(batch, self.dataset)
         elif self._reads == 2:
             self.is_augmented = global_states() != before
         if before and self.is_augmented and self.is_stream and self.keeps_last:
-            self._last = before, self._checksum(batch)
+            self._last = before, checksum_of(batch, self.dataset)
         return batch
-
-    def _checksum(self, value: Any) -> int:
-        if type(self.dataset) is Subset and isinstance(value, list | int):
-            value = [self.dataset.indices[each] for each in (value if isinstance(value, list) else [value])]
-        return functools.reduce(lambda total, part: zlib.crc32(part, total), _parts_of(value), 0)
-
-
-@contextmanager
-def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iterator[None]:
-    """Call `on_pass` for each pass that has begun or will, with a function that it must call to begin it."""
-    base: Any = _BaseDataLoaderIter
-    multi: Any = _MultiProcessingDataLoaderIter
-    single: Any = _SingleProcessDataLoaderIter
-    create, reset, spawn, respawn = base.__init__, base._reset, multi.__init__, multi._reset
-    create_single = single.__init__
-
-    def follow(
-        iterator: Any, loader: Any, begin: Callable[[], None], *, is_from_before: bool = False
-    ) -> None:
-        if _is_reknits(iterator._dataset if loader is None else loader.dataset):
-            begin()
-        else:
-            on_pass(ScriptPass(iterator, loader, is_from_before=is_from_before), begin)
-
-    def create_and_follow(iterator: Any, loader: Any) -> None:
-        if not is_twin(loader):
-            follow(iterator, loader, lambda: create(iterator, loader))
-            return
-        (workers, seed), shared, own = loader.reknit_start, global_states(), own_states(loader)
-        create(iterator, loader)
-        if hasattr(iterator, "reknit_workers"):
-            iterator.reknit_workers.states = dict(workers)
-        if seed is not None:
-            iterator._base_seed = seed
-            set_global_states(shared)
-            set_own_states(loader, own)
-
-    def reset_and_follow(iterator: Any, loader: Any, first_iter: bool = False) -> None:
-        if first_iter or is_twin(loader):
-            reset(iterator, loader, first_iter)
-        else:
-            follow(iterator, loader, lambda: reset(iterator, loader))
-
-    def spawn_and_report(iterator: Any, loader: Any) -> None:
-        if loader.persistent_workers and not (
-            torch_workers.is_reporting(loader) or _is_reknits(loader.dataset)
-        ):
-            torch_workers.spawn_reporting(iterator, loader, lambda: spawn(iterator, loader))
-        else:
-            spawn(iterator, loader)
-        report(iterator, loader)
-
-    def create_and_report(iterator: Any, loader: Any) -> None:
-        create_single(iterator, loader)
-        report(iterator, loader)
-
-    def report(iterator: Any, loader: Any) -> None:
-        if not is_twin(loader) and hasattr(iterator, "reknit_pass"):
-            iterator.reknit_pass.note_begun()
-
-    def respawn_and_report(iterator: Any, loader: Any, first_iter: bool = False) -> None:
-        respawn(iterator, loader, first_iter)
-        if not first_iter:
-            report(iterator, loader)
-
-    older = instances_of("torch.utils.data.dataloader", "_BaseDataLoaderIter")
-    loaders = {id(each._index_sampler): each for each in _plain_loaders()} if older else {}
-    while older:  # A variable would count as the script's reference.
-        if hasattr(older[-1], "_num_yielded"):
-            follow(older[-1], loaders.get(id(older[-1]._index_sampler)), lambda: None, is_from_before=True)
-        older.pop()
-    loaders.clear()
-    # Searching the heap again would be too slow, since any step may begin a pass.
-    base.__init__, base._reset = create_and_follow, reset_and_follow
-    single.__init__, multi.__init__, multi._reset = create_and_report, spawn_and_report, respawn_and_report
-    try:
-        yield
-    finally:
-        base.__init__, base._reset = create, reset
-        single.__init__, multi.__init__, multi._reset = create_single, spawn, respawn
-
-
-def _plain_loaders() -> list[Any]:
-    """Return the loaders that make their iterators themselves, which Accelerate's do not."""
-    found = instances_of("torch.utils.data", "DataLoader")
-    return [
-        each
-        for each in found
-        if "sampler" in vars(each) and not (is_twin(each) or "base_dataloader" in vars(each))
-    ]
-
-
-def _is_reknits(dataset: Any) -> bool:
-    """Return whether it has a position of its own."""
-    return type(dataset).__module__.startswith("reknit.")
 
 
 def _twin_of(loader: Any) -> Any:
@@ -541,29 +421,7 @@ def _is_iterator(value: object) -> bool:
     return hasattr(type(value), "__next__")
 
 
-def _stock_name(sampler: Any) -> str:
-    return type(sampler).__name__ if type(sampler).__module__.startswith(_LIBRARIES) else ""
-
-
-def _is_unused(generator: Any) -> bool:
-    seeded = torch.Generator(generator.device).manual_seed(generator.initial_seed())
-    return bool(torch.equal(generator.get_state(), seeded.get_state()))
-
-
 def _length(sized: Any) -> int | None:
     with suppress(TypeError, NotImplementedError, OverflowError):
         return len(sized)
     return None
-
-
-def _parts_of(value: Any) -> Iterator[bytes]:
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-        sample = value.detach().flatten()[:: 1 + value.numel() // _SAMPLED]
-        yield sample.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, np.ndarray) and value.dtype != object:
-        yield value.tobytes()
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _parts_of(each)
-    else:
-        yield ascii(value).encode()

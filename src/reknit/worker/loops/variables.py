@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import logging
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -13,10 +11,18 @@ from reknit.state.inventory import State
 from reknit.worker.loops import contents
 from reknit.worker.loops.descriptions import describe, is_simple, remake
 from reknit.worker.loops.leaves import Leaf, Path, Walk, generator_of
-from reknit.worker.loops.members import ABSENT, Step, is_part_of_a_loader, member
+from reknit.worker.loops.members import (
+    ABSENT,
+    Step,
+    is_iterator_of_a_loader,
+    is_own,
+    is_part_of_a_loader,
+    member,
+)
 from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_values import Models, content_of
 from reknit.worker.loops.scopes import Scope
+from reknit.worker.loops.unsaved import check_iterator, check_lost, is_made_again
 
 Record = dict[str, Any]
 Records = dict[str, Record]
@@ -24,11 +30,13 @@ Records = dict[str, Record]
 
 _AS_ENTERED = {"same_as": None, "is_as_entered": True}
 
-log = logging.getLogger("reknit")
-
 
 class Variables:
-    def __init__(self, state: State, objects: dict[str, Any]) -> None:
+    def __init__(
+        self, state: State, objects: dict[str, Any], is_put_back: Callable[[Any, bool], bool] | None = None
+    ) -> None:
+        """`is_put_back` says if an iterator needs no record. It hears if that is as entered."""
+        self._is_put_back = is_put_back or (lambda iterator, is_as_entered: False)
         self.may_be_set_again: set[str] = set()
         """What a resumed epoch may change before it is back at its place. It is recorded even as entered."""
         self._state = state
@@ -67,19 +75,20 @@ class Variables:
     def open_pass(self, scopes: list[Scope]) -> set[tuple[object, int]]:
         """Return what is `unsavable`. Raise if the loop draws from a second loader, which is not saved."""
         own = {id(getattr(each, "_iterator", None)) for each in self._objects.values()}
-        kind = getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", ())
         leaves = list(self._leaves(scopes))
         self.may_be_set_again.update(_name_of(leaf) for leaf in leaves if self._has_changed_data(leaf))
         count_as_global({leaf.label: leaf.value for leaf in leaves} | dict(self._state))
         leaves = [leaf for leaf in leaves if not leaf.can_be_saved]
         for leaf in leaves:
             is_read = leaf.variable in leaf.scope.live.after_next_item
-            if is_read and isinstance(leaf.value, kind) and id(leaf.value) not in own:
+            if is_read and is_iterator_of_a_loader(leaf.value) and id(leaf.value) not in own:
                 raise ConfigError(
                     f"`{leaf.label}` iterates over a DataLoader beside `run.batches`, and would start anew "
                     "after a restart. Put a `reknit.torch.Batches` in the state, and call `next` on that. "
                     "If training does not depend on it, begin its name with an underscore."
                 )
+            if is_read and leaf.kind == "iterator" and id(leaf.value) not in own:
+                check_iterator(leaf, is_from_before=id(leaf.value) in self._older())
         self._check_awaited(scopes)
         return {(leaf.key, leaf.fingerprint) for leaf in leaves}
 
@@ -102,13 +111,16 @@ class Variables:
                 is_as_entered = False
             if is_as_entered or place[: len(described)] == described:
                 continue
+            if leaf.kind == "iterator" and self._is_put_back(leaf.value, identity == id(leaf.value)):
+                continue
+            is_read = leaf.variable in leaf.scope.live.after_next_item
             record = records[_name_of(leaf)] = {
                 "path": leaf.path,
                 "same_as": None if identity == id(leaf.value) else self._same_as(leaf, scopes),
                 "kind": leaf.kind,
                 "type": type(leaf.value).__qualname__,
                 "is_as_entered": identity == id(leaf.value),
-                "is_needed": leaf.variable in leaf.scope.live.after_next_item,
+                "is_needed": is_read and not is_made_again(leaf),
                 "is_vital": leaf.kind == "state_dict" or leaf.key in self._loaders,
                 "length": _length_of(leaf.value),
             }
@@ -129,17 +141,15 @@ class Variables:
             if is_of_one_rank or record["path"][0] not in by_name:
                 continue
             if not self._put(record, by_name, models, is_resized) and record["is_needed"]:
-                lost[name.partition(":")[2]] = record
+                live = _find(record["path"], by_name)
+                # An object of the script's own class gets its attributes back one by one.
+                is_refilled = is_own(type(live)) and type(live).__qualname__ == record["type"]
+                lost[name.partition(":")[2]] = record | {"is_stale": live is not ABSENT and not is_refilled}
         return lost
 
     def report(self, lost: Records) -> None:
         self._awaited = [each for each in lost.values() if each["is_vital"]]
-        if names := [name for name in lost if not any(name.startswith(f"{each}.") for each in lost)]:
-            log.warning(
-                "The loop had changed %s, which could not be saved, and so starts anew. If training depends "
-                "on it, make it before the loop and put it in the state.",
-                ", ".join(f"`{name}`" for name in names),
-            )
+        check_lost(lost)
 
     def _has_changed_data(self, leaf: Leaf) -> bool:
         return leaf.kind == "data" and self._on_entry.get(leaf.key, (None, None))[1] != leaf.fingerprint

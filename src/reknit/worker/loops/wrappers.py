@@ -1,7 +1,6 @@
 """Finds the iterators that a script has wrapped around a loop, whose own counts are in no checkpoint."""
 
 import ctypes
-import dis
 import gc
 import inspect
 import itertools
@@ -12,9 +11,9 @@ from types import FrameType, GeneratorType
 from typing import Any
 
 from reknit.errors import ConfigError
-from reknit.state.heap import refers_to
+from reknit.state.heap import objects_of_types, refers_to
 from reknit.state.inputs import ResumableInput, input_of
-from reknit.worker.loops.control_flow import variable_passed_on
+from reknit.worker.loops.control_flow import instruction_at, instructions_of, variable_passed_on
 
 _COUNTERS = {enumerate, zip, itertools.islice}
 _COLLECTS = "LIST_APPEND", "SET_ADD", "MAP_ADD"
@@ -35,7 +34,7 @@ def enumerates_around(loop: Iterator[Any]) -> list[Iterator[Any]]:
         name = variable_passed_on(each.gi_code, each.gi_frame.f_lasti)
         return name is not None and each.gi_frame.f_locals.get(name) is loop
 
-    found = [each for each in gc.get_objects() if type(each) in _COUNTERS and refers_to(each, is_loop, 3)]
+    found = [each for each in objects_of_types(_COUNTERS) if refers_to(each, is_loop, 3)]
     for each in found:
         if not (type(each) is enumerate and any(map(has_its_batches, gc.get_referents(each)))):
             raise ConfigError(
@@ -60,8 +59,8 @@ def check_epochs(frame: FrameType) -> None:
     def is_loop(each: Any) -> bool:
         return type(each) is GeneratorType and each.gi_frame is frame
 
-    for each in gc.get_objects():
-        if type(each) in _COUNTERS and any(map(is_loop, _iterators_in(each))):
+    for each in objects_of_types(_COUNTERS):
+        if any(map(is_loop, _iterators_in(each))):
             raise ConfigError(
                 f"`{type(each).__name__}` would start anew when `run.epochs` resumes at a later epoch. "
                 "Loop over `run.epochs` itself, and use the epoch as an index, as in rates[epoch]."
@@ -72,8 +71,7 @@ def check_collector(caller: FrameType) -> None:
     """Raise if the code that asks for batches collects results where they cannot be saved."""
     is_generator = caller.f_code.co_name == "<genexpr>"
     frame = (is_generator and caller.f_back) or caller
-    instructions = list(dis.get_instructions(frame.f_code))
-    current = [each for each in instructions if each.offset <= frame.f_lasti][-1]
+    instructions, current = instructions_of(frame.f_code), instruction_at(frame.f_code, frame.f_lasti)
     if current.opname == "FOR_ITER":
         body = [each.opname for each in instructions if current.offset < each.offset < current.argval]
         is_collected = [name for name in body if name != "EXTENDED_ARG"][-2:][0] in _COLLECTS
@@ -93,12 +91,11 @@ def _iterators_in(counter: Any) -> list[Any]:
 
 def inputs_zipped_before(frame: FrameType, objects: list[Any]) -> list[ResumableInput]:
     """Return the inputs that a `zip` reads before the generator of `frame`, and so one step early."""
-    for each in gc.get_objects():
-        if type(each) is zip:
-            members: Any = each.__reduce__()[1]
-            frames = [type(one) is GeneratorType and one.gi_frame for one in members]
-            if frame in frames:
-                return _inputs_among(members[: frames.index(frame)], objects)
+    for each in objects_of_types({zip}):
+        members: Any = each.__reduce__()[1]
+        frames = [type(one) is GeneratorType and one.gi_frame for one in members]
+        if frame in frames:
+            return _inputs_among(members[: frames.index(frame)], objects)
     return []
 
 

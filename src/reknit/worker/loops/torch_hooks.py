@@ -1,0 +1,111 @@
+"""Hooks into PyTorch's loader iterators, to hear of each pass that a script begins by itself."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils.data.dataloader import (
+    _BaseDataLoaderIter,
+    _MultiProcessingDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
+
+from reknit.state.heap import instances_of
+from reknit.worker.loops import torch_workers
+from reknit.worker.loops.randomness import (
+    global_states,
+    own_states,
+    set_global_states,
+    set_own_states,
+)
+from reknit.worker.loops.torch_iterators import ScriptPass, is_twin
+
+
+@contextmanager
+def following(on_pass: Callable[[ScriptPass, Callable[[], None]], None]) -> Iterator[None]:
+    """Call `on_pass` for each pass that has begun or will, with a function that it must call to begin it."""
+    base: Any = _BaseDataLoaderIter
+    multi: Any = _MultiProcessingDataLoaderIter
+    single: Any = _SingleProcessDataLoaderIter
+    create, reset, spawn, respawn = base.__init__, base._reset, multi.__init__, multi._reset
+    create_single = single.__init__
+
+    def follow(
+        iterator: Any, loader: Any, begin: Callable[[], None], *, is_from_before: bool = False
+    ) -> None:
+        if _is_reknits(iterator._dataset if loader is None else loader.dataset):
+            begin()
+        else:
+            on_pass(ScriptPass(iterator, loader, is_from_before=is_from_before), begin)
+
+    def create_and_follow(iterator: Any, loader: Any) -> None:
+        if not is_twin(loader):
+            follow(iterator, loader, lambda: create(iterator, loader))
+            return
+        (workers, seed), shared, own = loader.reknit_start, global_states(), own_states(loader)
+        create(iterator, loader)
+        if hasattr(iterator, "reknit_workers"):
+            iterator.reknit_workers.states = dict(workers)
+        if seed is not None:
+            iterator._base_seed = seed
+            set_global_states(shared)
+            set_own_states(loader, own)
+
+    def reset_and_follow(iterator: Any, loader: Any, first_iter: bool = False) -> None:
+        if first_iter or is_twin(loader):
+            reset(iterator, loader, first_iter)
+        else:
+            follow(iterator, loader, lambda: reset(iterator, loader))
+
+    def spawn_and_report(iterator: Any, loader: Any) -> None:
+        if loader.persistent_workers and not (
+            torch_workers.is_reporting(loader) or _is_reknits(loader.dataset)
+        ):
+            torch_workers.spawn_reporting(iterator, loader, lambda: spawn(iterator, loader))
+        else:
+            spawn(iterator, loader)
+        report(iterator, loader)
+
+    def create_and_report(iterator: Any, loader: Any) -> None:
+        create_single(iterator, loader)
+        report(iterator, loader)
+
+    def report(iterator: Any, loader: Any) -> None:
+        if not is_twin(loader) and hasattr(iterator, "reknit_pass"):
+            iterator.reknit_pass.note_begun()
+
+    def respawn_and_report(iterator: Any, loader: Any, first_iter: bool = False) -> None:
+        respawn(iterator, loader, first_iter)
+        if not first_iter:
+            report(iterator, loader)
+
+    older = instances_of("torch.utils.data.dataloader", "_BaseDataLoaderIter")
+    loaders = {id(each._index_sampler): each for each in _plain_loaders()} if older else {}
+    while older:  # A variable would count as the script's reference.
+        if hasattr(older[-1], "_num_yielded"):
+            follow(older[-1], loaders.get(id(older[-1]._index_sampler)), lambda: None, is_from_before=True)
+        older.pop()
+    loaders.clear()
+    # Searching the heap again would be too slow, since any step may begin a pass.
+    base.__init__, base._reset = create_and_follow, reset_and_follow
+    single.__init__, multi.__init__, multi._reset = create_and_report, spawn_and_report, respawn_and_report
+    try:
+        yield
+    finally:
+        base.__init__, base._reset = create, reset
+        single.__init__, multi.__init__, multi._reset = create_single, spawn, respawn
+
+
+def _plain_loaders() -> list[Any]:
+    """Return the loaders that make their iterators themselves, which Accelerate's do not."""
+    found = instances_of("torch.utils.data", "DataLoader")
+    return [
+        each
+        for each in found
+        if "sampler" in vars(each) and not (is_twin(each) or "base_dataloader" in vars(each))
+    ]
+
+
+def _is_reknits(dataset: Any) -> bool:
+    """Return whether it has a position of its own."""
+    return type(dataset).__module__.startswith("reknit.")
