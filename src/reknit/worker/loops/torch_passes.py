@@ -62,6 +62,8 @@ class _Copy:
         """The generators from which persistent workers got their seeds."""
         self.left: Any = None
         """The iterator of a pass that was cut short, whose persistent workers have gone on loading."""
+        self.reader: object = None
+        """Stands for the pass that the persistent workers now serve."""
         replaced: dict[str, Any] = {
             "batch_sampler" if loader.batch_sampler is not None else "sampler": self.indices,
             "_iterator": None,
@@ -270,7 +272,11 @@ class SamplerPass(Pass):
         """Yield the batches from `taken` on. Those between the mark and there are loaded and dropped."""
         twin, first = self._copy, self.taken
         before = twin.indices.begun and {"global": global_states(), "own": own_states(self.loader)}
+        if twin.reader is not None:  # The last pass is still open, as Lightning leaves it.
+            twin.left = twin.loader._iterator
+            twin.note_unused_batches()
         batches = iter(twin.loader)
+        twin.reader = reader = object() if self._base.persistent_workers else None
         if before:  # The loader's early iterator has drawn the seed that the twin has just drawn again.
             self._rewind(before)
         is_ahead = bool(resumed and "global" in resumed[0])
@@ -287,6 +293,7 @@ class SamplerPass(Pass):
             try:
                 batch = next(batches)
             except StopIteration:
+                twin.reader = None
                 return
             self._fetched += 1
             if self._workers:
@@ -301,7 +308,8 @@ class SamplerPass(Pass):
                 try:
                     yield batch
                 except GeneratorExit:
-                    twin.left = batches if self._base.persistent_workers else None
+                    if reader and twin.reader is reader:  # Otherwise a later pass has this iterator by now.
+                        twin.left, twin.reader = batches, None
                     raise
 
     def _dataset_states(self) -> States:

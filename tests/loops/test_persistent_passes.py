@@ -1,0 +1,15 @@
+"""Passes over a loader with persistent workers share one iterator."""
+
+from torch.utils.data import DataLoader
+
+from reknit.worker.loops.loaders import pass_over
+
+
+def test_a_pass_that_is_closed_late_does_not_cut_the_next_one_short():
+    loader = DataLoader(range(8), num_workers=1, persistent_workers=True)
+    next(earlier := pass_over(loader, lambda: None).begin())
+    current = pass_over(loader, lambda: None)
+    seen = [next(batches := current.begin())]
+    earlier.close()
+    current.carried()  # A save asks for this.
+    assert [each.item() for each in [*seen, *batches]] == list(range(8))
