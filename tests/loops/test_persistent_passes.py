@@ -1,12 +1,19 @@
 """Passes over a loader with persistent workers share one iterator."""
 
-from torch.utils.data import DataLoader
+import pytest
+from torch.utils.data import DataLoader, IterableDataset
 
 from reknit.worker.loops.loaders import pass_over
 
 
-def test_a_pass_that_is_closed_late_does_not_cut_the_next_one_short():
-    loader = DataLoader(range(8), num_workers=1, persistent_workers=True)
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(8))
+
+
+@pytest.mark.parametrize("dataset", [range(8), Stream()])
+def test_a_pass_that_is_closed_late_does_not_cut_the_next_one_short(dataset):
+    loader = DataLoader(dataset, num_workers=1, persistent_workers=True)
     next(earlier := pass_over(loader, lambda: None).begin())
     current = pass_over(loader, lambda: None)
     seen = [next(batches := current.begin())]

@@ -75,6 +75,19 @@ class _Copy:
             replaced |= {"collate_fn": self.in_worker.collate, "worker_init_fn": self.in_worker.initialize}
         vars(self.loader).update(replaced)
 
+    def open(self) -> object:
+        """Return what stands for a new pass. The last one may still be open, as Lightning leaves it."""
+        if self.reader is not None:
+            self.left = self.loader._iterator
+            self.note_unused_batches()
+        self.reader = object() if self.loader.persistent_workers else None
+        return self.reader
+
+    def leave(self, reader: object) -> None:
+        """Note that a pass was cut short, unless a later one has the workers by now."""
+        if reader and self.reader is reader:
+            self.left, self.reader = self.loader._iterator, None
+
     def note_unused_batches(self) -> None:
         """Find out what the workers have drawn for the batches that they had been asked for in advance."""
         batches, self.left = self.left, None
@@ -272,11 +285,7 @@ class SamplerPass(Pass):
         """Yield the batches from `taken` on. Those between the mark and there are loaded and dropped."""
         twin, first = self._copy, self.taken
         before = twin.indices.begun and {"global": global_states(), "own": own_states(self.loader)}
-        if twin.reader is not None:  # The last pass is still open, as Lightning leaves it.
-            twin.left = twin.loader._iterator
-            twin.note_unused_batches()
-        batches = iter(twin.loader)
-        twin.reader = reader = object() if self._base.persistent_workers else None
+        reader, batches = twin.open(), iter(twin.loader)
         if before:  # The loader's early iterator has drawn the seed that the twin has just drawn again.
             self._rewind(before)
         is_ahead = bool(resumed and "global" in resumed[0])
@@ -308,8 +317,7 @@ class SamplerPass(Pass):
                 try:
                     yield batch
                 except GeneratorExit:
-                    if reader and twin.reader is reader:  # Otherwise a later pass has this iterator by now.
-                        twin.left, twin.reader = batches, None
+                    twin.leave(reader)
                     raise
 
     def _dataset_states(self) -> States:
@@ -348,6 +356,7 @@ class PersistentStreamPass(Pass):
 
     def begin(self) -> Iterator[Any]:
         twin, now = self._copy, {"global": global_states(), "own": own_states(self.loader)}
+        reader = twin.open()
         self._start = now | self._of_workers()
         is_respawned = twin.spawned_from and not has_workers(twin.loader)
         twin.spawned_from = twin.spawned_from or now
@@ -356,7 +365,7 @@ class PersistentStreamPass(Pass):
         batches = iter(twin.loader)
         if is_respawned:
             self._rewind(now)
-        return self._fetch(batches)
+        return self._fetch(batches, reader)
 
     def resume(self, place: Place) -> Iterator[Any]:
         self._take_workers(place)
@@ -370,15 +379,16 @@ class PersistentStreamPass(Pass):
         twin = self._copy = _copies[self.loader] = _Copy(self.loader)
         twin.in_worker.states, twin.spawned_from = dict(place.get("workers", {})), place.get("spawned_from")
 
-    def _fetch(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _fetch(self, batches: Iterator[Any], reader: object) -> Iterator[Any]:
         for batch, report in batches:
             self._copy.in_worker.receive(report)
             try:
                 if not report.is_dropped:
                     yield batch
             except GeneratorExit:
-                self._copy.left = batches
+                self._copy.leave(reader)
                 raise
+        self._copy.reader = None
 
 
 class _Once:
