@@ -60,6 +60,8 @@ class StrayLoaders:
         self._positions: dict[str, LoaderPosition] = {}
         """Of the loaders that fed the last step or will feed more, by name."""
         self._restored: dict[str, Any] | None = None
+        self._of_earlier_run: dict[str, Any] | None = None
+        """It is saved again until the first step, so that a run without steps changes nothing."""
         self._expected: dict[str, LoaderPosition] = {}
         """The restored positions of the loaders that have not fed a step since."""
         self._cuts: dict[str, tuple[ScriptPass, LoaderPosition]] = {}
@@ -96,7 +98,7 @@ class StrayLoaders:
 
         session, self._entry, self._block_start = self._session, (script, script.f_lasti), global_states()
         if self._restored and self._restored["run"] != session.run_number:
-            self._restored = None
+            self._restored, self._of_earlier_run = None, self._restored
         restored, self._is_following = self._restored, True
         is_same_size = bool(restored and restored["ranks"] == session.world_size)
         self._idle = IdleLoaders(restored["idle"] if restored and is_same_size else None)
@@ -352,8 +354,9 @@ class StrayLoaders:
         raise refusal(session.resumed_step, saved.taken, current, f"{problem}. Nothing was saved since")
 
     def _place(self) -> dict[str, Any] | None:
-        if not self._is_following or (self._restored and not (self._steps or self._is_in_batches)):
-            return self._restored
+        saved = self._restored or self._of_earlier_run
+        if not self._is_following or (saved and not (self._steps or self._is_in_batches)):
+            return saved
         waiting = self._restored or {"datasets": {}, "streams": {}}
         current = {name: self._latest[name] for name in self._positions}
         is_on_steps = self._is_on_steps and not self._is_in_batches
