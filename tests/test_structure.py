@@ -12,6 +12,7 @@ SOURCE = ROOT / "src" / "reknit"
 TREES = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
 FRAMEWORKS_OWN = {
     "variable",
+    "self.loader",
     "steps",
     "coordinator",
     "closures",
