@@ -9,22 +9,12 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import reknit
 
+from support.augmented import Augmented
 from support.interrupting import Killed, interrupted, new_process, undisturbed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ROWS, PASS, TOTAL = list(range(6)), 3, 8
-
-
-class Augmented(torch.utils.data.Dataset):
-    def __init__(self, size=6):
-        self.size, self.own = size, random.Random(0)
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        return index + torch.rand(()) + random.random() + self.own.random()
 
 
 class Reshuffled(IterableDataset):

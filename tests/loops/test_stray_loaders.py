@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 
 import reknit
 
+from support.augmented import Augmented
 from support.interrupting import Killed, interrupted, new_process, undisturbed
 
 ROWS, PASS, TOTAL = list(range(6)), 3, 6
@@ -25,17 +26,6 @@ class Stream(IterableDataset):
         if self.start is None:
             return iter(ROWS)
         return itertools.islice(itertools.cycle(self.rows), self.start, None)
-
-
-class Augmented(torch.utils.data.Dataset):
-    def __init__(self, size=6):
-        self.size, self.own = size, random.Random(0)
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        return index + torch.rand(()) + random.random() + self.own.random()
 
 
 class AugmentedStream(IterableDataset):
