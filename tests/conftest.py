@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from support import servers
+from support.cloud_storage import TOKEN, cloud_storage
 from support.hosts import Hosts
 from support.network import Network, why_impossible
 from support.processes import ROOT, Launcher
@@ -53,9 +54,26 @@ def azure_server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def google_server(s3_server):
+    with cloud_storage(s3_server) as server:
+        yield server
+
+
 @pytest.fixture
-def bucket(s3_server, monkeypatch):
-    """The URL of a run in a new S3 bucket."""
+def google_bucket(google_server, monkeypatch):
+    monkeypatch.setenv("GOOGLE_BASE_URL", f"http://127.0.0.1:{google_server.port}")
+    monkeypatch.setenv("GOOGLE_BEARER_TOKEN", TOKEN)
+    name = f"test-{secrets.token_hex(6)}"
+    google_server.create(name)
+    return f"gs://{name}/run"
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch, request):
+    """The URL of a run in a new S3 bucket, or with BUCKETS=gs in the stand-in for Google's."""
+    if os.environ.get("BUCKETS") == "gs":
+        return request.getfixturevalue("google_bucket")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{s3_server.port}")
     name = f"test-{secrets.token_hex(6)}"
     s3_server.create(name)
@@ -71,10 +89,11 @@ def container(azure_server, monkeypatch):
 
 
 @pytest.fixture
-def proxy(bucket, s3_server, monkeypatch):
+def proxy(bucket, monkeypatch):
     """Stands between the test and `bucket`."""
-    with Proxy(s3_server.port) as running:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{running.port}")
+    variable = "GOOGLE_BASE_URL" if bucket.startswith("gs:") else "AWS_ENDPOINT_URL"
+    with Proxy(int(os.environ[variable].rpartition(":")[2])) as running:
+        monkeypatch.setenv(variable, f"http://127.0.0.1:{running.port}")
         yield running
 
 

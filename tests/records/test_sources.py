@@ -19,7 +19,7 @@ def read(source, **options):
     return flat(Records(source, **{"global_batch_size": 8, "epochs": 1} | options))
 
 
-@pytest.fixture(params=["directory", "bucket", "container"])
+@pytest.fixture(params=["directory", "bucket", "container", "google_bucket"])
 def tree(request):
     """Each file holds the first letter of its name."""
     root = str(request.getfixturevalue(request.param))

@@ -64,7 +64,7 @@ def test_a_wrong_key_fails_at_once(bucket, s3_server, monkeypatch):
         open_store(bucket).list("a")
 
 
-@pytest.mark.parametrize("fixture", ["bucket", "container"])
+@pytest.mark.parametrize("fixture", ["bucket", "container", "google_bucket"])
 def test_a_missing_bucket_fails_at_once(fixture, request):
     store = open_store(request.getfixturevalue(fixture).replace("test-", "absent-"))
     for attempt in lambda: store.list("a"), lambda: store.read("a/b", 0, 1), lambda: store.put("a/b", b"x"):

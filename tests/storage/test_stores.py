@@ -26,7 +26,7 @@ def spread(peer, tmp_path):
     return SpreadStore([peer, LocalStore(tmp_path / "own")], ["a peer", "here"], own=1, replicas=2)
 
 
-@pytest.fixture(params=["directory", "bucket", "container", "peer", "spread"])
+@pytest.fixture(params=["directory", "bucket", "container", "google_bucket", "peer", "spread"])
 def store(request):
     found = request.getfixturevalue(request.param)
     return found if request.param in ("peer", "spread") else open_store(found, timeout=60)
