@@ -5,6 +5,7 @@ Every other module is private.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from reknit.errors import (
@@ -66,3 +67,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, *_FRAMEWORKS]
+
+
+# Under `--no-python` another program has started this Python, so it connects to the agent only now.
+if os.environ.get("REKNIT_WORKER_PID") == "any":
+    importlib.import_module("reknit.worker.bootstrap.program").become_worker()

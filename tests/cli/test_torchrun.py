@@ -1,6 +1,9 @@
 """A torchrun command line means the same to `reknit run`, or is refused with the remedy."""
 
 import os
+import re
+import signal
+import sys
 
 import pytest
 
@@ -10,7 +13,7 @@ from reknit.config.torchrun import SWITCHES, TORCHRUN_FLAGS, flags_from_variable
 from reknit.errors import ConfigError
 from reknit.net.tasks import Task
 
-from support.processes import ROOT
+from support.processes import ROOT, SCRIPTS, wait_until
 
 OWN = {"--dir": True, "-n": True, "--cold": False, "-m": False}
 
@@ -107,9 +110,11 @@ def test_a_range_of_hosts_sets_the_least():
 
 
 def test_flags_become_settings_or_remarks():
-    result = meaning("--max_restarts 0 --shutdown-timeout 9 --rdzv_conf join_timeout=60,other=1 -r 3 -t 3")
+    result = meaning(
+        "--max_restarts 0 --shutdown-timeout 9 --rdzv_conf join_timeout=60,other=1 --logs-specs a"
+    )
     assert result.settings == {"max_restarts": 0, "grace": 9, "join_timeout": 60}
-    assert [each.split(".")[0] for each in result.warnings] == ["--redirects has no effect"]
+    assert [each.split(".")[0] for each in result.warnings] == ["--logs-specs has no effect"]
 
 
 @pytest.mark.parametrize(
@@ -125,9 +130,10 @@ def test_flags_become_settings_or_remarks():
         ("--nproc-per-node xpu", "a number, gpu, cpu or auto"),
         ("--max_restarts=-1", "--max-restarts must be a whole number"),
         ("--rdzv-conf timeout", "key=value"),
-        ("--no_python", "Give the Python file"),
-        ("--virtual-local-rank", "cuda:$LOCAL_RANK"),
-        ("--signals-to-handle SIGTERM,SIGUSR2", "has SIGUSR2"),
+        ("--tee 4", "0, 1, 2 or 3"),
+        ("-r 0:1,1", "as in 0:1,1:3"),
+        ("--numa-binding near", "one of node, socket"),
+        ("--signals-to-handle SIGTERM,SIGKILL", "has SIGKILL"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(line, message):
@@ -158,7 +164,7 @@ def test_a_line_runs_as_it_is(launch):
 
 def test_all_mistakes_are_reported_at_once(launch):
     output = launch.run("--nnodes", 2, "--host-index", 0, "--no-python", launch.script("")).finish(2)
-    for part in "needs a secret", "--host-index and --nnodes both say", "--no-python is not supported":
+    for part in "needs a secret", "--host-index and --nnodes both say", "must be a program":
         assert part in output
 
 
@@ -176,3 +182,84 @@ def test_a_filter_keeps_other_ranks_output_in_their_logs_and_shows_their_failure
     output = launch.run("--dir", directory, "--nproc=2", "--local-ranks-filter", 0, script).finish(1)
     assert ("from 0" in output, "from 1" in output, "ValueError: no labels" in output) == (True, False, True)
     assert "from 1" in (directory / "logs/rank-1.log").read_text()
+
+
+@pytest.fixture(params=["reknit", pytest.param("torchrun", marks=pytest.mark.slow)])
+def either(request, launch, monkeypatch):
+    """Starts a line with each launcher, so that torchrun itself confirms what the tests expect."""
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    launcher = ["reknit", "run"] if request.param == "reknit" else ["torch.distributed.run"]
+    return lambda *line, **variables: launch.python("-m", *launcher, "--standalone", *line, **variables)
+
+
+def test_output_goes_where_torchrun_sends_it(either, launch, tmp_path):
+    script = launch.script("""
+        import os, sys
+        for word in "loss,1", "other":
+            print(f"out{os.environ['RANK']} {word}")
+            print(f"err{os.environ['RANK']} {word}", file=sys.stderr)
+    """)
+    line = ["--nproc-per-node", 4, "--log-dir", "logs", "--role", "net", "--local-ranks-filter", "0,1,2"]
+    line += ["-r", "0:1,1:3", "-t", "1:2,2:1,3:1", "--duplicate-stdout-filters", "s,,1,absent"]
+    output = either(*line, "--duplicate-stderr-filters", "other", script).finish()
+    assert set(re.findall(r"(\[net\d\]:)?(\w+) other", output)) == {
+        *(("", "err0"), ("[net1]:", "err1"), ("[net2]:", "out2"), ("", "err2"))
+    }
+    [folder] = tmp_path.glob("logs/*/attempt_0")
+    assert {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*.log")} == {
+        **{f"{rank}/stdout.log": f"out{rank} loss,1\nout{rank} other\n" for rank in range(4)},
+        "1/stderr.log": "err1 loss,1\nerr1 other\n",
+        "filtered_stdout.log": "[net2]:out2 loss,1\n",
+        "filtered_stderr.log": "[net1]:err1 other\n",
+    }
+
+
+def test_a_program_gets_torchruns_variables(either):
+    show = "echo has $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES $ROLE_NAME $OMP_NUM_THREADS; yes | head -n 1"
+    line = ["--nproc-per-node", 2, "--role", "net", "--virtual-local-rank", "--no-python", "sh", "-c", show]
+    output = either(*line, CUDA_VISIBLE_DEVICES="5,7,2,3").finish()
+    assert sorted(re.findall(r"has (\d.*)", output)) == ["0 0 5 net 1", "1 0 7 net 1"]
+    assert "Broken pipe" not in output
+
+
+@pytest.mark.parametrize("prefix", ["", pytest.param("timeout 600", marks=pytest.mark.slow)])
+def test_a_run_in_a_shell_script_is_restarted_and_saves_at_a_signal(launch, directory, tmp_path, prefix):
+    wrapper = launch.script(f'#!/bin/sh\nset -e\n{prefix} {sys.executable} "$@"\ntouch after', "train.sh")
+    wrapper.chmod(0o755)
+    line = ["--dir", directory, "--signals-to-handle", "SIGUSR2", "--no-python", wrapper]
+    line += [SCRIPTS / "counter.py", "--save-every", 1000]
+    wait = "print('waiting'); [time.sleep(0.01) for _ in iter(lambda: os.path.exists('go'), True)]"
+    job = launch.run(*line, "--steps", 10**6, "--at", 3, "restarts or 1 / 0", "--at", 7, wait)
+    job.expect("ZeroDivisionError")
+    shell = job.workers()[0]
+    job.expect(r"\] waiting")
+    job.signal(signal.SIGUSR2)
+    wait_until(lambda: not os.path.exists(f"/proc/{shell}"))
+    (tmp_path / "go").touch()
+    job.finish(75)
+    assert not (tmp_path / "after").exists()
+    output = launch.run(*line, "--steps", 60).finish()
+    assert int(re.search(r"\] from (\d+)", output)[1]) >= 8
+    assert (tmp_path / "after").exists()
+
+
+@pytest.mark.slow
+def test_workers_are_bound_to_the_cores_that_pytorch_picks(launch, tmp_path):
+    cores = sorted(os.sched_getaffinity(0))
+    launch.script(
+        f"""
+        import sys
+        if "numa" in " ".join(sys.orig_argv[:4]) and "-c" in sys.orig_argv:  # Each GPU has a node of one core.
+            from torch.numa import binding
+            binding._get_numa_node_index_for_gpu_index = lambda gpu_index: gpu_index
+            binding._get_cpu_indices_for_numa_node_MAYBE_NOT_ALLOWED = (
+                lambda numa_node_index: {{{cores}[numa_node_index - 1]}}
+            )
+        """,
+        "sitecustomize.py",
+    )
+    script = launch.script("import os; print('on', os.environ['RANK'], os.sched_getaffinity(0))")
+    line = ["--nproc-per-node", 2, "--numa-binding", "node", script]
+    output = launch.run(*line, PYTHONPATH=str(tmp_path)).finish()
+    assert (f"on 0 {{{cores[-1]}}}" in output, f"on 1 {{{cores[0]}}}" in output) == (True, True)
+    assert "cannot find the cores near each worker's GPU" in launch.run(*line).finish(2)

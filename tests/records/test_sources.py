@@ -100,7 +100,7 @@ def test_parquet_and_tar_come_from_a_bucket_and_an_outage_is_no_damage(bucket, p
     assert read(f"{bucket}/t") == [{"__key__": "k", "cls": b"1"}]
     reads = itertools.count()  # The listings, the file's head and its footer come before the first rows.
     proxy.fault = lambda request: "busy" if "a.parquet" in request.path and next(reads) >= 3 else None
-    with pytest.raises(StorageError, match="Gave up on s3://"):
+    with pytest.raises(StorageError, match=r"Gave up on (s3|gs)://"):
         read(f"{bucket}/p", on_damage="skip", timeout=0.5)
     proxy.fault = lambda request: None
     assert read(f"{bucket}/p") == [{"n": n} for n in range(9)]
@@ -180,7 +180,7 @@ def test_faults_of_a_bucket_are_retried_and_an_outage_loses_no_record(large, pro
 
     records = Records(large, global_batch_size=8, shuffle=True, timeout=5)
     proxy.fault = lambda request: "busy"
-    with pytest.raises(StorageError, match="Gave up on s3://"):
+    with pytest.raises(StorageError, match=r"Gave up on (s3|gs)://"):
         next(records)
     proxy.fault = lambda request: None
     assert flat(take(records, 3)) == expected[:24]

@@ -97,7 +97,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _error(status, code):
-    text = f"<?xml version='1.0' encoding='UTF-8'?><Error><Code>{code}</Code><Message>{code}</Message></Error>"
+    text = (
+        f"<?xml version='1.0' encoding='UTF-8'?><Error><Code>{code}</Code><Message>{code}</Message></Error>"
+    )
     return status, {"Content-Type": "application/xml"}, text.encode()
 
 

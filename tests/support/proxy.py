@@ -7,6 +7,7 @@ import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from urllib.parse import unquote
 
 
 class Request(NamedTuple):
@@ -53,7 +54,7 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         proxy, length = self.server.proxy, int(self.headers.get("Content-Length", 0))
         request = Request(
-            self.command, self.path, {name.lower(): value for name, value in self.headers.items()}
+            self.command, unquote(self.path), {name.lower(): value for name, value in self.headers.items()}
         )
         with proxy.lock:
             fault = proxy.fault(request)

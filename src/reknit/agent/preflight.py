@@ -44,6 +44,11 @@ def check_files(job: Job) -> Iterator[Finding]:
         path = [os.getcwd(), *job.env.get("PYTHONPATH", "").split(os.pathsep), *sys.path]
         if not (importlib.machinery.PathFinder.find_spec(top, path) or importlib.util.find_spec(top)):
             yield Finding("error", f"There is no module {top!r} here or in this Python's packages.")
+    elif job.script and job.torchrun.no_python:
+        if not shutil.which(job.script, path=job.env.get("PATH")):
+            yield Finding(
+                "error", f"With --no-python, {job.script} must be a program that this user can run."
+            )
     elif job.script:
         yield from _check_script(Path(job.script))
     for name, location in job.inputs.items():
@@ -115,7 +120,9 @@ def _check_script(script: Path) -> Iterator[Finding]:
             script.name, [Path(each).name for each in glob.glob(glob.escape(str(script.parent)) + "/*.py")]
         )
         yield Finding("error", f"The script {script} does not exist.{hint}")
-    elif not script.is_file() or script.suffix == ".sh" or not os.access(script, os.R_OK):
+    elif script.suffix == ".sh":
+        yield Finding("error", f"The script {script} is not a Python file. To run it, pass --no-python.")
+    elif not script.is_file() or not os.access(script, os.R_OK):
         yield Finding("error", f"The script {script} is not a Python file that this user can read.")
     elif script.suffix in (".yaml", ".yml"):
         yield Finding("error", f"{script} looks like a job file. Use `reknit run --job {script}`.")

@@ -58,6 +58,13 @@ class WorkerSpec:
         return max(1, usable_cores() // max(1, len(self.own_workers)))
 
     @property
+    def threads_each(self) -> int | None:
+        """The default of OMP_NUM_THREADS. A line of torchrun's gets torchrun's, since sums depend on it."""
+        if self.job.torchrun.counts_workers:
+            return 1 if self.job.workers_per_host > 1 else None
+        return self.cores_each
+
+    @property
     def shares_gpus(self) -> bool:
         return len(self.gpus) < len(self.own_workers)
 
@@ -108,7 +115,7 @@ class WorkerSpec:
             )
         for rank in self.own_ranks[:16]:
             name = self.ranks.name(rank)
-            parts = [self._describe_device(rank), units.count(self.cores_each, "core")]
+            parts = [self._describe_device(rank), units.count(self.threads_each or self.cores_each, "core")]
             if not self.ranks.is_async and self.ranks.role_of(rank) == "worker":
                 parts.insert(0, "worker" if rank else "chief")
             yield f"{name:<13}{', '.join(parts)}"
@@ -137,12 +144,12 @@ class WorkerSpec:
                 return [count]
         if not (count and rank in workers):
             return []
-        each = max(1, count // len(workers)) if several else 1
+        each = max(1, count // len(workers)) if several and not self.job.torchrun.virtual_local_rank else 1
         return [(workers.index(rank) * each + offset) % count for offset in range(each)]
 
     def hides_gpus(self, rank: int) -> bool:
         """Return whether a process sees only its own GPUs, whichever framework its script uses."""
-        return self.ranks.is_async or rank == self.ranks.evaluator
+        return self.ranks.is_async or rank == self.ranks.evaluator or self.job.torchrun.virtual_local_rank
 
     def command(self, rank: int) -> list[str]:
         server = ["-m", "reknit.tensorflow.server"] if self.ranks.is_tf_server(rank) else []

@@ -14,6 +14,7 @@ from reknit import units
 from reknit.agent import preflight
 from reknit.agent.main import run_agent
 from reknit.agent.preflight import Finding
+from reknit.agent.process.numa import bound_cores
 from reknit.agent.spec import visible_gpus
 from reknit.agent.transport.meeting import meet
 from reknit.arguments import refuse
@@ -110,7 +111,11 @@ def _collect_settings(
     if command:
         given = [*settings, *overrides, *torchrun.settings, *torchrun_flags]
         warnings += misplaced_flags(command[1:], None if is_module else command[0], given)
-    environment = detect_environment(settings | torchrun.settings | overrides)
+    if torchrun.options.no_python and is_module:
+        problems.append("--no-python runs a program, and --module a module of Python. Remove one of them.")
+    environment = detect_environment(
+        settings | torchrun.settings | overrides | {"torchrun": torchrun.options}
+    )
     return (
         replace(environment, warnings=environment.warnings + warnings + torchrun.warnings),
         torchrun.meeting,
@@ -143,6 +148,7 @@ def _supervise(environment: ClusterEnvironment, meeting: MeetingPoint | None, pr
         problems += job.size_problems(size := meeting.size if meeting else nodes.size)
         if size > 1 and job.dir and not is_bucket(job.dir) and (problem := stale_mount_problem(job.dir)):
             problems.append(problem)
+        bound_cores(job)
     except ConfigError as error:
         problems.append(str(error))
     if nodes.is_lone_evaluator:  # It is no part of the trainers' job, and sees only the directory.

@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, TypeAdapter
 from reknit.arguments import parse_duration
 from reknit.cluster.nodes import MOST_HOSTS, TOKEN, parse_hosts
 from reknit.cluster.tf_config import parse_tf_config
+from reknit.config.torchrun_options import TorchrunOptions
 from reknit.config.values import (
     NAME,
     Boolean,
@@ -225,8 +226,7 @@ class Job:
 
     platform_grace: float = math.inf
     """The seconds from a preemption's notice to the kill, if the platform has been found to fix them."""
-    shown_local_ranks: frozenset[int] | None = None
-    """Those of torchrun's `--local-ranks-filter`. The output of the others goes only to their logs."""
+    torchrun: TorchrunOptions = field(default_factory=TorchrunOptions)
     missing_line: str = ""
     """What the script needs in order to resume. If set, restarts wait until a worker has imported reknit."""
 
@@ -272,7 +272,7 @@ class Job:
 
     @property
     def command(self) -> list[str]:
-        """The arguments that follow `python`."""
+        """The arguments that follow `python`, or with `--no-python` the whole command."""
         program = ["-m", self.module] if self.module else [self.script or ""]
         return [*program, *self.args]
 
@@ -284,7 +284,7 @@ class Job:
 SETTINGS: dict[str, Any] = {
     each.name: each.type
     for each in fields(Job)
-    if each.name not in ("sections", "platform_grace", "shown_local_ranks", "missing_line")
+    if each.name not in ("sections", "platform_grace", "torchrun", "missing_line")
 }
 PATHS = {name for name, kind in SETTINGS.items() if _PATH in get_args(kind)}
 FLAGS = {name: mark for name, kind in SETTINGS.items() for mark in get_args(kind) if isinstance(mark, Flag)}

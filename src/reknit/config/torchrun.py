@@ -1,6 +1,7 @@
 """Translates the flags of torchrun into a job's settings, and the point at which its hosts meet."""
 
 import re
+import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 
 from reknit.cluster.nodes import MOST_HOSTS, MeetingPoint
 from reknit.config.job import MOST_WORKERS, parse_setting
+from reknit.config.torchrun_options import StreamChoice, TorchrunOptions
 from reknit.config.values import explain, parse_whole
 from reknit.errors import ConfigError
 from reknit.net.tasks import Task, split_address
@@ -16,7 +18,9 @@ from reknit.threads import usable_cores
 
 _STATIC_PORT = 29500
 _C10D_PORT = 29400
-_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1")  # torchrun's default, and Slurm's warning.
+_NUMA_BINDINGS = ("node", "socket", "exclusive", "core-complex")
+# No process can handle the first two, and the others tell the agent about its workers or its own faults.
+_UNHANDLED_SIGNALS = ("SIGKILL", "SIGSTOP", "SIGCHLD", "SIGPIPE", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
 
 PLACEMENT = (
     *("--nnodes", "--node-rank", "--standalone", "--master-addr", "--master-port", "--local-addr"),
@@ -24,29 +28,23 @@ PLACEMENT = (
 )
 """The flags that say which hosts take part."""
 _SETTINGS = {"--max-restarts": "max_restarts", "--log-dir": "log_dir", "--shutdown-timeout": "grace"}
-_HARMLESS = ("--monitor-interval", "--start-method", "--run-path", "--tee")
-
-_ALL_OUTPUT = "Each rank's output goes to the screen, and to a file of its own in --log-dir."
-# Each has torchrun's default, which needs no remark, and what happens instead.
+_HARMLESS = ("--monitor-interval", "--start-method", "--run-path")
+_OF_WORKERS = (
+    *("--role", "--no-python", "--virtual-local-rank", "--numa-binding", "--signals-to-handle"),
+    *("--redirects", "--tee", "--local-ranks-filter"),
+    *("--duplicate-stdout-filters", "--duplicate-stderr-filters"),
+)
+# These name plug-ins of torchrun's own agent. Each has its default, and what happens instead.
 _WITHOUT_EFFECT = {
-    "--redirects": ("0", _ALL_OUTPUT),
-    "--duplicate-stdout-filters": ("", _ALL_OUTPUT),
-    "--duplicate-stderr-filters": ("", _ALL_OUTPUT),
-    "--logs-specs": ("default", _ALL_OUTPUT),
+    "--logs-specs": ("default", "Each rank's output goes to a file of its own in --log-dir."),
     "--event-log-handler": ("null", "Events go to the log in --dir, which `reknit report` reads."),
-    "--role": ("default", "ROLE_NAME is `default` in every worker."),
-    "--numa-binding": ("", "To bind a worker to cores, call `os.sched_setaffinity` in the script."),
-}
-_REFUSED = {
-    "--no-python": "reknit's own Python runs the script. Give the Python file, or `-m MODULE`.",
-    "--virtual-local-rank": "each worker sees all GPUs. Remove it, and use `cuda:$LOCAL_RANK` in the script.",
 }
 
-SWITCHES = ("--standalone", "--module", "--run-path", *_REFUSED)
+SWITCHES = ("--standalone", "--module", "--run-path", "--no-python", "--virtual-local-rank")
 """The flags that take no value."""
 TORCHRUN_FLAGS = (
-    *("--nproc-per-node", "--module", "--signals-to-handle", "--local-ranks-filter"),
-    *(*PLACEMENT, *_SETTINGS, *_HARMLESS, *_WITHOUT_EFFECT, *_REFUSED),
+    *("--nproc-per-node", "--module"),
+    *(*PLACEMENT, *_SETTINGS, *_HARMLESS, *_OF_WORKERS, *_WITHOUT_EFFECT),
 )
 
 
@@ -54,6 +52,7 @@ TORCHRUN_FLAGS = (
 class Translation:
     settings: dict[str, Any] = field(default_factory=dict)
     """Arguments for `Job`."""
+    options: TorchrunOptions = field(default_factory=TorchrunOptions)
     meeting: MeetingPoint | None = None
     """None unless the flags ask for several hosts."""
     warnings: list[str] = field(default_factory=list)
@@ -78,21 +77,16 @@ def translate(flags: Mapping[str, str], count_gpus: Callable[[], int]) -> Transl
         try:
             if flag == "--nproc-per-node":
                 result.settings["workers_per_host"] = _count_workers(text, count_gpus)
+                result.options.counts_workers = True
             elif flag in _SETTINGS:
                 result.settings[_SETTINGS[flag]] = _parse(_SETTINGS[flag], text, flag)
-            elif flag == "--signals-to-handle":
-                _check_signals(text)
-            elif flag == "--local-ranks-filter" and text:
-                ranks = (
-                    parse_whole(each, f"each of {flag}", 0, MOST_WORKERS - 1) for each in text.split(",")
-                )
-                result.settings["shown_local_ranks"] = frozenset(ranks)
+            elif flag in _OF_WORKERS and text:
+                _set_option(result.options, flag, text)
             elif flag in _WITHOUT_EFFECT and text != _WITHOUT_EFFECT[flag][0]:
                 result.warnings.append(f"{flag} has no effect. {_WITHOUT_EFFECT[flag][1]}")
-            elif flag in _REFUSED and not (flag == "--no-python" and "--run-path" in flags):
-                raise ConfigError(f"{flag} is not supported: {_REFUSED[flag]}")
         except ConfigError as error:
             result.problems.append(str(error))
+    result.options.no_python &= "--run-path" not in flags
     try:
         _place(flags, result)
     except ConfigError as error:
@@ -123,12 +117,48 @@ def _count_workers(text: str, count_gpus: Callable[[], int]) -> int:
     return min(usable_cores(), MOST_WORKERS)
 
 
-def _check_signals(text: str) -> None:
-    if others := [name for name in text.replace(",", " ").split() if name not in _SIGNALS]:
+def _set_option(options: TorchrunOptions, flag: str, text: str) -> None:
+    match flag:
+        case "--role":
+            options.role = text
+        case "--no-python":
+            options.no_python = True
+        case "--virtual-local-rank":
+            options.virtual_local_rank = True
+        case "--numa-binding":
+            if text not in _NUMA_BINDINGS:
+                raise ConfigError(f"{flag} must be one of {', '.join(_NUMA_BINDINGS)}, not {text!r}.")
+            options.numa_binding = text
+        case "--signals-to-handle":
+            options.signals = frozenset(map(_signal_number, text.replace(",", " ").split()))
+        case "--redirects":
+            options.redirects = _stream_choice(flag, text)
+        case "--tee":
+            options.tee = _stream_choice(flag, text)
+        case "--local-ranks-filter":
+            ranks = (parse_whole(each, f"each of {flag}", 0, MOST_WORKERS - 1) for each in text.split(","))
+            options.shown_local_ranks = frozenset(ranks)
+        case _:  # Two commas stand for one in a filter's text.
+            texts = [each.replace("\0", ",") for each in text.replace(",,", "\0").split(",")]
+            options.filters[flag.split("-")[3]] = texts
+
+
+def _signal_number(name: str) -> int:
+    if name in _UNHANDLED_SIGNALS or name not in signal.Signals.__members__:
         raise ConfigError(
-            f"--signals-to-handle has {', '.join(others)}, which reknit does not handle. "
-            "Remove it, and send SIGTERM or SIGUSR1 to save and stop the job."
+            f"--signals-to-handle has {name}, which is no signal that can stop a job. Remove it."
         )
+    return signal.Signals[name]
+
+
+def _stream_choice(flag: str, text: str) -> StreamChoice:
+    if re.fullmatch("[0-3]", text):
+        return StreamChoice(int(text))
+    if not re.fullmatch("([0-9]{1,4}:[0-3],)*[0-9]{1,4}:[0-3]", text):
+        raise ConfigError(
+            f"{flag} must be 0, 1, 2 or 3, or one for each local rank as in 0:1,1:3, not {text!r}."
+        )
+    return StreamChoice(0, {int(each[:-2]): int(each[-1]) for each in text.split(",")})
 
 
 def _place(flags: Mapping[str, str], result: Translation) -> None:

@@ -13,6 +13,12 @@ import threading
 RUNTIME_DIR = "REKNIT_RUNTIME_DIR"
 WORKER_PID = "REKNIT_WORKER_PID"
 """Tells the worker from its children, which inherit its environment."""
+ANY_PID = "any"
+"""Its value under `--no-python`, until a Python process imports reknit and so becomes the worker."""
+PYTHON_PID = "pid"
+"""The file to which that process writes its pid."""
+CORES = "REKNIT_CORES"
+"""The cores that `--numa-binding` gives a worker."""
 TENSORFLOW_GPUS = "REKNIT_TENSORFLOW_GPUS"
 """The GPUs that a worker keeps for itself if it trains with TensorFlow, which takes all that it sees."""
 

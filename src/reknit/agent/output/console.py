@@ -4,6 +4,7 @@ import os
 import select
 import shutil
 import time
+from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
 from queue import SimpleQueue
@@ -51,10 +52,15 @@ class Console:
 class Labeller:
     """Passes one worker's stream on in whole lines. Of a progress bar it shows a frame now and then."""
 
-    def __init__(self, console: Console, fd: int, name: str) -> None:
-        self._console = console
-        self._fd = fd
-        self._label = f"[{name}] ".encode()
+    def __init__(
+        self,
+        write: Callable[[bytes], None],
+        label: str,
+        is_wanted: Callable[[bytes], bool] = lambda line: True,
+    ) -> None:
+        self._write = write
+        self._label = os.fsencode(label)
+        self._is_wanted = is_wanted
         self._unfinished = b""
         self._since = 0.0
 
@@ -77,9 +83,9 @@ class Labeller:
         self._unfinished = b""
 
     def _show(self, lines: list[bytes]) -> None:
-        if lines:
+        if lines := list(filter(self._is_wanted, lines)):
             frames = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines)
-            self._console.write(self._fd, b"".join(self._label + frame + b"\n" for frame in frames))
+            self._write(b"".join(self._label + frame + b"\n" for frame in frames))
 
 
 class _ScreenWriter:

@@ -42,6 +42,8 @@ class Child:
         prefix.parent.mkdir(parents=True, exist_ok=True)  # A cleaner may have removed it.
         self.runtime_dir = Path(tempfile.mkdtemp(prefix=prefix.name, dir=prefix.parent))
         self.pid: int | None = None
+        self.group: int | None = None
+        """The pid with which it started, and so that of its session and its process group."""
         self.status: int | None = None
         self.is_stopped = False
         self.pipes = {name: self.make_pipe(name) for name in ("reports", "stdout", "stderr")}
@@ -59,7 +61,9 @@ class Child:
 
     def spawn(self, command: list[str], environment: dict[str, str]) -> None:
         # Away from its terminal's foreground, a worker that read the keyboard would wait for ever.
-        self.pid = spawn_in_new_session(command, environment, subprocess.DEVNULL if os.isatty(0) else None)
+        self.pid = self.group = spawn_in_new_session(
+            command, environment, subprocess.DEVNULL if os.isatty(0) else None
+        )
 
     def send(self, number: int) -> None:
         if self.pid and self.is_alive:
@@ -69,13 +73,14 @@ class Child:
     def kill(self) -> None:
         """Kill the process, and all that it started in its process group."""
         if self.pid and self.is_alive:
-            self.send(signal.SIGKILL)
-            self.kill_group()
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+            self.signal_group(signal.SIGKILL)
 
-    def kill_group(self) -> None:
-        if self.pid:
+    def signal_group(self, number: int) -> None:
+        if self.group:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+                os.killpg(self.group, number)
 
     def read(self, pipe: str) -> bytes:
         chunks = []

@@ -3,12 +3,13 @@
 import os
 from typing import NamedTuple
 
+from reknit.agent.process.numa import bound_cores
 from reknit.agent.protocol import Start
 from reknit.agent.spec import WorkerSpec
 from reknit.cluster.membership import Membership
 from reknit.config.job import LONGEST_VARIABLE
 from reknit.ipc.context import WorkerContext
-from reknit.ipc.runtime_dir import TENSORFLOW_GPUS
+from reknit.ipc.runtime_dir import CORES, TENSORFLOW_GPUS
 from reknit.net import addresses
 from reknit.net.channel import Endpoint, derive
 from reknit.net.disks import Disks
@@ -64,11 +65,19 @@ def environment_of(spec: WorkerSpec, rank: int, start: Start) -> dict[str, str]:
     if spec.gpus:
         share = ",".join(spec.gpus[index] for index in spec.gpus_of(rank, several=True))
         own["CUDA_VISIBLE_DEVICES" if spec.hides_gpus(rank) else TENSORFLOW_GPUS] = share
-    return _defaults(spec, start.membership) | dict(os.environ) | spec.job.environment | own
+    defaults, local_rank = _defaults(spec, start.membership), spec.own_ranks.index(rank)
+    if spec.job.torchrun.virtual_local_rank:
+        own["LOCAL_RANK"] = "0"
+        defaults["CUDA_VISIBLE_DEVICES"] = str(local_rank)  # For GPUs that nvidia-smi does not list.
+    if rank in spec.own_workers and (cores := bound_cores(spec.job)):
+        own[CORES] = ",".join(map(str, cores[spec.own_workers.index(rank) % len(cores)]))
+    return defaults | dict(os.environ) | spec.job.environment | own
 
 
 def _defaults(spec: WorkerSpec, membership: Membership) -> dict[str, str]:
-    defaults = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(spec.cores_each))
+    defaults = {"OMP_NUM_THREADS": str(spec.threads_each)} if spec.threads_each else {}
+    if not spec.job.torchrun.counts_workers:
+        defaults["TF_NUM_INTRAOP_THREADS"] = str(spec.cores_each)
     defaults |= {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if spec.shares_gpus:
         defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
@@ -87,7 +96,7 @@ def _as_under_torchrun(spec: WorkerSpec, rank: int, start: Start) -> dict[str, o
         "LOCAL_WORLD_SIZE": len(spec.own_workers),
         "GROUP_RANK": membership.position_of(spec.nodes.own_id),
         "GROUP_WORLD_SIZE": membership.position_of(ranks.node_of(ranks.world_size - 1)) + 1,
-        "ROLE_NAME": "default",
+        "ROLE_NAME": spec.job.torchrun.role,
         "MASTER_ADDR": membership.first.ip,
         "MASTER_PORT": membership.first.ports[-1],
         "TORCHELASTIC_RESTART_COUNT": start.restarts,

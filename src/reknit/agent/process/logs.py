@@ -83,9 +83,12 @@ class LogWriter:
             is_last = self._closing.wait(_WRITE_EVERY)
             refused = 0
             for name, data in self._take().items():
-                with suppress(OSError), (self._folder / name).open("ab", buffering=0) as file:
-                    while data:
-                        del data[: file.write(data)]
+                with suppress(OSError):
+                    if "/" in name:
+                        (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    with (self._folder / name).open("ab", buffering=0) as file:
+                        while data:
+                            del data[: file.write(data)]
                 if data:  # The disk is full or away, and may come back.
                     with self._lock:
                         self._waiting[name][:0] = data

@@ -21,6 +21,7 @@ from reknit.agent.process.logs import LogWriter
 from reknit.agent.process.oom import oom_kills
 from reknit.agent.process.reaper import HANDLED_SIGNALS, Reaper, adopt_orphans
 from reknit.agent.process.standby import Standby, relocated, roots_of
+from reknit.agent.process.streams import StreamRouter
 from reknit.agent.process.worker import WorkerProcess
 from reknit.agent.protocol import JOB_DIRECTORY, Exited, Heartbeat, Imports, Signalled, Start, Started
 from reknit.agent.spec import WorkerSpec
@@ -47,8 +48,8 @@ class ProcessManager:
         self.leftovers = Leftovers()
         self._workers: dict[int, WorkerProcess] = {}
         self._spec = spec
-        self._console = console
         self._logs = LogWriter(log_dir)
+        self._router = StreamRouter(spec.job.torchrun, console, self._logs)
         self._runtime_dirs = scratch_dir() / f"reknit-{secrets.token_hex(8)}-"
         self._reaper = Reaper(str(self._runtime_dirs))
         adopt_orphans()
@@ -180,18 +181,18 @@ class ProcessManager:
         """Start one worker, and return whether it was forked from a standby."""
         spec = self._spec
         context, command = context_of(spec, rank, start, services), spec.command(rank)
-        worker = WorkerProcess(
-            self._runtime_dirs, rank, spec.ranks.name(rank), context, self._console, self._logs
-        )
         environment = self._environments[rank] = environment_of(spec, rank, start)
+        streams = self._router.open(name := spec.ranks.name(rank), spec.own_ranks.index(rank), environment)
+        worker = WorkerProcess(self._runtime_dirs, rank, name, context, streams, self._logs)
         environment[runtime_dir.RUNTIME_DIR] = str(worker.runtime_dir)
-        if shown := spec.job.shown_local_ranks:
-            worker.is_shown = int(environment["LOCAL_RANK"]) in shown
         if (slot := self._slot_of(rank)) in self._standbys and self._can_fork:
-            worker.pid = self._standbys[slot].fork(command, environment)
+            worker.pid = worker.group = self._standbys[slot].fork(command, environment)
         if not (is_warm := worker.pid is not None):
             self._drop_standby(slot)
-            worker.spawn(python_command("main", command), environment)
+            if spec.job.torchrun.no_python and not spec.ranks.is_tf_server(rank):
+                worker.spawn_program(command, environment)
+            else:
+                worker.spawn(python_command("main", command), environment)
         if rank == spec.ranks.evaluator:
             worker.lower_priority()
         self._workers[rank] = worker
@@ -242,7 +243,9 @@ class ProcessManager:
             yield report
 
     def _take_signals(self) -> Iterator[Event]:
-        yield from (Signalled(number) for number in os.read(self._signals, 4096) if number != signal.SIGCHLD)
+        for number in os.read(self._signals, 4096):
+            if number != signal.SIGCHLD:  # Any other that `--signals-to-handle` names is a preemption.
+                yield Signalled(number if number in HANDLED_SIGNALS else signal.SIGUSR1)
         children = {
             child.pid: child
             for child in (*self._workers.values(), *self._standbys.values())
@@ -253,9 +256,11 @@ class ProcessManager:
                 child, status = children.get(change[0]), change[1]
                 if child and (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
                     child.is_stopped = os.WIFSTOPPED(status)
+                elif isinstance(child, WorkerProcess) and child.follow_python():
+                    children[child.pid] = child
                 elif child:
                     child.status = os.waitstatus_to_exitcode(status)
-                    child.kill_group()
+                    child.signal_group(signal.SIGKILL)
                     if isinstance(child, WorkerProcess):
                         yield from self._pump(child)
                         child.flush()
@@ -270,7 +275,7 @@ class ProcessManager:
         ours, pythons = os.pipe()
         os.set_blocking(pythons, False)
         signal.set_wakeup_fd(pythons, warn_on_full_buffer=False)
-        for number in (*HANDLED_SIGNALS, signal.SIGCHLD):
+        for number in (*HANDLED_SIGNALS, *self._spec.job.torchrun.signals, signal.SIGCHLD):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 signal.signal(number, lambda number, frame: None)
         self._selector.register(ours, selectors.EVENT_READ)

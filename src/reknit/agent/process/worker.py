@@ -6,11 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import psutil
 
-from reknit.agent.output.console import STDERR, STDOUT, Console, Labeller
 from reknit.agent.process.activity import ActivityMeter
-from reknit.agent.process.child import Child
+from reknit.agent.process.child import Child, python_command
 from reknit.agent.process.logs import LogWriter
+from reknit.agent.process.streams import OutputStream
 from reknit.agent.protocol import WorkerStatus
 from reknit.ipc import runtime_dir
 from reknit.ipc.context import WorkerContext
@@ -26,7 +27,13 @@ _NICENESS = 5
 
 class WorkerProcess(Child):
     def __init__(
-        self, prefix: Path, rank: int, name: str, context: WorkerContext, console: Console, logs: LogWriter
+        self,
+        prefix: Path,
+        rank: int,
+        name: str,
+        context: WorkerContext,
+        streams: dict[str, OutputStream],
+        logs: LogWriter,
     ) -> None:
         super().__init__(prefix)
         (self.runtime_dir / "context").write_bytes(msgspec.json.encode(context))
@@ -41,11 +48,8 @@ class WorkerProcess(Child):
         self._stderr = bytearray()
         self.is_muted = False
         """Its `stderr` goes to the log alone."""
-        self.is_shown = True
-        self._screen = {
-            "stdout": Labeller(console, STDOUT, name),
-            "stderr": Labeller(console, STDERR, name),
-        }
+        self._streams = streams
+        self._is_program = False
         self._logs, self._log_name = logs, f"{name.replace(' ', '-')}.log"
         self._activity = ActivityMeter()
         self.log(f"--- reknit: started {time.ctime()}, restart {context.restarts}\n".encode())
@@ -57,26 +61,54 @@ class WorkerProcess(Child):
         said = self._stderr.rpartition(_CRASH_DUMP)[0] if has_crashed else self._stderr
         return bytes(said[-_STDERR_TAIL:])
 
+    def spawn_program(self, command: list[str], environment: dict[str, str]) -> None:
+        """Start a program of `--no-python`, in which any Python process may become the worker."""
+        self._is_program = True
+        self.spawn(python_command("program", command), environment)
+
+    def send(self, number: int) -> None:
+        if not self._is_program:
+            super().send(number)
+        elif self.is_alive and number != runtime_dir.STACK_SIGNAL:
+            self.signal_group(number)  # As torchrun does, since a shell passes no signal on.
+        elif python := self._python():
+            with suppress(psutil.Error):
+                python.send_signal(number)
+
+    def signal_group(self, number: int) -> None:
+        with suppress(OSError):  # A program such as `timeout` puts Python into another group.
+            if (python := self._python()) and (group := os.getpgid(python.pid)) != self.group:
+                os.killpg(group, number)
+        super().signal_group(number)
+
+    def follow_python(self) -> bool:
+        """After a program's exit, watch what is left of it if that holds the worker, which may be saving."""
+        with suppress(psutil.Error):
+            if self._is_program and (python := self._python()):
+                orphans = (each for each in (python, *python.parents()) if each.ppid() == os.getpid())
+                if orphan := next(orphans, None):
+                    self.pid = orphan.pid
+                    return True
+        return False
+
     def pump(self) -> None:
         if data := self.read("stdout"):
             self._activity.printed += len(data)
             self.log(data)
-            if self.is_shown:
-                self._screen["stdout"].feed(data)
+            self._streams["stdout"].write(data, data)
         if data := self.read("stderr"):
             self._activity.printed += len(data)
             shown, marker, hidden = data.partition(runtime_dir.LOG_ONLY)
             self.log(shown + hidden)
             self._stderr += shown + hidden
             del self._stderr[:-_STDERR_KEPT]
-            if self.is_shown and not self.is_muted:
-                self._screen["stderr"].feed(shown)
+            self._streams["stderr"].write(shown + hidden, b"" if self.is_muted else shown)
             self.is_muted |= bool(marker)
 
     def tick(self, *, is_watched: bool) -> WorkerStatus:
         self._flush_commands()
-        for labeller in self._screen.values():
-            labeller.tick()
+        for stream in self._streams.values():
+            stream.tick()
         progress = self.counter.read()
         if progress.heartbeats or not is_watched:
             return WorkerStatus(progress, self.is_stopped)
@@ -94,8 +126,8 @@ class WorkerProcess(Child):
 
     def flush(self) -> None:
         self.pump()
-        for labeller in self._screen.values():
-            labeller.flush()
+        for stream in self._streams.values():
+            stream.flush()
 
     def log(self, data: bytes) -> None:
         self._logs.append(self._log_name, data)
@@ -113,6 +145,13 @@ class WorkerProcess(Child):
         self._stacks.close()
         os.close(self._commands)
         super().close()
+
+    def _python(self) -> psutil.Process | None:
+        """Return the process of a program that has imported reknit, unless its exit has been collected."""
+        with suppress(OSError, ValueError, psutil.Error):
+            if os.getsid(pid := int((self.runtime_dir / runtime_dir.PYTHON_PID).read_text())) == self.group:
+                return psutil.Process(pid)
+        return None
 
     def _flush_commands(self) -> None:
         with suppress(BlockingIOError):

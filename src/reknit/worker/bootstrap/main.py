@@ -34,22 +34,34 @@ def main() -> None:
 
 
 def attach() -> None:
-    """Send this process's output to its agent, and have it die with the agent."""
-    folder = os.environ[runtime_dir.RUNTIME_DIR]
-    os.environ[runtime_dir.WORKER_PID] = str(os.getpid())
+    attach_process()
+    attach_python()
+
+
+def attach_process() -> None:
+    """Send this process's output to its agent, bind it to its cores, and have it die with the agent."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for fd, name in (1, "stdout"), (2, "stderr"):
-        pipe = os.open(os.path.join(folder, name), os.O_WRONLY)
+        pipe = os.open(os.path.join(os.environ[runtime_dir.RUNTIME_DIR], name), os.O_WRONLY)
         os.dup2(pipe, fd)
         os.close(pipe)
+    if cores := os.environ.pop(runtime_dir.CORES, None):
+        os.sched_setaffinity(0, map(int, cores.split(",")))
+
+
+def attach_python() -> None:
+    """Open the files through which this process talks to its agent."""
+    folder = os.environ[runtime_dir.RUNTIME_DIR]
+    os.environ[runtime_dir.WORKER_PID] = str(os.getpid())
     runtime_dir.open_files(folder)
     faulthandler.enable()
     # The file gets its name last, since the agent takes that as leave to signal.
     stacks = os.path.join(folder, "stacks")
-    faulthandler.register(
-        runtime_dir.STACK_SIGNAL, os.open(f"{stacks}.new", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    )
-    os.rename(f"{stacks}.new", stacks)
+    file = (
+        stacks if os.path.exists(stacks) else f"{stacks}.new"
+    )  # A program may run one Python after another.
+    faulthandler.register(runtime_dir.STACK_SIGNAL, os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+    os.rename(file, stacks)
 
 
 def announce(command: list[str]) -> None:
@@ -85,16 +97,22 @@ def run_script(command: list[str]) -> None:
     except BaseException as error:
         if runtime_dir.current_runtime_dir() is None:  # A fork of the script.
             raise
-        _report(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
+        error = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        keep_off_the_screen()
+        sys.excepthook(type(error), error, error.__traceback__)
+        report_error(error)
         raise SystemExit(1) from None
 
 
-def _report(error: BaseException) -> None:
+def keep_off_the_screen() -> None:
+    """Have the rest of `stderr` go to the log alone, since the agent decides whose traceback to show."""
     with suppress(OSError, ValueError):
         sys.stdout.flush()
         sys.stderr.flush()
         os.write(2, runtime_dir.LOG_ONLY)
-    sys.excepthook(type(error), error, error.__traceback__)
+
+
+def report_error(error: BaseException) -> None:
     frames = traceback.extract_tb(error.__traceback__)
     runtime_dir.report(
         Tag.RAISED,

@@ -1,0 +1,43 @@
+"""Runs a program of `--no-python`, and makes a Python process in it the worker once that imports reknit."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from types import TracebackType
+from typing import NoReturn
+
+from reknit.ipc import runtime_dir
+from reknit.ipc.runtime_dir import Tag
+from reknit.worker.bootstrap import main as boot
+
+
+def main() -> NoReturn:
+    boot.attach_process()
+    os.environ[runtime_dir.WORKER_PID] = runtime_dir.ANY_PID
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores them, and the program would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(sys.argv[1], sys.argv[1:])
+    except OSError as error:
+        print(f"{sys.argv[1]} cannot be run: {error.strerror}.", file=sys.stderr)
+        sys.exit(2)
+
+
+def become_worker() -> None:
+    """Connect this process to the agent. Its output stays where the program has sent it."""
+    folder, show = os.environ[runtime_dir.RUNTIME_DIR], sys.excepthook
+    boot.attach_python()
+    with open(os.path.join(folder, runtime_dir.PYTHON_PID), "w") as file:
+        file.write(str(os.getpid()))
+    runtime_dir.report(Tag.IMPORTS_REKNIT)
+
+    def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        is_worker = runtime_dir.current_runtime_dir()
+        with suppress(OSError):
+            if is_worker and os.path.samestat(os.fstat(2), os.stat(os.path.join(folder, "stderr"))):
+                boot.keep_off_the_screen()
+        show(kind, error, traceback)
+        boot.report_error(error)
+
+    sys.excepthook = report
