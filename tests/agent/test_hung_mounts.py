@@ -62,11 +62,12 @@ def test_a_log_that_falls_behind_is_bounded_and_says_what_it_lacks(tmp_path, mon
 
 def test_a_log_gets_what_was_printed_while_its_folder_was_away(tmp_path):
     writer = logs.LogWriter(tmp_path)
+    (tmp_path / "away").symlink_to(tmp_path / "mount")
     writer.append("away/log", b"first\n")
     writer.append("other", b".")
     wait_until((tmp_path / "other").exists)
     writer.append("away/log", b"second\n")
-    (tmp_path / "away").mkdir()
+    (tmp_path / "mount").mkdir()
     writer.close()
     assert (tmp_path / "away/log").read_text() == "first\nsecond\n"
 

@@ -249,7 +249,7 @@ def test_workers_are_bound_to_the_cores_that_pytorch_picks(launch, tmp_path):
     launch.script(
         f"""
         import sys
-        if "numa" in " ".join(sys.orig_argv[:4]) and "-c" in sys.orig_argv:  # Each GPU has a node of one core.
+        if "numa" in " ".join(sys.orig_argv[:4]) and "-c" in sys.orig_argv:  # Each GPU has its own node.
             from torch.numa import binding
             binding._get_numa_node_index_for_gpu_index = lambda gpu_index: gpu_index
             binding._get_cpu_indices_for_numa_node_MAYBE_NOT_ALLOWED = (
