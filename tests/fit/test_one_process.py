@@ -295,16 +295,70 @@ def test_each_stage_has_an_order_of_its_own(keras3, directory, data):
     assert len(losses) == 2
 
 
-@pytest.mark.parametrize("wrap", [tuple, lambda each: tf.data.Dataset.from_tensor_slices(each).batch(8)])
-def test_a_restart_with_another_split_is_noticed(caplog, wrap):
-    def feed(order):
-        return feed_of(wrap((X[order], Y[order])), Peers(None), None)
+def as_py_dataset(arrays):
+    class Rows(importlib.import_module("keras").utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.x, self.y = arrays
 
-    saved = feed(slice(50)).state_dict()
-    feed(slice(50)).load_state_dict(saved)
-    assert not caplog.text
-    feed(slice(20, None)).load_state_dict(saved)
-    assert "starts with other rows" in caplog.text
+        def __len__(self):
+            return len(self.x) // 10
+
+        def __getitem__(self, index):
+            return self.x[10 * index :][:10], self.y[10 * index :][:10]
+
+    return {"x": Rows()}
+
+
+KINDS = {
+    "arrays": lambda arrays: {"x": arrays[0], "y": arrays[1], "batch_size": 10},
+    "dataset": lambda arrays: {"x": tf.data.Dataset.from_tensor_slices(arrays).batch(10)},
+    "PyDataset": as_py_dataset,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_restart_with_another_split_is_refused_and_a_new_run_may_take_it(keras3, tmp_path, kind):
+    def arguments():
+        rows = np.random.default_rng().permutation(len(X))[:50]
+        return KINDS[kind]((X[rows], Y[rows])) | {"epochs": 1}
+
+    with pytest.raises(reknit.ConfigError, match="The training data has changed"):
+        train(keras3, tmp_path / "old", arguments, crashes=[3])
+    table.as_in_a_new_process()
+    model, options = build(keras3), {"init_from": tmp_path / "old", "only": "model", "verbose": 0}
+    reknit.tensorflow.fit(model, directory=tmp_path / "new", **arguments(), **options)
+    assert int(model.optimizer.iterations) in (1 + 5, 2 + 5)  # The crash may have overtaken a save.
+
+
+def test_arrays_that_a_restart_shuffles_anew_train_in_their_first_order(keras3, tmp_path):
+    def trained(name, seeds, crashes):
+        def arguments():
+            rows = np.random.default_rng(next(seeds)).permutation(np.arange(80) % len(X))
+            return KINDS["arrays"]((X[rows], Y[rows])) | {"epochs": 2}
+
+        return train(keras3, tmp_path / name, arguments, crashes)
+
+    np.testing.assert_equal(trained("crashed", iter(range(3)), [4, 7]), trained("calm", iter([0]), []))
+
+
+@pytest.mark.slow
+def test_a_call_that_trains_on_may_have_other_data_but_must_get_it_again(keras3, directory):
+    def script(second, crash_after=None):
+        table.as_in_a_new_process()
+        model, options = build(keras3), {"directory": directory, "save_every": 1, "verbose": 0}
+        reknit.tensorflow.fit(model, X[:30], Y[:30], batch_size=5, **options)
+        callbacks = [crashing(keras3, crash_after)]
+        reknit.tensorflow.fit(
+            model, X[second], Y[second], batch_size=5, epochs=2, callbacks=callbacks, **options
+        )
+        return int(model.optimizer.iterations)
+
+    with pytest.raises(Crash):
+        script(slice(30, 70), 5)
+    with pytest.raises(reknit.ConfigError, match="The training data has changed"):
+        script(slice(20, 60))
+    assert script(slice(30, 70)) == 6 + 8
 
 
 def test_branches_of_one_shuffle_stay_aligned():

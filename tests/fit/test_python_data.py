@@ -155,7 +155,7 @@ def trained(keras, make, folder, fit, preempt_at=None, **options):
         ),
     ],
 )
-def test_it_ends_with_the_bits_of_model_fit(tmp_path, caplog, package, make, options):
+def test_it_ends_with_the_bits_of_model_fit(tmp_path, package, make, options):
     def fit(*args, **options):
         return reknit.tensorflow.fit(*args, directory=tmp_path / "run", resume="skip", **options)
 
@@ -166,7 +166,6 @@ def test_it_ends_with_the_bits_of_model_fit(tmp_path, caplog, package, make, opt
     assert trained(keras, make, tmp_path, fit, **options) == trained(
         keras, make, tmp_path, keras.Model.fit, **options
     )
-    assert "other batches" not in caplog.text
 
 
 def taken(feed, count):
@@ -191,7 +190,7 @@ def test_it_resumes_in_a_later_pass(tmp_path, make, at):
     assert taken(resumed, 6) == rest
 
 
-def test_a_restart_that_gets_other_batches_says_so(caplog):
+def test_a_restart_that_gets_other_batches_is_refused():
     def rows():
         for index in np.random.default_rng().permutation(16):
             yield X[index], Y[index]
@@ -199,5 +198,5 @@ def test_a_restart_that_gets_other_batches_says_so(caplog):
     first, second = (feed_of(from_generator(rows), Peers(None), None, resume="skip") for _ in range(2))
     first.take()
     second.load_state_dict(first.state_dict())
-    second.take()
-    assert "other batches" in caplog.text
+    with pytest.raises(reknit.ConfigError, match="other batches"):
+        second.take()

@@ -38,6 +38,7 @@ class _Finished(NamedTuple):
     optimizer: weakref.ref[Any]
     epochs: int
     stage: int
+    call: int
 
 
 _finished: dict[str, _Finished] = {}
@@ -83,14 +84,14 @@ def fit(
             whole_number(count, name)
     whole_number(initial_epoch, "initial_epoch", least=0)
     location = _location_of(options.get("directory"))
-    stage = _stage_after(_finished.get(location), model, epochs, initial_epoch)
+    stage, call = _call_after(_finished.get(location), model, epochs, initial_epoch)
     peers, data = Peers(model.distribute_strategy), data_of(x, y, sample_weight)
     if validation_split and validation_data is None:
         data, validation_data = _split(data, validation_split)
     _check_split(data)
     training = feed_of(data, peers, batch_size, shuffle=shuffle, seed=seed, resume=resume)
     _check_resizable(training)
-    training.stage = stage
+    training.begin_training(stage, call)
     if seed is None:
         training.follow_keras(model, steps_per_epoch)
     validation = None
@@ -123,7 +124,7 @@ def fit(
         history.set_params(listeners.params)
         loop = FitLoop(model, stepper, training, validation, schedule, listeners)
         loop.train(state or {}, evaluate, options, stage)
-    _finished[location] = _Finished(weakref.ref(model.optimizer), epochs, stage)
+    _finished[location] = _Finished(weakref.ref(model.optimizer), epochs, stage, call)
     return history
 
 
@@ -170,12 +171,12 @@ def _location_of(directory: Location | None) -> str:
     return resolve(given) if (given := directory or (context and context.directory)) else ""
 
 
-def _stage_after(before: _Finished | None, model: Any, epochs: int, initial_epoch: int) -> int:
-    """Return the number of this call's stage. Only a call that raises the total goes on in the last one."""
+def _call_after(before: _Finished | None, model: Any, epochs: int, initial_epoch: int) -> tuple[int, int]:
+    """Return this call's stage, and its number in that. Only a call that raises the total stays in one."""
     if before is None:
-        return 0
+        return 0, 0
     trains_on = before.optimizer() is model.optimizer and epochs > before.epochs and not initial_epoch
-    return before.stage + (not trains_on)
+    return (before.stage, before.call + 1) if trains_on else (before.stage + 1, 0)
 
 
 def _share_adapted_values(model: Any, peers: Peers) -> None:

@@ -7,10 +7,13 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager.context import global_seed
 
 from reknit.tensorflow.feeds.base import Feed, order_of_pass
+from reknit.tensorflow.feeds.identity import DataIdentity, RowHashes, fingerprint_of_arrays
 from reknit.tensorflow.feeds.keras_order import KerasOrder
-from reknit.tensorflow.feeds.tensors import digest_of_first_rows, map_tensors, rows_in
+from reknit.tensorflow.feeds.tensors import map_tensors, rows_in
 from reknit.tensorflow.peers import Peers
 
 
@@ -22,7 +25,9 @@ class ArrayFeed(Feed):
         self._keras_order: KerasOrder | None = None
         self._rows = rows_in(self._arrays)
         self.length = math.ceil(self._rows / batch_size)
-        self.digest = digest_of_first_rows(self._arrays)
+        self._hashes: RowHashes | None = None
+        self._places: Any = None
+        """Where each row is in this process, if the run began with another order of them."""
 
     def follow_keras(self, model: Any, steps_per_epoch: int | None) -> None:
         self.full_rows = min(self._size, self._rows)
@@ -43,10 +48,25 @@ class ArrayFeed(Feed):
             None,
         )
 
+    def _identify(self, call: int) -> DataIdentity:
+        arrays = [each for each in tf.nest.flatten(self._arrays) if each is not None]
+        self._hashes = RowHashes.of(arrays) if global_seed() is None else None
+        rows = (self._hashes.digest, self._hashes.ranks()) if self._hashes else (None, b"")
+        return DataIdentity(call, fingerprint_of_arrays(arrays), *rows)
+
+    def _go_on_with(self, identity: DataIdentity) -> None:
+        if self._hashes and self._hashes.digest == identity.rows_digest:
+            self._places = self._hashes.order_for(identity.ranks)
+        else:
+            self._places = None
+            super()._go_on_with(identity)
+
     def _open(self) -> Iterator[Any]:
         if self._keras_order:
             order = self._keras_order.of_pass(self._rows, self.passes)
         else:
             order = order_of_pass(self._rows, self._seed, self.order_number)
+        if self._places is not None:
+            order = self._places[order]
         for start in range(self._taken * self._size, self._rows, self._size):
             yield map_tensors(operator.itemgetter(order[start : start + self._size]), self._arrays)

@@ -1,11 +1,11 @@
 """What every kind of data has in common: passes, a position in one, and a type spec."""
 
 import itertools
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 import tensorflow as tf
 
@@ -13,6 +13,7 @@ from reknit.errors import ConfigError
 from reknit.state.tf_data_code import DataCode
 from reknit.tensorflow.feeds.agreement import BatchAgreement
 from reknit.tensorflow.feeds.epoch_hooks import Call
+from reknit.tensorflow.feeds.identity import DataIdentity
 from reknit.tensorflow.feeds.tensors import as_tensors, has_known_ranks, map_tensors, with_rows
 from reknit.tensorflow.peers import Peers
 
@@ -23,8 +24,6 @@ RESUME_CHOICE = (
     'or resume="restart" to begin the epoch again.'
 )
 _PASSES_IN_A_STAGE = 100_003
-
-log = logging.getLogger("reknit")
 
 
 class Feed(ABC):
@@ -48,8 +47,6 @@ class Feed(ABC):
     restarts_epoch = False
     stage = 0
     """The number of earlier calls of `fit`, whose orders this one must not repeat."""
-    digest = ""
-    """A hash of the first rows, for data that is in memory."""
 
     def __init__(self, peers: Peers, spec: Any = None, code: DataCode | None = None) -> None:
         """Without a `spec` that has all ranks, the batches show their types and shapes only as they come."""
@@ -66,6 +63,7 @@ class Feed(ABC):
         self.to_skip = 0
         """Batches that `_open` gives, though they were trained on."""
         self._epoch_start = 0, 0
+        self._own_identity = self._chiefs_identity = DataIdentity(0, "")
 
     @property
     def spec(self) -> Any:
@@ -79,6 +77,13 @@ class Feed(ABC):
     def order_number(self) -> int:
         """The number from which this pass draws its order."""
         return (self.stage * _PASSES_IN_A_STAGE + self.passes) % 2**30
+
+    def begin_training(self, stage: int, call: int) -> None:
+        """Note what the data is, for that call of `fit` in that stage."""
+        self.stage, self._own_identity = stage, self._identify(call)
+        chiefs = self._peers.from_chief(msgspec.msgpack.encode(self._own_identity))
+        self._chiefs_identity = msgspec.msgpack.decode(chiefs, type=DataIdentity)
+        self._go_on_with(self._chiefs_identity)
 
     def follow_keras(self, model: Any, steps_per_epoch: int | None) -> None:  # noqa: B027
         """Shuffle as this model's own `fit` would, where that can be done."""
@@ -131,21 +136,29 @@ class Feed(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         position = {"passes": self.passes, "taken": self._taken, "epoch_start": self._epoch_start}
-        return position | {"digest": self.digest, "draws": self.code.draws()}
+        return position | {"identity": tuple(self._chiefs_identity), "draws": self.code.draws()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._peers.is_chief and state.get("digest", self.digest) != self.digest:
-            log.warning(
-                "The training data starts with other rows than when the checkpoint was saved. If the script "
-                "shuffles or splits it with no seed, this run now trains on rows that it held out before. "
-                "Call keras.utils.set_random_seed before you load the data."
-            )
+        if identity := state.get("identity"):
+            saved, call = DataIdentity(*identity), self._own_identity.call
+            if saved.call == call:
+                self._go_on_with(saved)
+            if saved.call >= call and saved.fingerprint:  # A later call must find its own, to compare it.
+                self._chiefs_identity = saved
         self.code.set_draws(state.get("draws", {}))
         self._epoch_start = state["epoch_start"]
         position = self._epoch_start if self.restarts_epoch else (state["passes"], state["taken"])
         if position != (self.passes, self._taken):
             (self.passes, self._taken), self._batches = position, None
         self._agreement.begin_pass()
+
+    def _identify(self, call: int) -> DataIdentity:
+        return DataIdentity(call, "")
+
+    def _go_on_with(self, identity: DataIdentity) -> None:
+        """Raise if this is other data. The other workers take the chief's batches if theirs differ."""
+        if self._peers.is_chief:
+            identity.check(self._own_identity.fingerprint)
 
     @abstractmethod
     def _open(self) -> Iterator[Any]:

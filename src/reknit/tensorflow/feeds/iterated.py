@@ -1,6 +1,5 @@
 """Feeds `fit` from generators and from `tf.data`."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,13 +15,12 @@ from reknit.state.tf_random_kernels import python_generators
 from reknit.tensorflow.feeds import pipelines, shuffle_counts
 from reknit.tensorflow.feeds.agreement import digest_of
 from reknit.tensorflow.feeds.base import RESUME_CHOICE, Feed, Resume
-from reknit.tensorflow.feeds.tensors import as_tensors, digest_of_first_rows
+from reknit.tensorflow.feeds.identity import DataIdentity, fingerprint_of_arrays
+from reknit.tensorflow.feeds.tensors import as_tensors
 from reknit.tensorflow.peers import Peers
 from reknit.tensorflow.savepoints import keeping
 
 _GLOBALS = "python", "numpy", "tensorflow"
-
-log = logging.getLogger("reknit")
 
 
 class IterableFeed(Feed):
@@ -79,9 +77,10 @@ class IterableFeed(Feed):
         self._set_draws(self._first_draws)
         batches = super().catch_up(on_batch)
         if self._peers.is_chief and self._digest_of_last not in (None, digest_of(as_tensors(self._last))):
-            log.warning(
-                "The data gives other batches than before the restart, so this epoch may repeat and miss "
-                "examples. Give each random generator in its code a seed, and shuffle indexes, not the data."
+            raise ConfigError(
+                "The data gives other batches than before the restart, so this epoch would repeat and miss "
+                "examples. Call `keras.utils.set_random_seed` first, and give a seed to each random "
+                'generator that the data makes. Or pass resume="restart" to begin the epoch again.'
             )
         if self.reads_ahead:  # A checkpoint has the draws for later batches too, so the data's own are right.
             now, first = self._draws(), self._first_draws
@@ -131,7 +130,6 @@ class DatasetFeed(IterableFeed):
                 f"one of its steps, and it {problem}."
             )
         super().__init__(seeded, peers, resume, dataset.element_spec, pipelines.code_of(dataset))
-        self.digest = digest_of_first_rows(pipelines.arrays_under(dataset))
         size = int(dataset.cardinality())
         self.length = math.inf if size == tf.data.INFINITE_CARDINALITY else size if size >= 0 else None
         self._original: Iterable[Any] = dataset
@@ -204,6 +202,9 @@ class DatasetFeed(IterableFeed):
         if self._is_as_keras or not self._is_copy:
             for _ in range(self._iterators_made, self._iterators_so_far()):
                 iter(self._original)
+
+    def _identify(self, call: int) -> DataIdentity:
+        return DataIdentity(call, fingerprint_of_arrays(pipelines.arrays_under(self._original)))
 
     def _iterators_so_far(self) -> int:
         if self._is_for_validation and self._is_as_keras:

@@ -1,7 +1,6 @@
 """Feeds `fit` from Keras's `PyDataset`, or its `Sequence`."""
 
 import itertools
-import logging
 import math
 import weakref
 from collections.abc import Iterable, Iterator
@@ -9,21 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 from tensorflow.python.eager.context import global_seed
 
+from reknit.records.fingerprint import fingerprint_of
 from reknit.state.keras_kinds import is_keras3
 from reknit.state.tf_data_code import DataCode
 from reknit.state.tf_random_kernels import python_generators
 from reknit.tensorflow.feeds.base import Feed, order_of_pass
 from reknit.tensorflow.feeds.epoch_hooks import Call, EpochHooks
+from reknit.tensorflow.feeds.identity import DataIdentity
 from reknit.tensorflow.feeds.keras_order import shuffle_batches
+from reknit.tensorflow.patching import replaced
 from reknit.tensorflow.peers import Peers
 from reknit.tensorflow.savepoints import keeping
 
 _HEAD = 64  # Items that show the order of a long list.
-
-log = logging.getLogger("reknit")
 
 
 @dataclass
@@ -31,7 +30,7 @@ class _Past:
     """How a dataset began, and what all calls of `fit` have done to it since."""
 
     orders: dict[str, bytes]
-    heads: dict[str, str]
+    fingerprint: str
     hooks: EpochHooks
 
 
@@ -52,7 +51,9 @@ class PyDatasetFeed(Feed):
                 if _may_be_order(value) and peers.gather([_is_order(value)]).all()
             }
             self._put_in_order(orders)
-            _pasts[source] = _Past(orders, _heads(source), EpochHooks(source))
+            # A restart puts these back, so they may differ.
+            with replaced(source, **{name: np.sort(vars(source)[name]) for name in orders}):
+                _pasts[source] = _Past(orders, fingerprint_of(source), EpochHooks(source))
         self._past = _pasts[source]
         self._earlier_calls = self._past.hooks.seeded_calls // 2 * 2
         self._is_as_keras = self._is_for_validation = False
@@ -79,7 +80,6 @@ class PyDatasetFeed(Feed):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "orders": self._past.orders,
-            "heads": self._past.heads,
             "earlier_calls": self._earlier_calls,
             "hook_calls": self.hook_calls(),
             "order": self._order,
@@ -87,19 +87,12 @@ class PyDatasetFeed(Feed):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        past, heads = self._past, state.get("heads", {})
+        past = self._past
         self._batches, self._earlier_calls = None, state.get("earlier_calls", 0)
         self._order = state.get("order")
         if (orders := state.get("orders", past.orders)) != past.orders:
             self._put_in_order(orders)
             past.orders = orders
-        changed = {name for name, head in past.heads.items() if heads.get(name, head) != head}
-        if self._taken and (name := min(changed - orders.keys(), default=None)):
-            log.warning(
-                "The dataset's %r starts in another order than before, so this epoch may repeat and miss "
-                "examples. Call keras.utils.set_random_seed before you make the dataset.",
-                name,
-            )
         self.replay(state.get("hook_calls"))
         if not self._is_as_keras:
             self._call_with_seeds(2 * self.passes + 1 + bool(self._taken))
@@ -117,6 +110,9 @@ class PyDatasetFeed(Feed):
         if self._is_for_validation:
             self._end_as_keras()
         super().rewind()
+
+    def _identify(self, call: int) -> DataIdentity:
+        return DataIdentity(call, self._past.fingerprint)
 
     def _open(self) -> Iterator[Any]:
         if not self._is_as_keras:
@@ -178,14 +174,3 @@ def _may_be_order(value: Any) -> bool:
 
 def _is_order(value: Any) -> bool:
     return len(value) > 1 and np.array_equal(np.sort(value), np.arange(len(value)))
-
-
-def _heads(source: Any) -> dict[str, str]:
-    """Return a hash of the first items of each list and array of plain values."""
-    found = {}
-    for name, value in vars(source).items():
-        if isinstance(value, list) and all(isinstance(each, str | int) for each in value[:_HEAD]):
-            found[name] = repr(value[:_HEAD]).encode()
-        elif isinstance(value, np.ndarray) and value.ndim and value.dtype != object:
-            found[name] = value[:_HEAD].tobytes()
-    return {name: xxhash.xxh3_64_hexdigest(data) for name, data in found.items()}

@@ -5,11 +5,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import xxhash
 
 from reknit.errors import ConfigError
-
-_FIRST_ROWS = 16
 
 
 def map_tensors(function: Any, *batches: Any) -> Any:
@@ -26,15 +23,6 @@ def rows_in(arrays: Any) -> int:
     if len(rows) != 1:
         raise ConfigError(f"The arrays given to `fit` differ in their number of rows: {sorted(rows)}.")
     return rows.pop()
-
-
-def digest_of_first_rows(arrays: Any) -> str:
-    """Return a hash that changes with the order of the rows, and takes no time for any number of them."""
-    digest = xxhash.xxh3_64()
-    for array in tf.nest.flatten(arrays):
-        if array is not None and (head := np.asarray(array[:_FIRST_ROWS])).size:
-            digest.update(repr(head.tolist()).encode() if head.dtype == object else head.tobytes())
-    return digest.hexdigest()
 
 
 def as_tensors(batch: Any) -> Any:

@@ -1,0 +1,73 @@
+"""Tells whether a restart, or another worker, has the same training data."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from reknit.errors import ConfigError
+from reknit.records.fingerprint import fingerprint_of, first_difference
+
+_SAMPLE = 64
+_MOST_ROWS, _MOST_BYTES = 2**20, 2**32  # Each checkpoint has a number for each row, and each start reads all.
+
+
+class DataIdentity(NamedTuple):
+    call: int
+    """Which call of `fit` in the stage has this data. A script may give the next one other data."""
+    fingerprint: str
+    rows_digest: int | None = None
+    """A hash of all rows that is the same for any order of them."""
+    ranks: bytes = b""
+    """Each row's place among the rows if they are sorted by their hashes."""
+
+    def check(self, fingerprint: str) -> None:
+        if column := first_difference(self.fingerprint, fingerprint):
+            raise ConfigError(
+                f"The training data has changed. `{column}` has other values, or another order, than when "
+                "the checkpoint was saved, so training could reach rows that were held out. A random split "
+                "needs `keras.utils.set_random_seed` before it, and a listing of files needs `sorted`. "
+                "Put the data back, or go on with this data in a new directory, with `init_from` the old one."
+            )
+
+
+class RowHashes:
+    """Finds the rows of arrays again after a script has shuffled them without a seed."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        hashes = [0] * len(arrays[0])
+        for array in arrays:
+            rows = map(_as_text if array.dtype == object else np.ndarray.tobytes, array[:, None])
+            hashes = list(map(xxhash.xxh3_64_intdigest, rows, hashes))
+        numbers = np.array(hashes, np.uint64)
+        self._sorted = np.argsort(numbers, kind="stable")
+        self.digest = xxhash.xxh3_64_intdigest(numbers[self._sorted].tobytes())
+
+    @classmethod
+    def of(cls, arrays: Sequence[Any]) -> "RowHashes | None":
+        is_small = len(arrays[0]) <= _MOST_ROWS and sum(each.nbytes for each in arrays) <= _MOST_BYTES
+        return cls(arrays) if is_small else None
+
+    def ranks(self) -> bytes:
+        return np.argsort(self._sorted).astype("<u4").tobytes()
+
+    def order_for(self, ranks: bytes) -> Any:
+        """Return where the rows are here, in the order that they had where the ranks come from."""
+        return self._sorted[np.frombuffer(ranks, "<u4")]
+
+
+def fingerprint_of_arrays(arrays: Sequence[Any]) -> str:
+    """Return the fingerprint of arrays or tensors, without copying more than a sample of them."""
+
+    def sample(array: Any) -> list[Any]:
+        places = (row * len(array) // _SAMPLE for row in range(_SAMPLE if len(array) else 0))
+        rows = (np.asarray(array[place])[()] for place in places)
+        return [os.fsdecode(row) if isinstance(row, bytes) else row for row in rows]
+
+    return fingerprint_of({f"array_{number}": sample(each) for number, each in enumerate(arrays[:_SAMPLE])})
+
+
+def _as_text(row: Any) -> bytes:
+    return ascii(row.tolist()).encode()
