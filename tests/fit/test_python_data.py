@@ -200,3 +200,41 @@ def test_a_restart_that_gets_other_batches_is_refused():
     second.load_state_dict(first.state_dict())
     with pytest.raises(reknit.ConfigError, match="other batches"):
         second.take()
+
+
+class Loader:
+    """Counts its passes, and keeps something under `name` that no checkpoint can hold."""
+
+    def __init__(self, name, make):
+        self.name, self.make, self.passes, self.visits = name, make, 0, np.zeros(10_000, np.int8)
+        self.names = np.array([*"abcdefgh"], object)
+        setattr(self, name, None)
+        self.images = [np.broadcast_to(np.float32(index), [2**20]) for index in range(16)]
+
+    def __iter__(self):
+        setattr(self, self.name, self.make())
+        self.passes += 1
+        self.visits[-1] += 1
+        random.Random(self.passes).shuffle(self.images)
+        np.random.RandomState(self.passes).shuffle(self.names)
+        for image, name in zip(self.images[:2], self.names, strict=False):
+            yield X[:4] + self.passes + self.visits[-1] + image[0] + ord(name), Y[:4]
+
+
+@pytest.mark.parametrize("make", [lambda: np.zeros(2**25 + 1, np.int8), object], ids=["large", "object"])
+def test_a_change_that_cannot_be_saved_is_refused_unless_it_is_marked(make):
+    def begun(name, state=None):
+        feed = feed_of(Loader(name, make), Peers(None), None, resume="skip")
+        if state:
+            feed.load_state_dict(state)
+        return feed
+
+    taken(unmarked := begun("cache"), 3)
+    state = unmarked.state_dict()
+    with pytest.raises(reknit.ConfigError, match="has changed `cache`"):
+        unmarked.take()
+    with pytest.raises(reknit.ConfigError, match="has changed `cache`"):
+        begun("cache", state).take()
+    taken(calm := begun("_cache"), 7)
+    resumed = begun("_cache", calm.state_dict())
+    assert taken(resumed, 6) == taken(calm, 6)

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+
+from reknit.state.function_variables import cells_of, names_used_by, variables_of
 
 _DEEPEST = 8
 _MOST_ITEMS = 16
@@ -71,7 +72,7 @@ class Captured:
             if id(value) not in self._seen:
                 self._seen[id(value)] = value  # It may call itself.
                 own = set(names_used_by(value.__code__))
-                self._seen[id(value)] = _with_variables(value, changes(_variables_of(value, own), own))
+                self._seen[id(value)] = _with_variables(value, changes(variables_of(value), own))
             return self._seen[id(value)]
         if isinstance(value, MethodType | functools.partial):
             function, bound, named = _parts_of(value)
@@ -98,29 +99,10 @@ def _parts_of(value: MethodType | functools.partial[Any]) -> tuple[Any, tuple[An
     return value.func, value.args, value.keywords
 
 
-def names_used_by(code: CodeType) -> Iterator[str]:
-    """Yield the globals and attributes that the code names, also in its inner functions."""
-    yield from code.co_names
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from names_used_by(each)
-
-
-def _variables_of(function: FunctionType, names: set[str]) -> dict[Any, Any]:
-    """Return the globals among `names`, the closure and the defaults. Positional ones go by number."""
-    found: dict[Any, Any] = {
-        name: function.__globals__[name] for name in sorted(names & {*function.__globals__})
-    }
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The script has not assigned it yet.
-            found[name] = cell.cell_contents
-    return found | dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
-
-
 def _with_variables(function: FunctionType, changed: dict[Any, Any]) -> FunctionType:
     if not changed:
         return function
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    cells = cells_of(function).items()
     copied = FunctionType(
         function.__code__,
         _Globals(function.__globals__, changed),

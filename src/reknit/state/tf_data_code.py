@@ -1,7 +1,6 @@
 """Saves what the Python code of TensorFlow's data keeps between calls, such as generators and counters."""
 
 import functools
-import gc
 import itertools
 import sys
 from argparse import Namespace
@@ -13,11 +12,12 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import tensorflow as tf
+import xxhash
 from tensorflow.python.ops import script_ops
 
-from reknit.errors import StateError
+from reknit.errors import ConfigError, StateError
 from reknit.state import values
-from reknit.state.captured import names_used_by
+from reknit.state.function_variables import assign_variable, variables_of
 from reknit.state.generators import Generator, standard_generator
 from reknit.state.keras_kinds import is_a
 from reknit.state.keras_optimizers import backing
@@ -47,11 +47,15 @@ class DataCode:
         self._roots = roots
         self.generators: dict[str, Generator] = {}
         self._initial = {
-            path: _Initial(_outline(each), each, each.copy() if type(each) is list else None)
-            if _size_of(each) <= _MOST_BYTES
-            else _Initial(_outline(each))
+            path: _Initial(
+                _outline(each),
+                each if _size_of(each) <= _MOST_BYTES else None,
+                each.copy() if type(each) is list else None,
+            )
             for path, (_, _, each) in self._walk().items()
         }
+        self._unsaved: dict[str, str] = {}
+        """Why each of these changed values is in no checkpoint, by its path."""
 
     def draws(self) -> dict[str, Any]:
         return {path: each.dump()[0] for path, each in self.generators.items()}
@@ -61,24 +65,41 @@ class DataCode:
             self.generators[path].load(draws[path], bool).apply()
 
     def changes(self) -> bytes:
-        """Return the values that have changed. They may depend on each other, so it is all or none."""
-        changed = {}
-        for path, (_, _, value) in self._walk().items():
+        """Return the values that have changed, and the paths of those that cannot be saved."""
+        places, changed, encoded, room = self._walk(), {}, {}, _MOST_BYTES
+        for path, (_, _, value) in places.items():
             initial = self._initial.get(path, _Initial(None))
             if initial.outline != _outline(value):
                 order = _order_of(value, initial.items)
                 changed[path] = value is initial.value, order is not None, value if order is None else order
-        if not changed or sum(_size_of(each[-1]) for each in changed.values()) > _MOST_BYTES:
-            return b""
-        try:
-            return msgspec.json.encode(values.encode(changed, _encode_array))
-        except StateError:
-            return b""
+        # Those that a checkpoint lacked stay lost, unless the script has renamed them since.
+        unsaved = {path: reason for path, reason in self._unsaved.items() if path in places}
+        for path in sorted(changed, key=lambda path: _size_of(changed[path][-1])):
+            if (room := room - _size_of(changed[path][-1])) < 0:
+                unsaved[path] = f"a checkpoint holds at most {_MOST_BYTES >> 20} MiB of such values"
+                continue
+            try:
+                encoded[path] = values.encode(changed[path], _encode_array)
+            except StateError:
+                unsaved[path] = "only pickle could save it"
+        self._unsaved = {path: reason for path, reason in unsaved.items() if not _may_start_anew(path)}
+        return msgspec.json.encode([encoded, self._unsaved]) if encoded or self._unsaved else b""
+
+    def check_changes(self) -> None:
+        """Raise if the last `changes` have left out a value."""
+        if path := min(self._unsaved, default=None):
+            raise ConfigError(
+                f"The data's Python code has changed `{path.rpartition('/')[2]}`, which a restart would not "
+                f"get back, since {self._unsaved[path]}. Shuffle indexes in place of the data, and keep "
+                "plain values or arrays. If the batches do not depend on it, as with a cache or an open "
+                "file, begin its name with an underscore."
+            )
 
     def apply(self, changes: bytes) -> None:
         if not changes:
             return
-        places, saved = self._walk(), values.decode(msgspec.json.decode(changes), _decode_array)
+        places, (encoded, self._unsaved) = self._walk(), msgspec.json.decode(changes)
+        saved = {path: values.decode(each, _decode_array) for path, each in encoded.items()}
         owners = {path.rpartition("/")[0]: owner for path, (owner, _, _) in places.items()}
         for path, (is_in_place, is_order, value) in saved.items():
             (parent, _, name), initial = path.rpartition("/"), self._initial.get(path, _Initial(None))
@@ -118,6 +139,13 @@ def python_functions_in(graphs: Iterable[Any]) -> list[Any]:
     return [script_ops._py_funcs.get(op.get_attr("token").decode()) for op in ops]
 
 
+def _may_start_anew(path: str) -> bool:
+    """Return whether the script has marked the value, or what holds it, with an underscore."""
+    return any(
+        name.startswith("_") and not (name.endswith("__") or name in _LINKS) for name in path.split("/")
+    )
+
+
 def _generator_of(value: Any) -> Generator | None:
     torch: Any = sys.modules.get("torch")
     if torch and isinstance(value, torch.Generator):
@@ -141,15 +169,7 @@ def _parts_of(value: Any, is_own: bool) -> tuple[Mapping[Any, Any], bool]:
         return {key: each for key, each in items if type(key) in (str, int)}, is_own
     if kind is FunctionType:
         is_own = is_own_module(value.__globals__.get("__name__"))
-        named = {
-            name: value.__globals__[name]
-            for name in names_used_by(value.__code__)
-            if is_own and name in value.__globals__
-        }
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        held = {name: each for name, cell in cells for each in gc.get_referents(cell)}
-        defaults = {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
-        return named | held | defaults, is_own
+        return variables_of(value, with_globals=is_own), is_own
     if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, functools.partial):
         links = "__self__", "__func__", "func", "args", "keywords"
         return {name: getattr(value, name, None) for name in links}, False
@@ -187,8 +207,10 @@ def _is_data(value: Any, count: int = _HEAD) -> bool:
 
 
 def _outline(value: Any, count: int = _HEAD) -> object:
-    """Return what changes when the value does, and takes no time for a value of any size."""
+    """Return what changes when the value does, and takes little time for a value of any size."""
     if isinstance(value, np.ndarray):
+        if count == _HEAD and value.nbytes <= _MOST_BYTES:
+            return value.shape, xxhash.xxh3_64_intdigest(value.tobytes())
         return value.shape, np.asarray(value).flat[: count**2].tobytes()
     if (head := _head_of(value, count)) is not None:
         return len(value), [_outline(each, count // 4) for each in head]
@@ -221,19 +243,22 @@ def _fill(live: Any, value: Any) -> bool:
 
 
 def _assign(owner: Any, name: Any, value: Any) -> None:
-    if isinstance(owner, FunctionType) and name in owner.__code__.co_freevars and owner.__closure__:
-        owner.__closure__[owner.__code__.co_freevars.index(name)].cell_contents = value
+    if isinstance(owner, FunctionType):
+        assign_variable(owner, name, value)
     elif isinstance(owner, type):
         setattr(owner, name, value)
     else:
-        (owner if isinstance(owner, dict) else getattr(owner, "__globals__", vars(owner)))[name] = value
+        (owner if isinstance(owner, dict) else vars(owner))[name] = value
 
 
 def _encode_array(path: str, value: Any) -> Any:
-    is_flat = isinstance(value, np.ndarray) and value.dtype.kind in "biufSU"
-    return {"array": values.encode([value.dtype.str, value.shape, value.tobytes()])} if is_flat else None
+    if not (isinstance(value, np.ndarray) and value.dtype.kind in "biufSUO"):
+        return None
+    data = value.ravel().tolist() if value.dtype == object else value.tobytes()
+    return {"array": values.encode([value.dtype.str, value.shape, data])}
 
 
 def _decode_array(tag: str, content: Any) -> Any:
     dtype, shape, data = values.decode(content)
-    return np.frombuffer(data, dtype).reshape(shape).copy()
+    flat = np.fromiter(data, object) if isinstance(data, list) else np.frombuffer(data, dtype)
+    return flat.reshape(shape).copy()

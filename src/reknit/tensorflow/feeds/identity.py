@@ -66,6 +66,7 @@ def fingerprint_of_arrays(arrays: Sequence[Any]) -> str:
         rows = (np.asarray(array[place])[()] for place in places)
         return [os.fsdecode(row) if isinstance(row, bytes) else row for row in rows]
 
+    # A fingerprint leaves out columns that are shorter than what holds them.
     return fingerprint_of({f"array_{number}": sample(each) for number, each in enumerate(arrays[:_SAMPLE])})
 
 

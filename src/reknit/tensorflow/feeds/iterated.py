@@ -39,7 +39,7 @@ class IterableFeed(Feed):
         # An iterator has only one pass, which a restart reads from where the script has made it.
         super().__init__(peers, spec, code or (None if isinstance(source, Iterator) else DataCode(source)))
         self._source, self.restarts_epoch = source, resume == "restart"
-        self._is_exact = resume == "exact"
+        self._is_exact, self._must_repeat = resume == "exact", resume == "skip"
         self._first_draws: dict[str, Any] = {}
         """The generators as the pass found them, since the data may shuffle with them."""
         self._first_changes = b""
@@ -70,6 +70,10 @@ class IterableFeed(Feed):
         if not self.to_skip:
             if self._batches is None and not self._taken:
                 self._first_changes, self._first_draws = self.code.changes(), self._draws()
+                if (
+                    self._must_repeat
+                ):  # Not in a save, which may be the last, or one that holds a whole epoch.
+                    self.code.check_changes()
             return super().catch_up()
         if self._batches is None:  # A pipeline may have been reading ahead during the restore.
             self.code.apply(self._first_changes)
