@@ -97,6 +97,34 @@ def parsed_records(keras, folder):
     return reknit.Records(folder / "rows.txt", global_batch_size=4, epochs=1).to_tf_dataset(parse)
 
 
+def counting_batches(keras, folder):
+    class Rows(keras.utils.Sequence):
+        reads = 0
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return X[index::4] + self.reads, Y[index::4]
+
+    return Rows()
+
+
+def counting_records(keras, folder):
+    (folder / "rows.txt").write_text("\n".join(map(str, range(16))))
+    reads = 0
+
+    def count():
+        nonlocal reads
+        return np.full([4, 4], reads := reads + 1, "float32")
+
+    def parse(lines):
+        return tf.ensure_shape(tf.numpy_function(count, [], tf.float32), [4, 4]), lines
+
+    return reknit.Records(folder / "rows.txt", global_batch_size=4, epochs=1).to_tf_dataset(parse)
+
+
 def py_dataset(keras, folder):
     global_generator()
 
@@ -174,7 +202,16 @@ def taken(feed, count):
 
 @pytest.mark.parametrize("at", [5, 12])
 @pytest.mark.parametrize(
-    "make", [global_generator, shuffled_in_place, counting_epochs, object_in_py_function, parsed_records]
+    "make",
+    [
+        global_generator,
+        shuffled_in_place,
+        counting_epochs,
+        object_in_py_function,
+        parsed_records,
+        counting_batches,
+        counting_records,
+    ],
 )
 def test_it_resumes_in_a_later_pass(tmp_path, make, at):
     def begun():
@@ -209,7 +246,7 @@ class Loader:
         self.name, self.make, self.passes, self.visits = name, make, 0, np.zeros(10_000, np.int8)
         self.names = np.array([*"abcdefgh"], object)
         setattr(self, name, None)
-        self.images = [np.broadcast_to(np.float32(index), [2**20]) for index in range(16)]
+        self.images = [np.broadcast_to(np.float32(index), [2**23]) for index in range(16)]
 
     def __iter__(self):
         setattr(self, self.name, self.make())
@@ -221,7 +258,7 @@ class Loader:
             yield X[:4] + self.passes + self.visits[-1] + image[0] + ord(name), Y[:4]
 
 
-@pytest.mark.parametrize("make", [lambda: np.zeros(2**25 + 1, np.int8), object], ids=["large", "object"])
+@pytest.mark.parametrize("make", [lambda: np.zeros(2**28 + 1, np.int8), object], ids=["large", "object"])
 def test_a_change_that_cannot_be_saved_is_refused_unless_it_is_marked(make):
     def begun(name, state=None):
         feed = feed_of(Loader(name, make), Peers(None), None, resume="skip")

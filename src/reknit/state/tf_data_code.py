@@ -30,7 +30,8 @@ _CLOSED = "tensorflow.", "keras.", "tf_keras.", "reknit.", "logging", "pathlib"
 _LINKS = "_func", "_generator", "_parse_code"
 """The only attributes by which those packages' objects lead to the script's code."""
 _HEAD = 64  # This many items show a change, such as a shuffle.
-_MOST_PLACES, _MOST_BYTES = 10_000, 2**25
+_MOST_PLACES = 10_000
+_MOST_BYTES = 2**28  # Each save and each snapshot makes several copies of them.
 
 
 class _Initial(NamedTuple):
@@ -43,13 +44,13 @@ class _Initial(NamedTuple):
 class DataCode:
     """Follows closures, the globals that functions name, and attributes. Each value is known by its path."""
 
-    def __init__(self, *roots: object) -> None:
-        self._roots = roots
+    def __init__(self, *roots: object, most_bytes: int = _MOST_BYTES) -> None:
+        self._roots, self._most_bytes = roots, most_bytes
         self.generators: dict[str, Generator] = {}
         self._initial = {
             path: _Initial(
-                _outline(each),
-                each if _size_of(each) <= _MOST_BYTES else None,
+                self._outline_of(each),
+                each if _size_of(each) <= most_bytes else None,
                 each.copy() if type(each) is list else None,
             )
             for path, (_, _, each) in self._walk().items()
@@ -66,17 +67,17 @@ class DataCode:
 
     def changes(self) -> bytes:
         """Return the values that have changed, and the paths of those that cannot be saved."""
-        places, changed, encoded, room = self._walk(), {}, {}, _MOST_BYTES
+        places, changed, encoded, room = self._walk(), {}, {}, self._most_bytes
         for path, (_, _, value) in places.items():
             initial = self._initial.get(path, _Initial(None))
-            if initial.outline != _outline(value):
+            if initial.outline != self._outline_of(value):
                 order = _order_of(value, initial.items)
                 changed[path] = value is initial.value, order is not None, value if order is None else order
         # Those that a checkpoint lacked stay lost, unless the script has renamed them since.
         unsaved = {path: reason for path, reason in self._unsaved.items() if path in places}
         for path in sorted(changed, key=lambda path: _size_of(changed[path][-1])):
             if (room := room - _size_of(changed[path][-1])) < 0:
-                unsaved[path] = f"a checkpoint holds at most {_MOST_BYTES >> 20} MiB of such values"
+                unsaved[path] = f"a checkpoint holds at most {self._most_bytes >> 20} MiB of such values"
                 continue
             try:
                 encoded[path] = values.encode(changed[path], _encode_array)
@@ -110,6 +111,11 @@ class DataCode:
             if parent in owners and not (is_in_place and _fill(initial.value, value)):
                 _assign(owners[parent], places[path][1] if path in places else name, value)
         self._walk()
+
+    def _outline_of(self, value: Any) -> object:
+        if isinstance(value, np.ndarray) and value.nbytes <= self._most_bytes:
+            return value.shape, xxhash.xxh3_64_intdigest(value.tobytes())
+        return _outline(value)
 
     def _walk(self) -> dict[str, tuple[Any, Any, Any]]:
         """Find the generators, and return the owner, name and value of all that the script may assign."""
@@ -207,10 +213,8 @@ def _is_data(value: Any, count: int = _HEAD) -> bool:
 
 
 def _outline(value: Any, count: int = _HEAD) -> object:
-    """Return what changes when the value does, and takes little time for a value of any size."""
+    """Return what changes when the value does, and takes no time for a value of any size."""
     if isinstance(value, np.ndarray):
-        if count == _HEAD and value.nbytes <= _MOST_BYTES:
-            return value.shape, xxhash.xxh3_64_intdigest(value.tobytes())
         return value.shape, np.asarray(value).flat[: count**2].tobytes()
     if (head := _head_of(value, count)) is not None:
         return len(value), [_outline(each, count // 4) for each in head]

@@ -23,6 +23,7 @@ from reknit.tensorflow.peers import Peers
 from reknit.tensorflow.savepoints import keeping
 
 _HEAD = 64  # Items that show the order of a long list.
+_MOST_BYTES = 2**20  # Enough for counters. A restart gets the rest by calling the epoch hooks again.
 
 
 @dataclass
@@ -41,7 +42,7 @@ class PyDatasetFeed(Feed):
     """In a seeded script it draws what it would in Keras. Otherwise all orders come from `seed`."""
 
     def __init__(self, source: Any, peers: Peers, seed: int, *, shuffle: bool) -> None:
-        super().__init__(peers, code=DataCode(source))
+        super().__init__(peers, code=DataCode(source, most_bytes=_MOST_BYTES))
         self._source, self._seed, self._shuffles = source, seed, shuffle
         self.length = math.inf if (count := self._count()) is None else count
         if source not in _pasts:
@@ -83,6 +84,7 @@ class PyDatasetFeed(Feed):
             "earlier_calls": self._earlier_calls,
             "hook_calls": self.hook_calls(),
             "order": self._order,
+            "changes": self.code.changes(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -96,6 +98,7 @@ class PyDatasetFeed(Feed):
         self.replay(state.get("hook_calls"))
         if not self._is_as_keras:
             self._call_with_seeds(2 * self.passes + 1 + bool(self._taken))
+        self.code.apply(state.get("changes", b""))
 
     def mark_epoch(self) -> None:
         super().mark_epoch()

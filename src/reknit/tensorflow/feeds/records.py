@@ -45,12 +45,13 @@ class RecordsFeed(Feed):
                 self._look_at_first(iter(dataset))
 
     def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict() | {"stop": self._stop}
+        state = super().state_dict() | {"stop": self._stop, "changes": self.code.changes()}
         if self._ahead:
             return state | {"records": self._ahead[2], "reached": self._reached}
         return state | {"records": self.records.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.code.apply(state.get("changes", b""))
         super().load_state_dict(state)
         if "records" in state:
             self.records.load_state_dict(state["records"])
@@ -71,6 +72,7 @@ class RecordsFeed(Feed):
         self._ahead = None
 
     def _open(self) -> Iterator[Any]:
+        self.code.check_changes()
         # A save after a pass's last batch has the next pass's position.
         is_over = self._taken and self._stop and self._cursor.position.epoch >= self._stop
         return iter(() if is_over else self._dataset)
