@@ -174,8 +174,9 @@ class _Parser:
             input_signature=[tf.TensorSpec([], tf.int64), spec],
         )
         self._parse_code = python_functions_in([self._parse.get_concrete_function().graph])
-        self._draws = True if DataCode(*self._parse_code).generators else None
-        """Whether Python code in `parse` uses generators, whose state must be that of the step."""
+        self._code = DataCode(*self._parse_code)
+        self._has_state = True if self._code.generators else None
+        """Whether Python code in `parse` has generators or counters, which must be those of the step."""
         self._ahead: tuple[Step, Future[Any]] | None = None
         self._tickets = itertools.count()
         self._taken: dict[int, Step] = {}
@@ -201,11 +202,11 @@ class _Parser:
 
     def _parsed(self, ticket: Any) -> Any:
         step, ahead = self._taken.pop(int(ticket)), self._ahead
-        before = _global_draws() if self._draws is None else None
+        before = _global_draws() if self._has_state is None else None
         result = ahead[1].result() if ahead and ahead[0] is step else self._parse_step(step)
         if before:
-            self._draws = _global_draws() != before
-        if not self._draws and (following := self._cursor.following()):
+            self._has_state = _global_draws() != before or bool(self._code.changes())
+        if not self._has_state and (following := self._cursor.following()):
             # Its error is raised above when the step is due, and does not matter if it never is.
             self._ahead = following, in_background(holding_up_exit()(lambda: self._parse_step(following)))
         return result
