@@ -227,6 +227,32 @@ def test_gather_collects_over_the_network_or_disk_by_disk(hosts, launch, bucket,
         assert all(final_weight(rank, 40) in output for rank in range(3))
 
 
+STARTS_FROM_ANOTHER_RUN = """
+    import os
+    import numpy as np
+    import reknit
+
+    base, state = f"disk{os.environ['GROUP_RANK']}", {"weights": np.zeros(100)}
+    options = {"only": "weights", "broadcast": "weights"}
+    reknit.Checkpoints(base).restore(state, step=25, **options)
+    print("by hand", state["weights"][0])
+    with reknit.Run(state, init_from=base, **options) as run:
+        print("ended at 30 with", state["weights"][0])
+"""
+
+
+@pytest.mark.parametrize("trained_on", [(0, 1, 2), pytest.param((1,), marks=pytest.mark.slow)])
+def test_another_runs_disks_are_read_without_gathering(hosts, launch, tmp_path, trained_on):
+    hosts.train(*EVERY_SAVE, among=trained_on, flags=["--replicas", 1])
+    before = {file: file.read_bytes() for file in tmp_path.glob("disk*/**/*") if file.is_file()}
+    script, ranks = launch.script(STARTS_FROM_ANOTHER_RUN), 3 if len(trained_on) == 3 else 1
+    agents = [hosts.reknit(index, ["run"], ["--dir", f"new{index}", script]) for index in range(3)]
+    for rank, output in enumerate(agent.finish() for agent in agents):
+        assert final_weight(rank % ranks, 30) in output
+        assert final_weight(rank % ranks, 25).replace("ended at 25 with", "by hand") in output
+    assert {file: file.read_bytes() for file in tmp_path.glob("disk*/**/*") if file.is_file()} == before
+
+
 def test_hosts_come_from_tf_config(hosts):
     cluster = {"chief": [0], "worker": [1]}
     agents = [hosts.task(cluster, role, 0, SCRIPTS / "counter.py") for role in cluster]

@@ -60,6 +60,8 @@ class WorkerContext(msgspec.Struct, frozen=True):
     snapshots: SnapshotHomes | None = None
     full_world_size: int | None = None
     """The ranks of a job with `--min-hosts` when it lacks no host. None if the size is fixed."""
+    ip: str | None = None
+    """Where the other hosts reach this one. None in a job of one host."""
 
     def is_at(self, location: str) -> bool:
         return bool(self.directory) and os.path.realpath(location) == os.path.realpath(self.directory or "")

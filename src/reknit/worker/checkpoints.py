@@ -21,7 +21,7 @@ from reknit.state.inventory import State
 from reknit.state.scalars import finite_metrics
 from reknit.storage import DEFAULT_TIMEOUT, Location
 from reknit.worker import following
-from reknit.worker.directory import open_manager
+from reknit.worker.directory import disks_of_all_hosts, open_manager
 
 log = logging.getLogger("reknit")
 
@@ -89,9 +89,9 @@ class Checkpoints:
         self.wait()
         if is_evaluator():  # It only scores, so rank 0's tensors will do.
             broadcast = "*"
-        restored = self._manager.restore(
-            lambda: self._manager.inventory_of(state), step, Selection(only, skip, rename, broadcast)
-        )
+        manager, selection = self._manager, Selection(only, skip, rename, broadcast)
+        with disks_of_all_hosts(manager.store, manager.group) as joined:
+            restored = manager.restore(lambda: manager.inventory_of(state), step, selection, other=joined)
         self.report = restored.report if restored else None
         return self.report.step if self.report else None
 

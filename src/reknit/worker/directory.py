@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from reknit.arguments import parse_duration
 from reknit.checkpoint.manager import CheckpointManager, JobContext
 from reknit.checkpoint.placement import open_placement
 from reknit.checkpoint.ps.client import ParameterServerClient
+from reknit.checkpoint.replication.joint_reading import read_jointly
 from reknit.checkpoint.repository.fencing import JobId
 from reknit.checkpoint.repository.process_id import ProcessId
 from reknit.checkpoint.repository.retention import Keep
 from reknit.cluster.discovery import is_evaluator, join_group
 from reknit.cluster.group import ControlGroup
 from reknit.cluster.kvstore import RemoteKVStore
-from reknit.ipc.context import WorkerContext
+from reknit.ipc.context import WorkerContext, current_context
 from reknit.ipc.messages import Durable, send_report
+from reknit.net.channel import derive
 from reknit.state.inventory import RunPart
-from reknit.storage import Location, resolve
+from reknit.storage import Location, RetryingStore, is_bucket, resolve
 from reknit.worker.slurm_record import SlurmRecord
 
 
@@ -52,6 +55,16 @@ def open_manager(
         )
     placement = open_placement(directory, seconds, disks)
     return CheckpointManager(placement, keep, context, run_parts=run_parts)
+
+
+def disks_of_all_hosts(
+    store: RetryingStore, group: ControlGroup
+) -> AbstractContextManager[RetryingStore | None]:
+    """Join a directory's parts on the job's hosts for a restore. It gives None if that is not needed."""
+    worker, location = current_context(), store.location
+    if not (worker and worker.ip) or group.size == 1 or is_bucket(location) or worker.is_at(location):
+        return nullcontext()
+    return read_jointly(store, group, worker.ip, derive(worker.kvstore.secret, "joint reading"))
 
 
 def _open_servers(worker: WorkerContext, location: str, timeout: float) -> ParameterServerClient | None:

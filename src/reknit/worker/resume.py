@@ -19,6 +19,7 @@ from reknit.ipc.messages import RunsLeft, send_report
 from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import Inventory, PendingSteps, State
 from reknit.storage import Location, open_store
+from reknit.worker.directory import disks_of_all_hosts
 from reknit.worker.loops.checks import check_loaders
 from reknit.worker.loops.resizing import check_resizable
 from reknit.worker.snapshot_memory import SnapshotMemory
@@ -186,10 +187,10 @@ def _start_from(
     warm_start: WarmStart, manager: CheckpointManager, state: State, sink: EventSink, timer: StepTimer
 ) -> None:
     store = open_store(warm_start.location, timeout=manager.store.timeout)
-    with store.observed(timer.beat):
+    with store.observed(timer.beat), disks_of_all_hosts(store, manager.group) as joined:
         # Without the global generators: a new run has a seed of its own.
         restored = manager.restore(
-            lambda: Inventory(state), warm_start.step, warm_start.selection, other=store
+            lambda: Inventory(state), warm_start.step, warm_start.selection, other=joined or store
         )
     if restored is None:
         raise CheckpointError(

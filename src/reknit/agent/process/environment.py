@@ -55,6 +55,7 @@ def context_of(spec: WorkerSpec, rank: int, start: Start, services: HostServices
         full_world_size=spec.job.full_world_size(
             spec.nodes.meeting.size if spec.nodes.meeting else spec.nodes.size
         ),
+        ip=membership.members[spec.nodes.own_id].ip if len(membership.members) > 1 else None,
     )
 
 

@@ -71,6 +71,13 @@ def compare(disks: Sequence[Store], hosts: Sequence[str]) -> list[StaleRollback]
     return stale
 
 
+def problems_of_reading(disks: Sequence[Store], hosts: Sequence[str]) -> list[str]:
+    """Return why the disks cannot be read as one run. Unlike a launch, a reader cannot drop a rollback."""
+    return [
+        f"{stale.describe(hosts)} Delete {', '.join(stale.objects)} there." for stale in compare(disks, hosts)
+    ]
+
+
 def _last_if_only_rollbacks(disk: Store, commits: list[Commit]) -> Summary | None:
     repository = Repository(disk)
     for commit in commits:

@@ -68,13 +68,7 @@ def gather(
 
 def _copy(spread: SpreadStore, into: Store) -> dict[Commit, str | None]:
     """Copy every commit, and return what each still lacks, or None for one that is whole."""
-    hosts = [*spread.hosts, into.location]
-    refuse(  # It only reads the disks, so it cannot drop such a rollback as a launch does.
-        [
-            f"{stale.describe(hosts)} Delete {', '.join(stale.objects)} there."
-            for stale in histories.compare([*spread.disks, into], hosts)
-        ]
-    )
+    refuse(histories.problems_of_reading([*spread.disks, into], [*spread.hosts, into.location]))
     spread.repairs = False
     gathering = Gathering(RetryingStore(spread, STORAGE_TIMEOUT), into)
     if not gathering.commits:
