@@ -1,7 +1,10 @@
 """What reaches the hosts: names, paths, variables and requirements."""
 
+import base64
 import io
+import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -20,6 +23,9 @@ from reknit.platforms.packaging.package import Package
 from reknit.platforms.registry import PLATFORMS
 from reknit.platforms.ssh.client import SshClient
 from reknit.platforms.ssh.remote import HostStatus
+from reknit.storage import open_store
+
+from support.clouds import Image, add_requirement
 
 SECTIONS = {
     "ssh": {"hosts": "a:1 b:1"},
@@ -243,6 +249,44 @@ def test_only_a_variable_that_is_used_must_be_set(command, project, dry_run):
     assert "dir: s3://b/run" in dry_run("slurm", {"dir": "s3://b/run"}, dir="s3://$ABSENT/run")
     assert "is not set" in command("check", "--offline", project.file, status=2)
     assert not read_job_file(project.file, unused=["dir"])[1]
+
+
+def test_variables_are_expanded_in_a_platforms_own_keys(command, project, dry_run, monkeypatch):
+    monkeypatch.setenv("TEAM", "vision")
+    section = {"image": "a:$TEAM", "secrets": ["${TEAM}-keys"], "volumes": {"${TEAM}-data": "/$TEAM"}}
+    shown = dry_run("kubernetes", section)
+    for part in "image: a:vision", "name: vision-keys", "claimName: vision-data", "mountPath: /vision":
+        assert part in shown
+    shown = dry_run("slurm", {"options": ["--account=$TEAM"], "setup": "echo $TEAM $SLURM_JOB_ID"})
+    assert ("--account=vision" in shown, "echo $TEAM $SLURM_JOB_ID" in shown) == (True, True)
+    [line] = dry_run("vertex", {"region": "$ABSENT"}, status=2).splitlines()
+    assert "region has $ABSENT, which is not set" in line
+    assert not read_job_file(project.file)[1]
+    assert "region has $ABSENT" in command("check", "--offline", project.file)
+
+
+@pytest.mark.slow
+def test_code_that_secrets_cannot_carry_comes_through_the_bucket(
+    command, project, tool, bucket, launch, tmp_path
+):
+    tool("kubectl", f'[ "$1" != create ] || cat >> {tmp_path}/created; echo >> {tmp_path}/created')
+    noise = random.Random(0).randbytes(9_000_000)
+    (project.folder / "noise").write_bytes(noise)
+    (project.folder / "train it.py").write_text("import os, tiny; print('has', os.path.getsize('noise'))")
+    (store := open_store(bucket)).put("package/demo.7", b"of an earlier submission")
+    file = project.write(dir=bucket, kubernetes=SECTIONS["kubernetes"], **add_requirement(project))
+    assert f"uploaded to {bucket}/package" in command("submit", file, "--on", "kubernetes", "--dry-run")
+    command("submit", file, "--on", "kubernetes", "--detach")
+    assert set(store.list("package")) == {"package/demo.0", "package/demo.1"}
+    secrets = json.loads((tmp_path / "created").read_text().strip().splitlines()[0])["items"]
+    parts = [base64.b64decode(data) for each in secrets for data in each.get("data", {}).values()]
+    (tmp_path / "job.zip").write_bytes(b"".join(parts))
+    image = Image(tmp_path / "image")
+    assert "has 9000000" in launch.command(image.python, "job.zip", **image.environment).finish()
+    store.put("package/demo.1", b"other code")
+    assert "is not what was submitted" in launch.command(image.python, "job.zip", **image.environment).finish(
+        1
+    )
 
 
 def test_only_the_submitter_can_read_env_under_slurm(command, project, tool, tmp_path):

@@ -12,10 +12,11 @@ from reknit import units
 from reknit.agent import preflight
 from reknit.agent.preflight import Finding
 from reknit.agent.spec import WorkerSpec
-from reknit.cli.jobs import adopt_storage_variables, cluster_of, node_list_of
+from reknit.cli.jobs import cluster_of, node_list_of
 from reknit.cluster.nodes import NodeList
-from reknit.config.job_file import read_job
+from reknit.config.job_file import read_job, read_job_file
 from reknit.config.restarts import job_to_run
+from reknit.config.storage_variables import adopt_storage_variables
 from reknit.config.yaml_source import YamlSource
 from reknit.errors import EXIT_USAGE, ConfigError, ReknitError
 from reknit.net.tasks import Cluster
@@ -121,7 +122,12 @@ def _check_records(name: str, location: str) -> list[Finding]:
 def _check_sections(file: Path, settings: dict[str, Any]) -> Iterator[Finding]:
     # A missing script is reported once, and not again for each platform.
     lacks_script = "script" in settings and not os.path.exists(settings["script"])
-    for name in settings.get("sections", {}):
+    for name in PLATFORMS:
+        if unset := read_job_file(file, name)[1]:  # Any other mistake has been found by now.
+            yield from (Finding("warning", f"For --on {name}: {each}") for each in unset)
+            continue
+        if name not in settings.get("sections", {}):
+            continue
         try:
             platform = PLATFORMS[name](Submission.of(file, settings, name))
             for warning in [] if lacks_script else platform.review():

@@ -1,4 +1,4 @@
-"""Derives a job's cluster and storage settings, for both `reknit run` and `reknit check`."""
+"""Derives a job's cluster, for both `reknit run` and `reknit check`."""
 
 import os
 
@@ -6,13 +6,6 @@ from reknit.cluster.nodes import NodeList, make_node_list, node_list_for
 from reknit.cluster.tf_config import parse_tf_config
 from reknit.config.job import Job
 from reknit.net.tasks import Cluster
-
-_FOR_STORAGE = ("AWS_", "AZURE_", "GOOGLE_")
-
-
-def adopt_storage_variables(job: Job) -> None:
-    """Copy the job's storage variables into this process, so that it reaches what the workers do."""
-    os.environ.update({name: text for name, text in job.env.items() if name.startswith(_FOR_STORAGE)})
 
 
 def cluster_of(job: Job) -> Cluster | None:

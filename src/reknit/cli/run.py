@@ -20,12 +20,13 @@ from reknit.agent.transport.meeting import meet
 from reknit.arguments import refuse
 from reknit.cli.command_line import TORCHRUN, misplaced_flags
 from reknit.cli.flags import flag_name, parse_flags, with_all_flags
-from reknit.cli.jobs import adopt_storage_variables, node_list_of
+from reknit.cli.jobs import node_list_of
 from reknit.cli.options import STORAGE_TIMEOUT
 from reknit.cluster.nodes import MeetingPoint, NodeList, is_placeholder, take_secret
 from reknit.config.job import Job
 from reknit.config.job_file import read_job_file
 from reknit.config.restarts import job_to_run
+from reknit.config.storage_variables import adopt_storage_variables
 from reknit.config.torchrun import PLACEMENT, TORCHRUN_FLAGS, Translation, flags_from_variables, translate
 from reknit.errors import EXIT_PREEMPTED, EXIT_UNAVAILABLE, ConfigError, PeerError, ReknitError, exit_status
 from reknit.net.addresses import loopback_ip

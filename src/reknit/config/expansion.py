@@ -1,4 +1,4 @@
-"""Puts the values of environment variables into a job file's paths and `env`."""
+"""Puts the values of environment variables into a job file's paths, its `env` and the platforms' own keys."""
 
 import os
 import re
@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from reknit.config.job import PATHS
+from reknit.config.platform_specs import SPECS
 
 _IN_PATHS = re.compile(r"\$(\$?)(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)", re.ASCII)
 _IN_ENV = re.compile(r"\$(\$?)(\{[A-Za-z_]\w*\})", re.ASCII)  # A password may have a bare `$`.
-_PATTERNS = dict.fromkeys((*PATHS, "inputs"), _IN_PATHS) | {"env": _IN_ENV}
+# Bash expands `setup` later, and hyperparameters are arguments, in which Hydra has its own `${name}`.
+_OF_PLATFORMS = {key for spec in SPECS.values() for key in spec.model_fields} - {"setup", "hyperparameters"}
+_PATTERNS = dict.fromkeys((*PATHS, "inputs", *_OF_PLATFORMS), _IN_PATHS) | {"env": _IN_ENV}
 
 
 def expand(setting: str, value: Any) -> tuple[Any, list[str]]:
@@ -33,6 +36,10 @@ def escape(setting: str, value: Any) -> Any:
 
 
 def _substitute(setting: str, value: Any, replace: Callable[[re.Match[str]], str]) -> Any:
+    if isinstance(value, list):
+        return [_substitute(setting, each, replace) for each in value]
+    if isinstance(value, dict) and setting == "volumes":  # Its keys name the claims.
+        value = {_substitute(setting, name, replace): each for name, each in value.items()}
     if isinstance(value, dict):
         return {name: _substitute(setting, each, replace) for name, each in value.items()}
     pattern = _PATTERNS.get(setting)

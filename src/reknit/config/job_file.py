@@ -51,8 +51,7 @@ def read_job(
     sections = {
         entry.name: section
         for entry in entries
-        if entry.name in SPECS
-        and (section := _read_section(source, entry, unused if entry.name == on else SETTINGS))
+        if entry.name in SPECS and (section := _read_section(source, entry, on, unused))
     }
     if on in sections:  # Its tables add to those of the file, and its other settings replace them.
         unused = [
@@ -68,9 +67,7 @@ def _read_settings(source: YamlSource, entries: list[YamlEntry], unused: Collect
     settings = {}
     for entry in entries:
         name = entry.name
-        value, unset = expand(name, source.load(entry.value))
-        for each in [] if name in unused else unset:
-            source.report(entry.value, f"{name} has {each}, which is not set. For that text, write ${each}.")
+        value, unset = _load(source, entry, is_used=name not in unused)
         try:
             settings[name] = parse_setting(name, value, source.path)
         except ValidationError as invalid:
@@ -85,22 +82,34 @@ def _read_settings(source: YamlSource, entries: list[YamlEntry], unused: Collect
     return settings
 
 
-def _read_section(source: YamlSource, section: YamlEntry, unused: Collection[str]) -> Section | None:
+def _load(source: YamlSource, entry: YamlEntry, *, is_used: bool) -> tuple[Any, list[str]]:
+    """Return an entry's value with its variables expanded, and those that are not set."""
+    value, unset = expand(entry.name, source.load(entry.value))
+    for each in unset if is_used else []:
+        source.report(
+            entry.value, f"{entry.name} has {each}, which is not set. For that text, write ${each}."
+        )
+    return value, unset
+
+
+def _read_section(source: YamlSource, section: YamlEntry, on: str, unused: Collection[str]) -> Section | None:
     """Return a platform's section, or None if its own keys have mistakes. It may also repeat any setting."""
     model = SPECS[section.name]
     entries = list(_known_entries(source, section.value, section.name, [*model.model_fields, *SETTINGS]))
     own = {each.name: each for each in entries if each.name in model.model_fields}
-    overrides = _read_settings(source, [each for each in entries if each.name not in own], unused)
+    is_used, others = section.name == on, [each for each in entries if each.name not in own]
+    overrides = _read_settings(source, others, unused if is_used else SETTINGS)
+    loaded = {name: _load(source, each, is_used=is_used) for name, each in own.items()}
     try:
-        spec = model.model_validate({name: source.load(each.value) for name, each in own.items()})
+        spec = model.model_validate({name: value for name, (value, _) in loaded.items()})
     except ValidationError as invalid:
         absent = []
         for error in invalid.errors():
             name, error["loc"] = str(error["loc"][0]), error["loc"][1:]
-            if name in own:
-                _report(source, own[name], f"{section.name}.{name}", error)
-            else:
+            if name not in own:
                 absent.append(f"`{name}`")
+            elif not loaded[name][1]:
+                _report(source, own[name], f"{section.name}.{name}", error)
         if absent:
             source.report(section.key, f"{section.name} also needs {', '.join(sorted(absent))}.")
         return None

@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from reknit import units
 from reknit.cluster.nodes import TOKEN
 from reknit.config.platform_specs import Kubernetes
-from reknit.errors import EXIT_FAILED, EXIT_PREEMPTED, EXIT_USAGE, ConfigError
+from reknit.errors import EXIT_FAILED, EXIT_PREEMPTED, EXIT_USAGE
 from reknit.platforms.base import Submission
 from reknit.platforms.packaging import bootstrap
 
@@ -18,8 +17,10 @@ CONTAINER = "reknit"
 PARTS = "/reknit"
 """Where a pod finds the pieces of its package."""
 
+LARGEST_PACKAGE = 7_000_000
+"""The cluster keeps Secrets in its database, which is not made for more."""
+
 _PART = 700_000  # A Secret holds 1 MiB.
-_MOST_PARTS = 10
 _EXIT_MARGIN = 10  # The agent needs a few seconds to exit after the grace period.
 _SPOT_LABELS = {
     "cloud.google.com/gke-spot": "true",
@@ -40,12 +41,6 @@ def objects(submission: Submission, package: bytes, secret: str) -> list[Object]
     The package is in Secrets too, since it has the job's `env`.
     """
     name, parts = submission.name, [package[start : start + _PART] for start in range(0, len(package), _PART)]
-    if len(parts) > _MOST_PARTS:
-        raise ConfigError(
-            f"The package is {units.size(len(package))}, "
-            f"and its Secrets carry {units.size(_PART * _MOST_PARTS)} at most. "
-            "List data under `exclude`, and put large files in the image or on a volume."
-        )
     code = [
         _object("v1", "Secret", name, f"-code-{n}", data={f"part-{n}": base64.b64encode(part).decode()})
         for n, part in enumerate(parts)

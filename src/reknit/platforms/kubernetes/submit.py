@@ -20,6 +20,7 @@ from reknit.platforms.kubernetes.pods import PodLogs, conditions_of, is_alive
 from reknit.platforms.logs import LogMerger
 from reknit.platforms.packaging import bootstrap
 from reknit.platforms.packaging.package import Package
+from reknit.platforms.packaging.uploaded_code import UploadedCode
 from reknit.platforms.polling import WIND_DOWN, poll
 from reknit.screen import say
 from reknit.storage import is_bucket
@@ -52,12 +53,14 @@ class OnKubernetes:
 
     def describe(self) -> str:
         package, job = Package(self._submission), self._submission.shown_job_file()
-        objects = jobset.objects(self._submission, package.runnable(), HIDDEN)
+        runnable, uploaded = self._pack(package)
+        objects = jobset.objects(self._submission, runnable, HIDDEN)
         for parts in (each["data"] for each in objects if "data" in each):
             parts |= {key: f"<{units.size(len(data) * 3 / 4)} of the package>" for key, data in parts.items()}
         lines = [
             f"The package has reknit, {package.describe()}, and this as {bootstrap.JOB}:",
             *(f"  {line}" for line in job.splitlines()),
+            *([f"The code is uploaded to {uploaded.location}."] if uploaded else []),
             f"{shlex.join(self._command)} create --filename=-",
         ]
         return (
@@ -66,8 +69,8 @@ class OnKubernetes:
         )
 
     def start(self) -> None:
-        package = Package(self._submission)
-        objects = jobset.objects(self._submission, package.runnable(), secrets.token_hex(32))
+        runnable, uploaded = self._pack(package := Package(self._submission))
+        objects = jobset.objects(self._submission, runnable, secrets.token_hex(32))
         if earlier := self._jobset():
             if earlier["metadata"].get("labels", {}).get(LABEL) != self._name:
                 raise ConfigError(
@@ -75,6 +78,8 @@ class OnKubernetes:
                 )
             if _status(earlier) is None or self._living_pods():
                 raise already_running(self._name, "Kubernetes")
+        if uploaded:
+            uploaded.upload()
         self._clear()
         try:
             for batch in objects[:-1], objects[-1:]:  # kubectl goes on after an object that is refused.
@@ -121,6 +126,18 @@ class OnKubernetes:
             within=within,
             what="the pods to end",
         )
+
+    def _pack(self, package: Package) -> tuple[bytes, UploadedCode | None]:
+        """Return what the Secrets carry, and the code if it is too large for them."""
+        if len(whole := package.runnable()) <= jobset.LARGEST_PACKAGE:
+            return whole, None
+        if not is_bucket(self._submission.job.dir or ""):
+            raise ConfigError(
+                f"The package is {units.size(len(whole))}, and its Secrets carry "
+                f"{units.size(jobset.LARGEST_PACKAGE)} at most. Give a bucket as `dir`, which can carry the "
+                "rest. Or list data under `exclude`, and put large files in the image or on a volume."
+            )
+        return package.split()
 
     def _clear(self) -> None:
         self._kubectl("delete", _JOBSETS, self._selector, "--ignore-not-found")

@@ -16,6 +16,8 @@ from pathlib import Path
 MODULE = "reknit_bootstrap"
 """This file's name in a package."""
 CODE, JOB, LIBRARY, NEEDS = "code", ".reknit-job.yaml", "lib", "needs"
+RECEIPT = "receipt"
+"""In a package whose code is in the run's bucket, it names that code."""
 PACKAGE, SECRET = "job.zip", "token"
 """The two files that a platform delivers, side by side."""
 
@@ -48,7 +50,11 @@ def main() -> None:
     package, root = Path(__file__).absolute().parent, Path(tempfile.mkdtemp(prefix="reknit-job-"))
     unpack(package, root)
     os.chdir(root / CODE)
-    _install(os.fsdecode((root / NEEDS).read_bytes()).split("\0"))
+    needs = os.fsdecode((root / NEEDS).read_bytes()).split("\0")
+    if (root / RECEIPT).exists():  # It takes reknit's own requirements to fetch those of the job.
+        _install(needs[: needs.index("--requirement")] if "--requirement" in needs else needs)
+        _download_code(root)
+    _install(needs)
     if package.with_name(SECRET).exists():
         os.environ["REKNIT_TOKEN"] = package.with_name(SECRET).read_text()
     others = [each for each in os.environ.get("PYTHONPATH", "").split(":") if each not in ("", str(package))]
@@ -95,6 +101,20 @@ def unpack(package: Path, root: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(archive.read(member))
             path.chmod(member.external_attr >> 16 & 0o777)
+
+
+def _download_code(root: Path) -> None:
+    module, file = "reknit.platforms.packaging.uploaded_code", root / "code.zip"
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", module, root / RECEIPT, JOB, file],
+        env={**os.environ, "PYTHONPATH": f"{root / LIBRARY}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")},
+        stderr=subprocess.PIPE,
+    )
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip()[-900:]
+        _fail(f"The job's code could not be fetched. {reason}", platform_status(_UNAVAILABLE))
+    unpack(file, root)
+    file.unlink()
 
 
 def _install(needs: "list[str]") -> None:

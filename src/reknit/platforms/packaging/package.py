@@ -15,6 +15,7 @@ from reknit.errors import ConfigError
 from reknit.platforms.base import Submission
 from reknit.platforms.packaging import bootstrap
 from reknit.platforms.packaging.requirements import without_reknit
+from reknit.platforms.packaging.uploaded_code import UploadedCode
 from reknit.storage import is_bucket
 from reknit.text import printable
 
@@ -63,6 +64,17 @@ class Package:
 
     def runnable(self, extra: str = "") -> bytes:
         """Return a zip file that needs only Python and pip. `extra` is an extra of reknit to install."""
+        return _zip(self._runnable_members(extra))
+
+    def split(self) -> tuple[bytes, UploadedCode]:
+        """Return a runnable zip file without the user's files, and those files for the run's bucket."""
+        members, job_file = self._runnable_members(""), f"{bootstrap.CODE}/{bootstrap.JOB}"
+        names = [name for name in members if name.startswith(f"{bootstrap.CODE}/") and name != job_file]
+        code = _zip({name: members.pop(name) for name in names})
+        uploaded = UploadedCode(self._submission.job, self._submission.name, code)
+        return _zip(members | {bootstrap.RECEIPT: uploaded.receipt}), uploaded
+
+    def _runnable_members(self, extra: str) -> dict[str, Path | bytes]:
         submission, job = self._submission, self._submission.job
         if path := job.env.get("PYTHONPATH"):  # It would replace the one that leads workers to reknit.
             submission = submission.changed(env=job.env | {"PYTHONPATH": f"../{bootstrap.LIBRARY}:{path}"})
@@ -83,7 +95,7 @@ class Package:
             f"{bootstrap.MODULE}.py": Path(bootstrap.__file__),
             bootstrap.NEEDS: os.fsencode("\0".join(needs)),
         }
-        return _zip({**start, **_reknit(), **self._members(submission, edited)})
+        return {**start, **_reknit(), **self._members(submission, edited)}
 
     def _inputs_left_behind(self) -> Iterator[tuple[str, str]]:
         submission, code = self._submission, self._submission.code
