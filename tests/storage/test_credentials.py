@@ -224,3 +224,16 @@ def test_google_takes_a_federated_identity_and_a_project_that_pays(monkeypatch, 
         service.answers = [(400, {"error": "invalid_grant"})]
         with pytest.raises(Refused, match=r"Cannot get Google credentials.*invalid_grant"):
             open_store("gs://bucket/run").list("a")
+
+
+def test_googles_limit_on_writes_to_one_name_is_waited_out(google_bucket, google_server):
+    store, before = open_store(google_bucket), google_server.throttled
+    while google_server.throttled == before:
+        store.put("jobs/lease", last := os.urandom(8))
+    assert store.read("jobs/lease", 0, 9) == last
+
+
+def test_a_wrong_google_token_fails_at_once(google_bucket, monkeypatch):
+    monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "wrong")
+    with pytest.raises(Refused, match="AuthenticationRequired"):
+        open_store(google_bucket).list("a")
