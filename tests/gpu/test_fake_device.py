@@ -14,6 +14,7 @@ from reknit.state import host_memory
 from reknit.state.torch_generators import gpu_generators
 from reknit.state.torch_tensors import wrap
 from reknit.storage import open_store
+from reknit.worker import resume
 from reknit.worker.bootstrap import gpu_forks
 
 from support.events import read_metrics
@@ -212,3 +213,18 @@ def test_a_driver_that_any_library_has_started_rules_out_a_fork(monkeypatch, sta
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: False)
     monkeypatch.setattr(gpu_forks.ctypes, "CDLL", Driver)
     assert gpu_forks.can_fork_use_cuda() == can_fork
+
+
+def test_the_top_of_the_block_draws_the_same_numbers_on_a_gpu_again(cuda, directory):
+    def train(folder, total):
+        cuda.restart()
+        resume._runs_left.clear()
+        cuda.rand(0)
+        with reknit.Run({"w": cuda.tensor([1.0], 0)}, directory=folder) as run:
+            drawn = [noise := cuda.rand(0)]
+            for _ in run.steps(total):
+                drawn.append(cuda.rand(0))
+        return noise, drawn
+
+    train(directory / "resumed", 2)
+    assert train(directory / "resumed", 3) == train(directory / "whole", 3)

@@ -38,7 +38,7 @@ from reknit.worker.snapshots import Snapshots
 from reknit.worker.telemetry.metrics import MetricsReporter
 from reknit.worker.telemetry.sink import EventSink
 from reknit.worker.telemetry.timer import StepTimer
-from reknit.worker.undo import UndoPoint, values_as_now
+from reknit.worker.undo import Undo, UndoPoint, values_as_now
 
 if TYPE_CHECKING:
     from reknit.worker.torch_parts import TorchParts
@@ -70,6 +70,7 @@ class _Parts(NamedTuple):
     memory: SnapshotMemory
     snapshots: Snapshots
     boundaries: Boundaries
+    undo: Undo
 
 
 class Session:
@@ -141,6 +142,13 @@ class Session:
     def run_number(self) -> int:
         """How many runs in this directory the script has left before this one."""
         return self._parts.resumed.origin.run
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the checkpoint is from this very run, and not from an earlier one in the script."""
+        summary = self._parts.resumed.summary
+        then = summary.notes.origin if summary else None
+        return then is not None and then.run == self.run_number
 
     @property
     def is_resumed_in_block(self) -> bool:
@@ -228,8 +236,9 @@ class Session:
             )
             metrics = MetricsReporter(sink, timer, has_peers=group.size > 1)
             cleanup.callback(metrics.close)
+            undo = Undo(manager, self._state, self._selection, memory, timer, boundaries)
             self._started = _Parts(
-                sink, timer, saves, consensus, metrics, resumed, memory, snapshots, boundaries
+                sink, timer, saves, consensus, metrics, resumed, memory, snapshots, boundaries, undo
             )
             cleanup.callback(setattr, self, "_started", None)
             self._cleanup = cleanup.pop_all()
@@ -264,6 +273,10 @@ class Session:
         """Say that the script has done again all that it had done before the checkpoint."""
         if self._torch:
             self._torch.mark_caught_up()
+
+    def note(self, text: str) -> None:
+        """Tell the user something that all ranks know."""
+        self._parts.sink.note(text)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         readers = {str(name): read_later(name, value) for name, value in metrics.items()}
@@ -361,20 +374,9 @@ class Session:
         """Return once the save in flight is committed, or has failed."""
         self._parts.saves.settle(fail_fast=True)
 
-    def undo_point(self) -> Callable[[], None]:
+    def undo_point(self) -> UndoPoint:
         """Return a function that undoes what happens from now on to the state that was just restored."""
-        manager, parts = self._manager, self._parts
-        point = UndoPoint(manager.inventory_of(self._state))
-
-        def undo() -> None:
-            def needs_restore() -> bool:
-                return point.needs_restore(manager.inventory_of(self._state))
-
-            if parts.boundaries.is_any("resume its loop", needs_restore):
-                self._restore_again(parts)
-            point.put_values_back(manager.inventory_of(self._state))
-
-        return undo
+        return self._parts.undo.point()
 
     def values_as_now(self) -> Callable[[], AbstractContextManager[None]]:
         return values_as_now(self._state)
@@ -465,7 +467,7 @@ class Session:
                     f"This run had already ended at step {self._final_step}, which is committed, but its "
                     "loop goes on. Leave the loop when `advance` returns False."
                 )
-            self._restore_again(parts)
+            parts.undo.restore()
         return Action.STOP
 
     def _commit_final_state(self, parts: _Parts, has_stepped: Callable[[], bool]) -> None:
@@ -474,19 +476,13 @@ class Session:
         own = Leaving(self._ended_at == self.step, has_stepped(), parts.boundaries.unserved)
         agreed = agree_on_leaving(parts.saves, self.step, own, self._manager.store.timeout)
         if self._overruns or parts.resumed.is_repeat:
-            self._restore_again(parts)
+            parts.undo.restore()
             return
         if agreed.has_stepped:
             self.step += 1
             parts.timer.finish_step()
         self.is_stopped |= agreed.requests.stop
         commit_final_state(parts.saves, self.step, parts.resumed.origin, agreed, is_stopped=self.is_stopped)
-
-    def _restore_again(self, parts: _Parts) -> None:
-        manager = self._manager
-        with parts.timer.using(manager.store, "restoring"):
-            if not parts.memory.restore_again():
-                manager.restore(lambda: manager.inventory_of(self._state), "latest", self._selection)
 
     def _report_end(self, sink: EventSink, saves: SaveScheduler, error: BaseException | None) -> None:
         step = self.step if self._final_step is None else self._final_step

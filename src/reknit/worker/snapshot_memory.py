@@ -80,9 +80,9 @@ class SnapshotMemory:
             self.close(free=True)
             raise ReknitError(f"The run must start again, since {self.why_no_later_step}.")
 
-    def restore_again(self) -> bool:
+    def restore_again(self, selection: Selection) -> bool:
         """Restore the snapshot that the run has resumed from, and return whether there is one."""
-        if self.restored and (problem := self._restore.load(self.restored.source)):
+        if self.restored and (problem := self._restore.load(self.restored.source, selection=selection)):
             raise ReknitError(f"The snapshot could not be read a second time: {problem}.")
         return bool(self.restored)
 

@@ -109,13 +109,15 @@ class SnapshotRestore:
         return restored
 
     @gc_paused()
-    def load(self, source: SnapshotSource, *, refuses_nan: bool = False) -> str:
+    def load(
+        self, source: SnapshotSource, *, refuses_nan: bool = False, selection: Selection | None = None
+    ) -> str:
         """Restore the state on all ranks. Return what went wrong on any, or nothing."""
         reader, group, plans = source.reader(), self._group, list[LoadPlan]()
 
         def prepare() -> None:
             manifest, inventory = source.manifest, self._inventory()
-            plan = LoadPlan(manifest, reader, inventory, self._selection, group.rank, group.size)
+            plan = LoadPlan(manifest, reader, inventory, selection or self._selection, group.rank, group.size)
             if refuses_nan:  # Not before the plan, which calls a `state_dict` that may need all ranks.
                 source.check_for_nan()
             plan.check(source.location)

@@ -76,6 +76,13 @@ class AdvanceLoops:
         is_waiting = self._first.is_waiting or (self._library and self._library.has_its_call)
         if not is_waiting and (self._variables.saved or {}).keys() & {"loops", "library"}:  # It was edited.
             self._loaders.end_repeat()
+        saved = self._variables.saved or {}
+        if (
+            saved.get("total") == self._session.step
+            and "statement" in saved
+            and not (is_waiting or self._library)
+        ):
+            self._variables.top.await_statement(saved["statement"])
 
     def give_way(self) -> None:
         """Stop following, since a loop of reknit's begins."""
@@ -91,6 +98,7 @@ class AdvanceLoops:
             if each:
                 each.cancel()
         self._first = self._next = self._top = self._library = None
+        self._variables.top.cancel()
 
     def note_advance(self, positions: list[FramePosition], caller: FrameType) -> None:
         is_first = bool(self._first)
@@ -146,11 +154,15 @@ class AdvanceLoops:
         return self._top.rewound() if self._top else nullcontext()
 
     def on_header(self, positions: list[FramePosition], *, has_test: bool) -> None:
+        saved = self._variables.saved
+        if saved and not saved["follows_a_loop"] and saved.get("loops", [])[-1:] == names_of_loops(positions):
+            self._variables.top.undo()
         if not self.is_followed:
             self.is_followed = True
+            self._variables.top.check_first_loop()
             self._loaders.begin_loop()
         self._variables.come_to_loop(scopes_around(positions))
-        if saved := self._variables.saved:
+        if saved:
             self.arrival.on_header(positions, saved, has_test=has_test)
             self._ranges.begin(positions)
 

@@ -45,6 +45,7 @@ class LoopArrival:
             return
         drawn = global_states()
         variables.undo_passing(scopes)
+        variables.top.undo()
         self._at_loop = variables.script.fingerprints(scopes), drawn, global_states()
         if is_nested:  # The top of the epoch may have seeded the order of its batches.
             set_global_states(drawn)

@@ -29,15 +29,16 @@ def check_loaders(objects: dict[str, Any]) -> None:
                 raise StateError(
                     f"{name!r} is read in worker processes, so its own position never moves. {_USE_BATCHES}"
                 )
-        # One reference is the loader's, and one is the argument's.
-        if (
-            hasattr(each, "next_iter_state")
-            and each._iterator is not None
-            and sys.getrefcount(each._iterator) > 2
-        ):
+        if has_an_iterator(each):
             raise StateError(
                 f"{name!r} has an iterator already, which a restore cannot move. Call `iter` inside the run."
             )
+
+
+def has_an_iterator(value: Any) -> bool:
+    """Return whether it is a `StatefulDataLoader` whose iterator the script holds."""
+    is_open = hasattr(value, "next_iter_state") and value._iterator is not None
+    return is_open and sys.getrefcount(value._iterator) > 2  # One is the loader's, and one the argument's.
 
 
 class StrayInputs:

@@ -47,7 +47,9 @@ class FirstRound:
         """The loops that the script is in."""
         self._in_work: set[tuple[FrameType, Statement]] = set()
         self._tracer: Tracer | None = None
-        if script.f_code in self._leading:
+        self._is_indirect = script.f_code not in self._leading
+        """Whether the block does not name the function with the loop, as in `trainers[name](run)`."""
+        if self._leading:
             self._tracer = Tracer(self._on_event)
             self._tracer.follow(script)
 
@@ -76,10 +78,12 @@ class FirstRound:
         if not self._tracer:
             return
         if event == "call" and frame.f_code in self._leading:
-            self._tracer.follow(frame)
+            if not (self._is_indirect and not self._begun and positions_from(frame.f_back, *self._entry)):
+                self._tracer.follow(frame)
         elif event in ("line", "return"):
             code, line = frame.f_code, frame.f_lineno if event == "line" else 0
-            self._tracer.report_calls(is_wanted=line in map(line_of, _sites(code, self._leading)))
+            may_lead = self._is_indirect and frame is self._entry[0]
+            self._tracer.report_calls(is_wanted=may_lead or line in map(line_of, _sites(code, self._leading)))
             for key in reversed([key for key in self._begun if key[0] is frame and not key[1].holds(line)]):
                 self._listener.on_end(self._begun.pop(key))
             for loop in _loops_in(code, self._leading):

@@ -52,6 +52,7 @@ class LibraryLoop:
             self._seen.add(frame.f_lineno)
             self._variables.come_to_loop(_scopes_of(frame), is_anew=True)
             if saved.get("call") == _name_of(frame.f_code, frame.f_lineno):
+                self._variables.top.undo()
                 self._on_call()
                 self._call_ends = _line(frame.f_code, frame.f_lineno)[-1].offset
                 self._tracer.report_calls(is_wanted=True)
@@ -77,9 +78,7 @@ def follow_library(script: FrameType, caller: FrameType, variables: StepVariable
 def _scopes_of(script: FrameType) -> list[Scope]:
     """Return them with every variable, since the library may be the only one to read a callback."""
     names = frozenset(names_in(instructions_of(script.f_code)))
-    return [
-        each._replace(live=each.live._replace(names=each.live.names | names)) for each in scopes_of([script])
-    ]
+    return [each.with_names(names) for each in scopes_of([script])]
 
 
 def _loops_between(callee: FrameType, script: FrameType) -> list[str]:

@@ -16,7 +16,7 @@ class LoopVariables:
         self, state: State, objects: dict[str, Any], entered_in: FrameType, before_run: dict[object, int]
     ) -> None:
         self._variables = Variables(state, objects)
-        self._variables.before_run = before_run
+        self._variables.before_run, self._variables.entry = before_run, (entered_in, entered_in.f_lineno)
         self._outermost = [entered_in]
         self._of_epochs: list[Scope] = []
         self._of_pass: list[Scope] = []

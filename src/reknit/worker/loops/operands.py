@@ -11,7 +11,7 @@ from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_functions import called_from, functions_of, names_in
 
-_VARIABLE_LOADS = "LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF"
+VARIABLE_LOADS = "LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF"
 CONSTANT_LOADS = "LOAD_CONST", "LOAD_SMALL_INT"
 
 
@@ -51,7 +51,7 @@ def _value_of(instructions: list[dis.Instruction], frames: list[FrameType]) -> A
     *before, last = instructions
     if last.opname in CONSTANT_LOADS:
         return last.argval
-    if last.opname.startswith(_VARIABLE_LOADS):
+    if last.opname.startswith(VARIABLE_LOADS):
         *_, name = names_in([last])
         return variable_in(frames, name)
     if last.opname in ("LOAD_ATTR", "LOAD_METHOD"):

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from reknit.state.frameworks import state_adapters
+from reknit.state.frameworks import device_generators, state_adapters
 from reknit.state.generators import Generator, standard_generator
 
 States = dict[str, Any]
@@ -70,15 +70,18 @@ def global_states() -> States:
 
 
 def script_states() -> States:
-    """Return `global_states`, and TensorFlow's and Keras's, which take too long to read for each batch."""
-    states = {name: _to_plain(each.get()) for name, each in _tensorflows().items()}
-    return global_states() | ({"tensorflow": states} if states else {})
+    """Return `global_states`, and the GPUs', TensorFlow's and Keras's, which no loader draws from."""
+    states = {name: _to_plain(each.get()) for name, each in _other_generators().items()}
+    return global_states() | ({"others": states} if states else {})
 
 
-def _tensorflows() -> dict[str, Generator]:
+def _other_generators() -> dict[str, Generator]:
     adapters = state_adapters() if "tensorflow" in sys.modules else ()
     found = (each for adapter in adapters for each in adapter.global_generators().items())
-    return {name: each for name, each in found if name.startswith(("tensorflow", "keras"))}
+    of_gpus = {
+        name: each for name, each in device_generators(()).items() if name == "cuda-all" and each.get()
+    }
+    return {name: each for name, each in found if name.startswith(("tensorflow", "keras"))} | of_gpus
 
 
 def _to_plain(states: Any) -> Any:
@@ -95,9 +98,9 @@ def _from_plain(states: Any) -> Any:
 
 
 def set_global_states(states: States) -> None:
-    for name, each in _tensorflows().items() if "tensorflow" in states else ():
-        if name in states["tensorflow"]:
-            each.put(_from_plain(states["tensorflow"][name]))
+    for name, each in _other_generators().items() if "others" in states else ():
+        if name in states["others"]:
+            each.put(_from_plain(states["others"][name]))
     random.setstate(states["python"])
     np.random.set_state(_from_plain(states["numpy"]))
     if "torch" in states:

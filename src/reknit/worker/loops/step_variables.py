@@ -7,15 +7,17 @@ import inspect
 import logging
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State
+from reknit.worker.loops.block_undo import BlockUndo
 from reknit.worker.loops.leaves import is_made_of_attributes
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_place import SavedPlace
-from reknit.worker.loops.scopes import Scope
+from reknit.worker.loops.scopes import Scope, scopes_of
 from reknit.worker.loops.unsaved import check_place_is_kept
 from reknit.worker.loops.variables import Record, Records, Variables
 from reknit.worker.session import Session
@@ -35,7 +37,7 @@ class StepVariables:
         self.follows_a_loop = False
         """Whether an earlier loop has ended, whose set-up a restart will run again."""
         self.ranges: Callable[[], Place] = dict
-        self._undo_from_entry: Callable[[], None] | None = None
+        self.top = BlockUndo(session)
         self._session = session
         self._is_replayed = is_replayed
         self._may_skip = may_skip
@@ -44,7 +46,7 @@ class StepVariables:
         """The whole numbers that the script has come to its loop with."""
         self._first_numbers: dict[str, int] = {}
         """The same in the run's first launch."""
-        self._before_passing: tuple[Callable[[], None], Records, dict[str, int]] | None = None
+        self._before_passing: tuple[Callable[[], object], Records, dict[str, int]] | None = None
         self._loop: Callable[[], tuple[list[Scope], Place]] | None = None
         self._earlier: Records | None = None
         self._last: Place | None = None
@@ -58,12 +60,13 @@ class StepVariables:
     def holder(self, inventory: Inventory) -> Holder:
         return SavedPlace(self._place, self._restore)
 
-    def enter(self, state: State, scopes: list[Scope]) -> None:
+    def enter(self, state: State, script: FrameType) -> None:
         self.script = Variables(state, self._session.objects, self._is_put_back)
-        self.script.enter_run(scopes)
+        self.script.enter_run(scopes_of([script]))
+        self.script.entry = script, script.f_lineno
         self._is_entered = True
-        if self.saved and self.saved["follows_a_loop"]:
-            self.follows_a_loop, self._undo_from_entry = True, self._session.undo_point()
+        self.follows_a_loop = bool(self.saved and self.saved["follows_a_loop"])
+        self.top.enter(script, self.saved)
 
     def come_to_loop(self, scopes: list[Scope], *, is_anew: bool = False) -> None:
         """Note what the script has before a loop. A variable's first look counts, unless this `is_anew`."""
@@ -81,8 +84,7 @@ class StepVariables:
         """Note that the checkpoint is from a later loop, so that the code up to there runs a second time."""
         if not self._before_passing:
             records = self.script.record(scopes, to_keep=True, is_complete=True)
-            undo, self._undo_from_entry = self._undo_from_entry or self._session.undo_point(), None
-            self._before_passing = undo, records, self.script.fingerprints(scopes)
+            self._before_passing = self.top.take_over(), records, self.script.fingerprints(scopes)
 
     def put_early(self, scopes: list[Scope]) -> None:
         """Give the code after a loop that was passed over the variables that the loop may have changed."""

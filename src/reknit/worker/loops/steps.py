@@ -15,6 +15,7 @@ from reknit.worker.loops.checks import WATCHED_STEPS, StrayInputs
 from reknit.worker.loops.deadlines import deadlines_in
 from reknit.worker.loops.intervals import intervals_in
 from reknit.worker.loops.open_graphs import has_open_graph
+from reknit.worker.loops.passes import Place
 from reknit.worker.loops.probes import Probes
 from reknit.worker.loops.scopes import scopes_of, script_frames
 from reknit.worker.loops.script_loops import FramePosition, positions_from
@@ -62,7 +63,7 @@ class Steps:
 
     def enter(self, script: FrameType) -> None:
         self._entry = script, script.f_lineno
-        self.variables.enter(self._state, scopes_of([script]))
+        self.variables.enter(self._state, script)
 
     def watch(self, on_counted: Callable[[], object] = lambda: None) -> None:
         """Start looking for signs of work. `on_counted` hears if a step that the script has left counts."""
@@ -82,13 +83,16 @@ class Steps:
             self.variables.follow(lambda: (scopes, {"total": total}))
         self.settle(is_last=session.step + 1 == total)  # A `zip` leaves its last step open.
         self.variables.come_to_loop(scopes)
-        saved = self.variables.saved
+        saved, top = self.variables.saved, self.variables.top
+        top.check_first_loop()
         reached = session.step + bool(saved and saved.get("is_at_start"))
         if saved and total < min(saved.get("total", session.step), reached):
             self.variables.pass_over(scopes)
             session.end_loop()
             return
         self.variables.undo_passing(scopes)
+        if saved and (total == saved.get("total") or not self._may_have_skipped_a_loop(saved)):
+            top.undo()
         self.watch()
         self.is_in_batches = False
         if session.step <= total:
@@ -103,7 +107,8 @@ class Steps:
         # A script that works its epoch out from the step would skip what follows an epoch's last step.
         self._is_last_held = holds_last = is_nested and self.loaders.may_skip()
         self.variables.arrive(scopes)
-        self.variables.follow(lambda: (scopes, {"total": total, "is_at_start": self._saves_at_next_loop}))
+        where = {"total": total, "statement": top.statement()}
+        self.variables.follow(lambda: (scopes, where | {"is_at_start": self._saves_at_next_loop}))
         if self._saves_at_next_loop:
             goes_on(session.save_now(is_after_loop=False))
             self._saves_at_next_loop = False
@@ -220,6 +225,10 @@ class Steps:
             for each in read_early:
                 rewound.enter_context(each.without_last_batch())
             self.end(is_last=is_last, hold=lambda: is_last and holds_last)
+
+    def _may_have_skipped_a_loop(self, saved: Place) -> bool:
+        """Return whether the checkpoint's loop had ended, so that the code since may be new."""
+        return saved.get("total", 0) <= self._session.step and self.loaders.may_skip()
 
     def _has_open_graph(self) -> bool:
         return has_open_graph(script_frames(self._entry[:1]))

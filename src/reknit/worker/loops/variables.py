@@ -4,12 +4,14 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from reknit.errors import ConfigError, StateError
 from reknit.state.heap import held_by
 from reknit.state.inventory import State
 from reknit.worker.loops import contents
+from reknit.worker.loops.derived import Derived
 from reknit.worker.loops.descriptions import describe, is_simple, remake
 from reknit.worker.loops.leaves import Leaf, Path, Walk, generator_of
 from reknit.worker.loops.members import (
@@ -46,6 +48,10 @@ class Variables:
         self._on_entry: dict[object, tuple[int, int | None]] = {}
         """The identity and the fingerprint that each leaf had before the loops."""
         self.before_run: dict[object, int] = {}
+        self.entry: tuple[FrameType, int] | None = None
+        """The frame that has entered the run, and the line that did."""
+        self._derived: dict[str, frozenset[str]] = {}
+        """By scope, what the block has computed from the state. A dataset may hold it without its name."""
         self._entered: set[str] = set()
         self._refilled: set[int] = set()
         self._instances: dict[int, object] = {}
@@ -67,32 +73,38 @@ class Variables:
         """Note what the script has before its loop. What stays so is not saved, and an edit takes effect."""
         new = {scope.name for scope in scopes} - self._entered
         self._entered |= new
+        derived = Derived(_frames_of(scopes), self.entry, self.in_state()) if self.entry and new else None
+        for scope in scopes:
+            if derived and scope.name in new:
+                self._derived[scope.name] = derived.tensors_in(scope)
         for leaf in self._leaves(scopes) if new else ():
             # With `best = evaluate(model)`, a restart would compute another value from the restored state.
             is_history = type(leaf.value) is list and leaf.key in self.before_run
             is_trained = is_history or leaf.variable in leaf.scope.live.assigned
-            may_depend_on_state = is_trained and self.before_run.get(leaf.key) != leaf.fingerprint
             if leaf.scope.name in new:
-                fingerprint = None if may_depend_on_state and leaf.kind == "data" else leaf.fingerprint
+                is_from_block = self.before_run.get(leaf.key) != leaf.fingerprint
+                may_depend_on_state = is_from_block and (
+                    (is_trained and leaf.kind == "data") or (derived and derived.includes(leaf))
+                )
+                fingerprint = None if may_depend_on_state else leaf.fingerprint
                 self._on_entry.setdefault(leaf.key, (id(leaf.value), fingerprint))
                 self._note_object(leaf)
 
     def open_pass(self, scopes: list[Scope]) -> set[tuple[object, int]]:
         """Return what is `unsavable`. Raise if the loop draws from a second loader, which is not saved."""
-        own = {id(getattr(each, "_iterator", None)) for each in self._objects.values()}
         leaves = list(self._leaves(scopes))
         self.may_be_set_again.update(_name_of(leaf) for leaf in leaves if self._has_changed_data(leaf))
         count_as_global({leaf.label: leaf.value for leaf in leaves} | dict(self._state))
         leaves = [leaf for leaf in leaves if not leaf.can_be_saved]
         for leaf in leaves:
             is_read = leaf.variable in leaf.scope.live.after_next_item
-            if is_read and is_iterator_of_a_loader(leaf.value) and id(leaf.value) not in own:
+            if is_read and is_iterator_of_a_loader(leaf.value):
                 raise ConfigError(
                     f"`{leaf.label}` iterates over a DataLoader beside `run.batches`, and would start anew "
                     "after a restart. Put a `reknit.torch.Batches` in the state, and call `next` on that. "
                     "If training does not depend on it, begin its name with an underscore."
                 )
-            if is_read and leaf.kind == "iterator" and id(leaf.value) not in own:
+            if is_read and leaf.kind == "iterator":
                 check_iterator(leaf, is_from_before=id(leaf.value) in self._older())
         self._check_awaited(scopes)
         return {(leaf.key, leaf.fingerprint) for leaf in leaves}
@@ -168,7 +180,8 @@ class Variables:
 
     def put(self, records: Records, scopes: list[Scope], *, is_resized: bool) -> Records:
         """Put records back. Return those that training needs, and that the script lacks."""
-        by_name, models, lost = {scope.name: scope for scope in scopes}, Models(self._objects), {}
+        by_name = {scope.name: scope for scope in self._with_derived(scopes)}
+        models, lost = Models(self._objects), {}
         self._refilled.clear()
         for name, record in records.items():
             is_of_one_rank = is_resized and record["kind"] == "generator"  # Each rank keeps its own.
@@ -224,7 +237,10 @@ class Variables:
         return {identity for identity, _ in self._on_entry.values()}
 
     def _leaves(self, scopes: list[Scope]) -> Iterator[Leaf]:
-        return Walk(self._state, enters_iterators=self._enters_iterators).leaves(scopes)
+        return Walk(self._state, enters_iterators=self._enters_iterators).leaves(self._with_derived(scopes))
+
+    def _with_derived(self, scopes: list[Scope]) -> list[Scope]:
+        return [each.with_names(self._derived.get(each.name, ())) for each in scopes]
 
     def _put(self, record: Record, by_name: dict[str, Scope], models: Models, is_resized: bool) -> bool:
         scope = by_name[record["path"][0]]
@@ -283,6 +299,10 @@ class Variables:
             return True
         self._refilled.add(id(live))  # Two variables may share it only until one of them is assigned.
         return contents.owns_its_memory(live)
+
+
+def _frames_of(scopes: list[Scope]) -> list[FrameType]:
+    return list(dict.fromkeys(each.frame for each in scopes))
 
 
 def _stable_fingerprint(leaf: Leaf) -> int:

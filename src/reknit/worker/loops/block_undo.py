@@ -1,0 +1,119 @@
+"""Undoes what the top of the block does to a restored state, before a loop on `steps` or `advance`.
+
+The checkpoint already has that code's effect, as of `ema.load_state_dict(model.state_dict())`.
+"""
+
+import gc
+import zlib
+from collections.abc import Callable
+from types import FrameType, GeneratorType
+from typing import Any
+
+from reknit.errors import ConfigError
+from reknit.worker.loops.checks import has_an_iterator
+from reknit.worker.loops.control_flow import instructions_of
+from reknit.worker.loops.loader_refusals import may_hold_a_loader
+from reknit.worker.loops.passes import Place
+from reknit.worker.loops.randomness import script_states, set_global_states
+from reknit.worker.loops.script_functions import names_in
+from reknit.worker.loops.script_loops import line_of, lines_of, statements_in
+from reknit.worker.loops.tracing import Tracer
+from reknit.worker.session import Session
+from reknit.worker.undo import UndoPoint
+
+
+class BlockUndo:
+    _entry: tuple[FrameType, int]
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._from_entry: UndoPoint | None = None
+        self._tracer: Tracer | None = None
+        self._is_checked = False
+
+    def enter(self, script: FrameType, saved: Place | None) -> None:
+        """`saved` is where the checkpoint's loop stood."""
+        self._entry = script, script.f_lineno
+        # An undo reads all of the state twice, which delays a restart.
+        if saved and self._session.is_resumed and (saved["follows_a_loop"] or not _begins_with_loop(script)):
+            self._from_entry = self._session.undo_point()
+
+    def statement(self) -> list[int]:
+        """Return a name for the block's code, and where the statement begins that holds the present loop."""
+        (script, entry_line), code = self._entry, self._entry[0].f_code
+        around = (each for each in statements_in(code) if each.header > entry_line)
+        line = min([script.f_lineno, *(each.header for each in around if each.holds(script.f_lineno))])
+        return [zlib.crc32(code.co_code), lines_of(code, line, line)[0][0].offset]
+
+    def await_statement(self, statement: list[int]) -> None:
+        """Undo when the script gets there, since one that knows its step may skip a finished loop."""
+        script, (checksum, offset) = self._entry[0], statement
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> None:
+            if event == "line" and frame.f_lasti >= offset:
+                self.undo()
+
+        if self._from_entry and checksum == zlib.crc32(script.f_code.co_code):
+            self._tracer = Tracer(on_event)
+            self._tracer.follow(script)
+
+    def cancel(self) -> None:
+        if self._tracer:
+            self._tracer.stop()
+
+    def undo(self) -> None:
+        """Undo it, unless that has been done. The generators stay, since a loader may be on its way back."""
+        self.cancel()
+        undo, self._from_entry = self._from_entry, None
+        if undo:
+            states = script_states()
+            undo(self._in_use(), self._report)
+            set_global_states(states)
+
+    def take_over(self) -> Callable[[], object]:
+        """Return the undo for a script that passes over earlier loops, and runs the code between them too."""
+        self.cancel()
+        undo, self._from_entry = self._from_entry or self._session.undo_point(), None
+        return lambda: undo(self._in_use())
+
+    def check_first_loop(self) -> None:
+        """Raise if the top of a new run's block has drawn from an iterator that an undo could not move."""
+        session, was_checked, self._is_checked = self._session, self._is_checked, True
+        for name, each in () if was_checked or session.step or session.run_number else self._iterables():
+            if getattr(getattr(each, "_iterator", None), "_num_yielded", 0) or _is_being_read(each):
+                raise ConfigError(
+                    f"The script reads from {name!r} before its loop. A restart would do that again, and so "
+                    "skip a batch. Take the first batch inside the loop, or use `reknit.torch.Batches`."
+                )
+
+    def _report(self, keys: list[str]) -> None:
+        self._session.note(
+            "The checkpoint has the effect of the code before the loop, so its changes to "
+            f"{', '.join(map(repr, keys))} are not made again."
+        )
+
+    def _in_use(self) -> list[str]:
+        """Return the state's loaders and streams that have an iterator, which a restore does not reach."""
+        return [name for name, each in self._iterables() if has_an_iterator(each) or _is_being_read(each)]
+
+    def _iterables(self) -> list[tuple[str, Any]]:
+        return [(name, each) for name, each in self._session.objects.items() if may_hold_a_loader(each)]
+
+
+def _is_being_read(stream: object) -> bool:
+    if hasattr(stream, "__next__") or hasattr(stream, "next_iter_state"):
+        return False
+    return any(type(each) is GeneratorType and each.gi_suspended for each in gc.get_referrers(stream))
+
+
+def _begins_with_loop(script: FrameType) -> bool:
+    code = script.f_code
+    later = (line_of(each) for each in instructions_of(code) if each.offset > script.f_lasti)
+    first = next((each for each in later if each > script.f_lineno), 0)
+    loop = next((each for each in statements_in(code) if each.header == first), None)
+    if not loop:
+        return False
+    header, whole = lines_of(code, first, max(first, loop.body - 1)), lines_of(code, first, loop.last)
+    return any("steps" in names_in(each) for each in header) or any(
+        "advance" in names_in(each) for each in whole
+    )

@@ -1,0 +1,176 @@
+"""Finds what the top of the block computes from the state, such as a frozen copy of the model.
+
+A restart would compute it from the trained state, so it is saved although the loop never changes it.
+"""
+
+import dis
+import itertools
+import sys
+from collections.abc import Container, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+
+from reknit.worker.loops import contents
+from reknit.worker.loops.control_flow import instructions_of, is_real
+from reknit.worker.loops.leaves import Leaf
+from reknit.worker.loops.loop_code import stored_in
+from reknit.worker.loops.members import CODE, is_own
+from reknit.worker.loops.operands import VARIABLE_LOADS, operands_of, value_or_none, variable_in
+from reknit.worker.loops.scopes import Scope
+from reknit.worker.loops.script_functions import functions_of, names_in
+from reknit.worker.loops.script_loops import Line, line_of, start_of
+
+
+class Derived:
+    def __init__(
+        self, frames: list[FrameType], entry: tuple[FrameType, int], in_state: Container[int]
+    ) -> None:
+        """The frames lead from the `entry` to the loop. `in_state` has the state's identities."""
+        self._frames, self._in_state = frames, in_state
+        self._functions = functions_of(frames[-1]).union(*map(functions_of, frames[:-1]))
+        self._reads_the_state: dict[CodeType, bool] = dict.fromkeys((each.f_code for each in frames), False)
+        self._attributes: set[str] = set()
+        self._variables: set[str] = set()
+        for frame, callee in itertools.zip_longest(frames, frames[1:]):
+            first = entry[1] if frame is entry[0] else 0
+            done = [each for each in instructions_of(frame.f_code) if each.offset < frame.f_lasti]
+            lines = [each for each in done if first < line_of(each) < frame.f_lineno]
+            self._follow(lines, frame, self._variables)
+            if callee:
+                call = [each for each in done if line_of(each) >= frame.f_lineno]
+                self._variables.update(self._arguments_of(call, frame, callee))
+
+    def includes(self, leaf: Leaf) -> bool:
+        """A whole number is left out, since a script may compute its place from the state."""
+        if not (
+            _has_own_tensors(leaf.value, self._in_state) or (leaf.kind == "data" and _measures(leaf.value))
+        ):
+            return False
+        if any(leaf.value is each for each in leaf.scope.frame.f_code.co_consts):
+            return False
+        if not self._attributes.isdisjoint(key for _, key in leaf.steps):
+            return True
+        # An object that is made from the model may hold settings too.
+        return leaf.variable in self._variables and not (leaf.steps and type(leaf.value) is float)
+
+    def tensors_in(self, scope: Scope) -> frozenset[str]:
+        """Return the variables that hold tensors or lists, and that the loop leaves alone."""
+        values = {name: scope.get(name) for name in self._variables - scope.live.assigned}
+        return frozenset(
+            name for name, each in values.items() if contents.is_tensor(each) or type(each) is list
+        )
+
+    def _arguments_of(self, call: Line, frame: FrameType, callee: FrameType) -> Iterator[str]:
+        """Yield those that get a derived value, or tensors that the call itself computes."""
+        is_derived, origins = False, {}
+        for at, each in enumerate(call):
+            value = value_or_none(call[: at + 1], [frame])
+            if each.opname.startswith(VARIABLE_LOADS):
+                is_derived = False
+            is_derived |= self._is_trained(value) or not self._variables.isdisjoint(names_in([each]))
+            origins[id(value)] = is_derived
+        code = callee.f_code
+        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            value = Scope.of(callee).get(name)
+            if origins.get(
+                id(value), any(origins.values()) and (_is_module(value) or contents.is_tensor(value))
+            ):
+                yield name
+
+    def _follow(self, instructions: Line, frame: FrameType, variables: set[str]) -> bool:
+        """Add what the statements derive. Return whether any of them reads the state."""
+        has_read = False
+        for statement in _statements_in(instructions):
+            names = set(names_in(statement))
+            nested = [each.argval for each in statement if type(each.argval) is CodeType]
+            called = [self._is_reading(each, frame, variables) for each in nested]
+            called += [self._is_reading(each, frame, set()) for each in self._called_by(names)]
+            derived = (variable_in([frame], each) for each in names & variables)
+            is_indirect = any(called) or names & self._attributes or not all(map(_is_a_setting, derived))
+            if is_indirect or self._names_a_trained_value(statement, frame):
+                has_read = True
+                variables.update(stored_in(statement), self._changed_by(statement))
+                self._attributes.update(each.argval for each in statement if each.opname == "STORE_ATTR")
+        return has_read
+
+    def _is_reading(self, code: CodeType, frame: FrameType, outer: set[str]) -> bool:
+        if code not in self._reads_the_state:
+            self._reads_the_state[code] = False  # It may call itself.
+            self._reads_the_state[code] = self._follow(instructions_of(code), frame, set(outer))
+        return self._reads_the_state[code]
+
+    def _called_by(self, names: set[str]) -> list[CodeType]:
+        constructors = {f"{name}.__init__" for name in names}
+        return [
+            each
+            for each in self._functions
+            if each.co_name in names - {"__init__"}
+            or ".".join(each.co_qualname.split(".")[-2:]) in constructors
+        ]
+
+    def _names_a_trained_value(self, statement: Line, frame: FrameType) -> bool:
+        """One such as `model.config.width` does not count."""
+        is_trained = False
+        for value, is_owner in operands_of(statement, frame):
+            is_trained |= self._is_trained(value)
+            if is_trained and not is_owner:
+                if not _is_a_setting(value):
+                    return True
+                is_trained = False
+        return is_trained
+
+    def _is_trained(self, value: Any) -> bool:
+        """An input is not, since a script reads only its size there, or a batch that the loop replaces."""
+        is_input = hasattr(type(value), "__iter__") and hasattr(type(value), "load_state_dict")
+        return id(value) in self._in_state and (_is_module(value) or not is_input)
+
+    def _changed_by(self, statement: Line) -> list[str]:
+        """Return the variable that a statement fills in, as in `start[name] = ...` or `copy.load(...)`."""
+        last = statement[-1]
+        if last.opname not in ("STORE_SUBSCR", "POP_TOP"):
+            return []
+        names = [*names_in(each for each in statement if start_of(each) == start_of(last))][:1]
+        return [name for name in names if _can_be_filled(variable_in(self._frames, name))]
+
+
+def _statements_in(instructions: Line) -> Iterator[Line]:
+    """Yield the runs of instructions that end in assignments, or in dropping a call's result."""
+    statement: Line = []
+    for each, following in itertools.pairwise([*filter(is_real, instructions), None]):
+        assert each
+        statement.append(each)
+        if _is_an_end(each) and not (following and following.opname.startswith(("STORE_", "UNPACK_"))):
+            yield statement
+            statement = []
+    if statement:
+        yield statement
+
+
+def _is_an_end(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith(("STORE_", "POP_TOP", "POP_JUMP", "RETURN_"))
+
+
+def _is_a_setting(value: Any) -> bool:
+    return isinstance(value, int | str) or type(value).__name__.endswith(("Config", "device", "dtype"))
+
+
+def _can_be_filled(value: Any) -> bool:
+    is_object = is_own(type(value)) and not issubclass(type(value), CODE)
+    return type(value) in contents.CONTAINERS or contents.is_tensor(value) or _is_module(value) or is_object
+
+
+def _measures(value: Any) -> bool:
+    """Return whether it holds a float or a tensor."""
+    if type(value) in contents.CONTAINERS:
+        return any(map(_measures, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float | np.floating) or contents.is_tensor(value)
+
+
+def _has_own_tensors(value: Any, in_state: Container[int]) -> bool:
+    return _is_module(value) and any(id(each) not in in_state for each in value.parameters())
+
+
+def _is_module(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Module", ()))
