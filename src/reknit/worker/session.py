@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from reknit.worker.torch_parts import TorchParts
 
 _NOT_RUNNING = "This call belongs inside `with reknit.Run(...) as run:`."
-_MEET_WITHIN = 10.0
+_MEET_WITHIN = 120.0
 _USUAL_GRACE = 30.0  # Of torchrun, Slurm and Kubernetes.
 _MOST_OVERRUN = 100  # Each step of a loop that should have ended costs a restore.
 
@@ -121,6 +121,7 @@ class Session:
         self._ended_at = 0
         self._is_signalled = False
         self._is_preempted = False
+        self._has_met = False
         self._torch: TorchParts | None = None
         self._started: _Parts | None = None
         self._cleanup: ExitStack | None = None
@@ -366,9 +367,21 @@ class Session:
         )
         return self._follow(served)
 
-    def meet_between_steps(self) -> bool:
-        """Return whether every rank comes here soon, so that all can call `between_steps`."""
-        return self._parts.saves.turns.try_to_meet(f"between/{self.step}", _MEET_WITHIN)
+    def meet_between_steps(self) -> None:
+        """Wait until every rank has called `save` here too. Until they once have, the wait is short."""
+        seconds = (
+            self._manager.store.timeout if self._has_met else min(_MEET_WITHIN, self._manager.store.timeout)
+        )
+        self._has_met = self._parts.saves.turns.try_to_meet(f"between/{self.step}", seconds)
+        if not self._has_met:
+            raise ConfigError(
+                f"Not every rank called `save` after step {self.step}, so the weights that were measured "
+                "cannot be saved. Call it on every rank, or loop over `run.epochs` and `run.batches`. "
+                "If another rank only takes longer, put its work in `run.phase`."
+            )
+
+    def is_true_on_any_rank(self, activity: str, own: bool) -> bool:
+        return self._parts.boundaries.is_any(activity, lambda: own)
 
     def wait_for_save(self) -> None:
         """Return once the save in flight is committed, or has failed."""

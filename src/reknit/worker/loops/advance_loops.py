@@ -6,6 +6,7 @@ The state and the variables are saved at the top of the loop, and a resumed scri
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from reknit.worker.loops.arrival import LoopArrival, numbers_of, scopes_around
 from reknit.worker.loops.control_flow import instruction_at
@@ -16,7 +17,8 @@ from reknit.worker.loops.library_loops import LibraryLoop, follow_library
 from reknit.worker.loops.next_round import NextRound, Stop
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.ranges import Ranges
-from reknit.worker.loops.round_top import Rewind, RoundTop, lines_before_save, saves_before_next_loop
+from reknit.worker.loops.round_top import Rewind, RoundTop
+from reknit.worker.loops.save_sites import lines_before_save, saves_after_advance, saves_before_next_loop
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_loops import (
     FramePosition,
@@ -32,6 +34,14 @@ from reknit.worker.loops.stray_loaders import StrayLoaders
 from reknit.worker.session import Session
 
 
+class _Saves(NamedTuple):
+    """Where the code around a call of `advance` may save with metrics."""
+
+    at_top: bool = False
+    after_advance: bool = False
+    between_loops: bool = False
+
+
 class AdvanceLoops:
     _entry: tuple[FrameType, int]
     arrival: LoopArrival
@@ -41,6 +51,8 @@ class AdvanceLoops:
         """Whether the start of a loop of the script's own was seen."""
         self.has_passed_a_loop = False
         """Whether a resumed script has found nothing left of one."""
+        self.meet: Callable[[], object] | None = None
+        """Called on all ranks wherever some may just have called `save`."""
         self._session = session
         self._variables = variables
         self._loaders = loaders
@@ -54,10 +66,10 @@ class AdvanceLoops:
         self._ranges = Ranges({})
         self._can_place = True
         self._outermost: set[str] = set()
-        self._checked: set[object] = set()
+        self._sites: dict[object, _Saves] = {}
         """The calls of `advance` whose loops are known to resume."""
+        self._saves = _Saves()
         self._is_in_round = self._is_between_epochs = False
-        self._saves_between_loops: dict[object, bool] = {}
         self._before_save: dict[tuple[CodeType, Statement, int], frozenset[int]] = {}
         self._epoch_lengths: set[int] | None = None
 
@@ -105,9 +117,9 @@ class AdvanceLoops:
         self.cancel()
         if is_first and not positions and follow_library(self._entry[0], caller, self._variables):
             self._loaders.note_loop()
+        self._advanced_at = positions
         if positions and not self._session.is_over:
             self._check(positions)
-        self._advanced_at = positions
         if positions and self.is_followed:
             self._variables.saved = None
             self._stand_at(positions)
@@ -130,9 +142,13 @@ class AdvanceLoops:
             is_in_round = not stop.has_left and _is_in_body(at)
             is_between_epochs = names_of_loops(stop.positions) != names_of_loops(self._advanced_at)
             self._stand_at(stop.positions, is_in_round=is_in_round, is_between_epochs=is_between_epochs)
+            if self.meet and (stop.has_left or is_between_epochs or self._saves.after_advance):
+                self.meet()
             act(not stop.has_left or is_generator(at.frame) or not is_outermost)
-            at_exit = is_outermost and self._may_save_between_loops()
-            if at_exit or not stop.has_left:
+            at_exit = is_outermost and self._saves.between_loops
+            if self.meet and stop.has_left and not is_outermost:
+                self.at_next_round(outside(stop.positions), lambda can_go_on: None)
+            elif at_exit or not stop.has_left:
                 self._begin_round(at, self._line_of_advance(at), at_exit=at_exit)
 
         self.cancel()
@@ -144,10 +160,14 @@ class AdvanceLoops:
 
     def await_top(self) -> None:
         """Have the next round's start noted, if it may save before its step."""
-        if self._advanced_at and not self._next:
-            ends = ((at, loop, self._line_of_advance(at)) for at, loop in loops_of(self._advanced_at))
-            if self._may_save_between_loops() or any(self._lines_before_save(*each) for each in ends):
-                self.at_next_round(self._advanced_at, lambda can_go_on: None)
+        may_save = self.meet or self._saves.at_top or self._saves.between_loops
+        if may_save and self._advanced_at and not self._next:
+            self.at_next_round(self._advanced_at, lambda can_go_on: None)
+
+    def will_meet(self, positions: list[FramePosition]) -> bool:
+        """Return whether all ranks will call `meet` before another step, given where the script stands."""
+        is_at_top = bool(self._top and self._top.after_lines)
+        return bool(self.meet and (is_at_top or (self._next and self._next.is_waiting and positions)))
 
     def as_at_top(self) -> AbstractContextManager[None]:
         """Put back what this round has changed, as in a validation, since a restart will do it again."""
@@ -182,7 +202,7 @@ class AdvanceLoops:
         self.arrival.on_end(positions)
 
     def _check(self, positions: list[FramePosition]) -> None:
-        if (site := _site_of(positions)) not in self._checked:
+        if (site := _site_of(positions)) not in self._sites:
             is_fed = bool(self._session.inputs) or self._loaders.has_passes
             of_state = self._variables.script.in_state()
             can_place = self.is_followed and self._can_place
@@ -190,7 +210,12 @@ class AdvanceLoops:
             self._ranges.take_on(positions, fixed)
             self._outermost.add(names_of_loops(positions)[-1])
             self._variables.follows_a_loop |= len(self._outermost) > 1
-            self._checked.add(site)
+            ends = ((at, loop, self._line_of_advance(at)) for at, loop in loops_of(positions))
+            at_top = any(self._lines_before_save(*each) for each in ends)
+            self._sites[site] = _Saves(
+                at_top, saves_after_advance(positions[0]), saves_before_next_loop(positions)
+            )
+        self._saves = self._sites[site]
 
     def _stand_at(
         self, positions: list[FramePosition], *, is_in_round: bool = False, is_between_epochs: bool = False
@@ -202,7 +227,7 @@ class AdvanceLoops:
 
     def _begin_round(self, position: FramePosition, end: int, *, at_exit: bool = False) -> None:
         if (lines := self._lines_before_save(position, position.loops[0], end)) or at_exit:
-            self._top = RoundTop(position, lines, self._remember, at_exit=at_exit)
+            self._top = RoundTop(position, lines, self._remember, at_exit=at_exit, after_lines=self.meet)
 
     def _remember(self) -> list[Rewind]:
         return [self._session.values_as_now(), self._variables.as_now()]
@@ -211,11 +236,6 @@ class AdvanceLoops:
         if (key := (position.frame.f_code, loop, end)) not in self._before_save:
             self._before_save[key] = lines_before_save(position.frame, loop, end)
         return self._before_save[key]
-
-    def _may_save_between_loops(self) -> bool:
-        if (site := _site_of(self._advanced_at)) not in self._saves_between_loops:
-            self._saves_between_loops[site] = saves_before_next_loop(self._advanced_at)
-        return self._saves_between_loops[site]
 
     def _line_of_advance(self, position: FramePosition) -> int:
         offset = next(each.offset for each in self._advanced_at if each.frame is position.frame)

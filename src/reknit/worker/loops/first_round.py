@@ -47,7 +47,9 @@ class FirstRound:
         """The loops that the script is in."""
         self._in_work: set[tuple[FrameType, Statement]] = set()
         self._tracer: Tracer | None = None
-        self._is_indirect = script.f_code not in self._leading
+        self._is_indirect = all(
+            line_of(each) <= script.f_lineno for each in _sites(script.f_code, self._leading)
+        )
         """Whether the block does not name the function with the loop, as in `trainers[name](run)`."""
         if self._leading:
             self._tracer = Tracer(self._on_event)

@@ -39,6 +39,7 @@ class NextRound:
 
         `has_counters` says that the state has whole numbers, of which one may be the epoch.
         """
+        self.is_waiting = True
         self._positions = positions
         self._then = then
         self._is_pass_over = is_pass_over
@@ -49,6 +50,7 @@ class NextRound:
             self._tracer.follow(each.frame)
 
     def cancel(self) -> None:
+        self.is_waiting = False
         self._tracer.stop()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:

@@ -1,6 +1,5 @@
 """Counts the steps of a loop, also the one in which the script leaves it."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from reknit.worker.loops.intervals import intervals_in
 from reknit.worker.loops.open_graphs import has_open_graph
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.probes import Probes
+from reknit.worker.loops.save_sites import saves_on_some_ranks
 from reknit.worker.loops.scopes import scopes_of, script_frames
 from reknit.worker.loops.script_loops import FramePosition, positions_from
 from reknit.worker.loops.step_variables import StepVariables
@@ -27,8 +27,6 @@ from reknit.worker.session import Session
 
 _AFTER_RECOVERY = 2
 """The step from which work no longer delays the first one after a restart."""
-
-log = logging.getLogger("reknit")
 
 
 class Steps:
@@ -51,7 +49,8 @@ class Steps:
         self._on_counted: Callable[[], object] = lambda: None
         self._strays = StrayInputs()
         self._counted = 0
-        self._saves_together = True
+        self._meets = self._has_asked = False
+        """Whether only some ranks may call `save` between steps, and whether this one just has."""
         self._is_last_held = self._saves_at_next_loop = False
         self._left_steps_at: int | None = None
         """The step at which a loop on `steps` last ran to its end."""
@@ -64,6 +63,8 @@ class Steps:
     def enter(self, script: FrameType) -> None:
         self._entry = script, script.f_lineno
         self.variables.enter(self._state, script)
+        self._meets = self._session.world_size > 1 and saves_on_some_ranks(script)
+        self.on_advance.meet = self._meet_at_top if self._meets else None
 
     def watch(self, on_counted: Callable[[], object] = lambda: None) -> None:
         """Start looking for signs of work. `on_counted` hears if a step that the script has left counts."""
@@ -82,6 +83,8 @@ class Steps:
         if is_nested and self.is_open:
             self.variables.follow(lambda: (scopes, {"total": total}))
         self.settle(is_last=session.step + 1 == total)  # A `zip` leaves its last step open.
+        if self._meets and self._left_steps_at == session.step and self._has_any_rank_asked():
+            self._save_after_loop()
         self.variables.come_to_loop(scopes)
         saved, top = self.variables.saved, self.variables.top
         top.check_first_loop()
@@ -149,24 +152,23 @@ class Steps:
     def save_with_metrics(self, requests: StepRequests) -> None:
         """Save the last step with these requests if no other has begun, and else the present one."""
         session = self._session
-        rest_of_round = [] if self.is_open else self.on_advance.after_advance(self._positions())
-        is_now = self._saves_together and (rest_of_round or self._is_between_steps())
-        if is_now and not session.meet_between_steps():
-            is_now = self._saves_together = False
-            log.warning(
-                "Not every rank called `save` between the steps, so the metrics go with the next step's "
-                "weights. Call it on every rank, or loop over `run.epochs`."
-            )
+        positions = [] if self.is_open else self._positions()
+        is_after_loop = self._left_steps_at == session.step and not self.is_open
         session.request(requests)
-        if is_now and rest_of_round:
+        if self._meets and (is_after_loop or self.on_advance.will_meet(positions)):
+            self._has_asked = True
+        elif rest_of_round := self.on_advance.after_advance(positions):
+            session.meet_between_steps()
             self.on_advance.at_next_round(
                 rest_of_round, lambda _: goes_on(session.save_now(is_after_loop=False))
             )
-        elif is_now and self._is_last_held and self._left_steps_at == session.step:
-            self._saves_at_next_loop = True
-        elif is_now:
+        elif self._is_between_steps():
+            session.meet_between_steps()
             with self.on_advance.as_at_top():
-                goes_on(session.save_now(is_after_loop=self._left_steps_at == session.step))
+                if is_after_loop:
+                    self._save_after_loop()
+                else:
+                    goes_on(session.save_now(is_after_loop=False))
 
     def leave_open(self) -> None:
         """Note that the script has left its loop in the middle of a step."""
@@ -225,6 +227,20 @@ class Steps:
             for each in read_early:
                 rewound.enter_context(each.without_last_batch())
             self.end(is_last=is_last, hold=lambda: is_last and holds_last)
+
+    def _save_after_loop(self) -> None:
+        if self._is_last_held:
+            self._saves_at_next_loop = True
+        else:
+            goes_on(self._session.save_now(is_after_loop=True))
+
+    def _meet_at_top(self) -> None:
+        if self._has_any_rank_asked():
+            goes_on(self._session.save_now(is_after_loop=False))
+
+    def _has_any_rank_asked(self) -> bool:
+        has_asked, self._has_asked = self._has_asked, False
+        return not self._session.is_over and self._session.is_true_on_any_rank("begin its step", has_asked)
 
     def _may_have_skipped_a_loop(self, saved: Place) -> bool:
         """Return whether the checkpoint's loop had ended, so that the code since may be new."""

@@ -1,0 +1,96 @@
+"""Finds where a script calls `save` with metrics, from its bytecode."""
+
+import dis
+import functools
+import re
+import sys
+from types import CodeType, FrameType
+
+from reknit.worker.loops.control_flow import graph_of, instruction_at, instructions_of, reachable
+from reknit.worker.loops.loop_code import increments_in
+from reknit.worker.loops.script_functions import Functions, callers_of, functions_of, names_in
+from reknit.worker.loops.script_loops import FramePosition, Line, Statement, line_of, lines_of
+
+_NAMES_A_RANK = re.compile(r"rank|chief|master|main_|_main|is_?main|primary|leader|_zero|process_index", re.I)
+
+
+def lines_before_save(frame: FrameType, loop: Statement, end: int) -> frozenset[int]:
+    """Return the lines that may change something on the way to a `save` before line `end`, if there is one.
+
+    A line outside any `if` is taken to give the same in a restart, unless it counts or always saves.
+    """
+    code, lines = frame.f_code, lines_of(frame.f_code, loop.body, end - 1)
+    if not (saves := _saves_among(lines, code, functions_of(frame))):
+        return frozenset()
+    graph, first = graph_of(code, with_handlers=False), lines[0][0].offset
+
+    def is_optional(line: Line) -> bool:
+        ends = {loop.start, *(each.offset for each in line)}
+        return any(line_of(instruction_at(code, each)) == end for each in reachable(graph, [first], ends))
+
+    always_saves = not all(map(is_optional, saves))
+    changing = (line for line in lines if always_saves or is_optional(line) or increments_in(line))
+    return frozenset(line_of(line[0]) for line in changing if line[0].offset <= saves[-1][0].offset)
+
+
+def saves_before_next_loop(positions: list[FramePosition]) -> bool:
+    """Return whether a `save` follows the outermost of these loops, and more steps may follow that."""
+    outermost = max(at for at, each in enumerate(positions) if each.loops)
+    has_saved = False
+    for position in positions[outermost:]:
+        code, functions = position.frame.f_code, functions_of(position.frame)
+        stepping = callers_of((each for each in functions if "advance" in each.co_names), functions)
+        for line in lines_of(code, position.frame.f_lineno + 1, sys.maxsize):
+            if not any(each.holds(line_of(line[0])) for each in position.loops):
+                if has_saved and {"advance", *(each.co_name for each in stepping)} & set(names_in(line)):
+                    return True
+                has_saved |= bool(_saves_among([line], code, functions))
+    return False
+
+
+def saves_after_advance(position: FramePosition) -> bool:
+    """Return whether the rest of the innermost loop's round may save."""
+    code = position.frame.f_code
+    lines = lines_of(code, line_of(instruction_at(code, position.offset)), position.loops[0].last)
+    return bool(_saves_among(lines, code, functions_of(position.frame)))
+
+
+def saves_on_some_ranks(frame: FrameType) -> bool:
+    """Return whether a `save` stands under a test such as `if rank == 0`."""
+    functions = functions_of(frame) | {frame.f_code}
+    for code in _saving_among(functions):
+        lines = lines_of(code, 0, sys.maxsize)
+        saves = [line[0].offset for line in _saves_among(lines, code, functions)]
+        tests = (line for line in lines if any(map(_NAMES_A_RANK.search, names_in(line))))
+        jumps = (each for line in tests for each in line if "JUMP" in each.opname and "IF" in each.opname)
+        if any(_may_pass_by(code, jump, save) for jump in jumps for save in saves):
+            return True
+    return False
+
+
+def _may_pass_by(code: CodeType, jump: dis.Instruction, save: int) -> bool:
+    """Return whether just one side of a jump leads to the `save`, before any loop goes round."""
+    graph = graph_of(code, with_handlers=False)
+    forward = {offset: [each for each in later if each > offset] for offset, later in graph.items()}
+    sides = (each > jump.offset and save in reachable(forward, [each]) for each in graph[jump.offset])
+    return sorted(sides) == [False, True]
+
+
+def _saves_among(lines: list[Line], code: CodeType, functions: Functions) -> list[Line]:
+    names = {each.co_name for each in _saving_among(functions)}
+    return [line for line in lines if _passes_metrics(code, line) or names.intersection(names_in(line))]
+
+
+@functools.lru_cache(16)
+def _saving_among(functions: Functions) -> Functions:
+    saving = (each for each in functions if "save" in each.co_names)
+    return callers_of((each for each in saving if _passes_metrics(each, instructions_of(each))), functions)
+
+
+def _passes_metrics(code: CodeType, instructions: Line) -> bool:
+    """Return whether a call has the keyword `metrics`, as `save` does."""
+    # Python 3.11's `dis` does not look up the names of keywords.
+    names = (
+        code.co_consts[each.arg or 0] for each in instructions if each.opname in ("KW_NAMES", "LOAD_CONST")
+    )
+    return ("metrics",) in names and "save" in code.co_names
