@@ -1,5 +1,6 @@
 """A few items that a loop assigns in a large variable come back, though a sample would miss them."""
 
+import operator
 import sys
 
 import numpy as np
@@ -64,7 +65,26 @@ def changes_items_under_other_names(enter, fault):
     return table.sum(), sum(visits), sums.sum(), sum(each.wins for each in agents)
 
 
-@pytest.mark.parametrize("train", [assigns_items, changes_items_under_other_names])
+class ReplayBuffer(Bank):
+    __module__ = "numpy"
+
+    def add(self, index):
+        self.rows[index] = index
+
+
+def has_a_library_change_items(enter, fault):
+    table, buffer = np.zeros(4000), ReplayBuffer()
+    with enter({}) as run:
+        for step in run.steps(3):
+            fault()
+            operator.setitem(table, step + 1, 1)
+            buffer.add(step + 1)
+    return table.sum(), buffer.rows.sum()
+
+
+@pytest.mark.parametrize(
+    "train", [assigns_items, changes_items_under_other_names, has_a_library_change_items]
+)
 def test_a_script_ends_as_without_reknit(directory, monkeypatch, train):
     monkeypatch.setattr(contents, "_SURVEYED_BYTES", 8000)
     monkeypatch.setattr(contents, "_SURVEYED_SCALARS", 2000)
@@ -84,6 +104,9 @@ def test_a_script_ends_as_without_reknit(directory, monkeypatch, train):
         ("i = a.reshape(2)\n i[0] = 1", "i a reshape"),
         ("i = a.copy()\n i[0] = 1", "i"),
         ("i = a[i]", ""),
+        ("heapq.heapreplace(a, b[i])", "a"),
+        ("draw(b[0], image=a)", "a"),
+        ("i = random.choice(a) + len(b)", ""),
     ],
 )
 def test_only_the_code_that_is_still_to_run_counts(line, names):

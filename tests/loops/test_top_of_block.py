@@ -130,6 +130,16 @@ def skips_a_finished_stage(enter, fault):
     return weights(state)
 
 
+def zips_its_input_first(enter, fault):
+    data = reknit.torch.Batches(ROWS, global_batch_size=3)
+    with enter(state := new_state() | {"data": data}) as run:
+        state["model"].bias.data += 1
+        steps = run.steps(TOTAL)
+        for rows, _ in zip(data, steps, strict=False):
+            update(state, fault, 1.0, rows)
+    return weights(state)
+
+
 def holds_an_iterator(enter, fault):
     loader = StatefulDataLoader(ROWS, 3)
     with enter(state := new_state() | {"loader": loader}) as run:
@@ -143,7 +153,9 @@ def holds_an_iterator(enter, fault):
 
 
 @pytest.mark.parametrize("how", ["preempt", "kill"])
-@pytest.mark.parametrize("train", [passes_what_it_computes, skips_a_finished_stage, holds_an_iterator])
+@pytest.mark.parametrize(
+    "train", [passes_what_it_computes, skips_a_finished_stage, zips_its_input_first, holds_an_iterator]
+)
 def test_other_shapes_resume_exactly(directory, train, how):
     assert interrupted(train, directory, how)[0] == undisturbed(train)
 

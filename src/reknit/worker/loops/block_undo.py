@@ -10,6 +10,7 @@ from types import FrameType, GeneratorType
 from typing import Any
 
 from reknit.errors import ConfigError
+from reknit.state.inputs import ResumableInput, input_of
 from reknit.worker.loops.checks import has_an_iterator
 from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.loader_refusals import may_hold_a_loader
@@ -26,6 +27,8 @@ class BlockUndo:
     _entry: tuple[FrameType, int]
 
     def __init__(self, session: Session) -> None:
+        self.read_early: list[ResumableInput] = []
+        """The inputs from which a `zip` has already taken the first step's batch."""
         self._session = session
         self._from_entry: UndoPoint | None = None
         self._tracer: Tracer | None = None
@@ -93,8 +96,13 @@ class BlockUndo:
         )
 
     def _in_use(self) -> list[str]:
-        """Return the state's loaders and streams that have an iterator, which a restore does not reach."""
-        return [name for name, each in self._iterables() if has_an_iterator(each) or _is_being_read(each)]
+        """Return the state's loaders and streams that the script has begun to read for the next step."""
+        early = {id(each.identity()) for each in self.read_early}
+        inputs = ((name, input_of(each)) for name, each in self._session.objects.items())
+        return [
+            *(name for name, each in inputs if each and id(each.identity()) in early),
+            *(name for name, each in self._iterables() if has_an_iterator(each) or _is_being_read(each)),
+        ]
 
     def _iterables(self) -> list[tuple[str, Any]]:
         return [(name, each) for name, each in self._session.objects.items() if may_hold_a_loader(each)]

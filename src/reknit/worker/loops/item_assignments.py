@@ -3,18 +3,20 @@
 import dis
 import functools
 import itertools
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from reknit.worker.loops.control_flow import graph_of, instruction_at, instructions_of, reachable
 from reknit.worker.loops.loop_code import stored_in
-from reknit.worker.loops.script_functions import Functions, called_from, functions_in, functions_of, names_in
+from reknit.worker.loops.script_functions import Functions, called_from, functions_of, names_in
 from reknit.worker.loops.script_loops import line_of, start_of
 
 _STORES = "STORE_SUBSCR", "STORE_SLICE"
 _LOADS = "LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR"
 _IN_PLACE = {"at", "put", "putmask", "put_along_axis", "place", "copyto", "fill", "fill_diagonal"}
-_IN_PLACE |= {"sort", "partition", "shuffle", "update"}
+_IN_PLACE |= {"sort", "partition", "shuffle", "update", "reverse", "insert", "pop", "remove", "discard"}
+_READING = {"len", "iter", "list", "sorted", "print", "isinstance", "sum", "min", "max", "choice", "choices"}
+_READING |= {"sample", "array", "tensor", "as_tensor", "tqdm", "batches", "DataLoader", "TensorDataset"}
 _VIEWING = {"reshape", "ravel", "view", "transpose", "squeeze", "asarray", "from_numpy", "enumerate", "zip"}
 
 
@@ -30,8 +32,9 @@ def called_ahead(frame: FrameType) -> Functions:
 
 def assigned_by_methods(kind: type) -> frozenset[str]:
     """Return those of a class's methods. What its constructor fills in is there before the loop."""
+    methods = (each for base in kind.__mro__ for each in vars(base).values() if type(each) is FunctionType)
     return frozenset().union(
-        *(_assigned_in(each) for each in functions_in([kind]) if each.co_name != "__init__")
+        *(_assigned_in(each.__code__) for each in methods if each.__name__ != "__init__")
     )
 
 
@@ -45,13 +48,19 @@ def _ahead_of(code: CodeType, offset: int, functions: Functions) -> tuple[list[d
 @functools.lru_cache(256)
 def _assigned_from(code: CodeType, offset: int, functions: Functions) -> frozenset[str]:
     instructions, called = _ahead_of(code, offset, functions)
+    own = {each.co_name for each in called}
     changing: set[str] = set()
     """The functions that may change an argument."""
     while True:
-        found = {each: _assigned_by(instructions_of(each), changing) for each in called}
+        found = {
+            each: _assigned_by(instructions_of(each), changing) | _passed_by(instructions_of(each), own)
+            for each in called
+        }
         new = {each.co_name for each, names in found.items() if not names.isdisjoint(_arguments_of(each))}
         if new <= changing:
-            return frozenset(_assigned_by(instructions, changing).union(*found.values()))
+            return frozenset(
+                _assigned_by(instructions, changing).union(_passed_by(instructions, own), *found.values())
+            )
         changing |= new
 
 
@@ -80,6 +89,31 @@ def _assigned_by(instructions: list[dis.Instruction], changing: set[str]) -> set
     return found
 
 
+def _passed_by(instructions: list[dis.Instruction], own: set[str]) -> set[str]:
+    """Return the names that are given whole to a library's function, which may change them."""
+    found, last_name_at = set(), dict[tuple[int, int], str]()
+    for at, each in enumerate(instructions):
+        if each.opname.startswith((*_LOADS, "LOAD_METHOD")):
+            *_, last_name_at[start_of(each)] = names = list(names_in([each]))
+            user = next((one for one in instructions[at + 1 :] if _holds(one, each)), each)
+            is_argument = ("CALL" in user.opname or user.opname == "KW_NAMES") and start_of(user) != start_of(
+                each
+            )
+            if is_argument and last_name_at.get(start_of(user)) not in _READING | _VIEWING | own:
+                found.update(names)
+    return found
+
+
+def _holds(outer: dis.Instruction, inner: dis.Instruction) -> bool:
+    """Return whether the text of one instruction has that of the other in it."""
+    return start_of(outer) <= start_of(inner) and _end_of(outer) >= _end_of(inner)
+
+
+def _end_of(instruction: dis.Instruction) -> tuple[int, int]:
+    place: Any = instruction.positions
+    return place.end_lineno or 0, place.end_col_offset or 0
+
+
 def _may_make_a_view(line: list[dis.Instruction]) -> bool:
     calls = sum(each.opname in ("CALL", "CALL_KW") for each in line)
     return not any(map(_is_augmented, line)) and calls <= sum(name in _VIEWING for name in names_in(line))
@@ -97,8 +131,7 @@ def _container_of(instructions: list[dis.Instruction], store: dis.Instruction) -
     """Return the last name before the brackets. Its load begins at the same column as the store does."""
     if store.opname not in _STORES:
         return None
-    target: Any = store.positions
-    start, end = (target.lineno, target.col_offset or 0), (target.end_lineno, target.end_col_offset or 0)
+    start, end = start_of(store), _end_of(store)
     parts = [each for each in instructions if each.offset < store.offset and start <= start_of(each) < end]
     if loads := [each for each in parts if start_of(each) == start and each.opname.startswith(_LOADS)]:
         return next(names_in(loads[-1:]))

@@ -1,5 +1,6 @@
 """Counts the steps of a loop, also the one in which the script leaves it."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -14,11 +15,11 @@ from reknit.worker.loops.checks import WATCHED_STEPS, StrayInputs
 from reknit.worker.loops.deadlines import deadlines_in
 from reknit.worker.loops.intervals import intervals_in
 from reknit.worker.loops.open_graphs import has_open_graph
-from reknit.worker.loops.passes import Place
 from reknit.worker.loops.probes import Probes
 from reknit.worker.loops.save_sites import saves_on_some_ranks
-from reknit.worker.loops.scopes import scopes_of, script_frames
-from reknit.worker.loops.script_loops import FramePosition, positions_from
+from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
+from reknit.worker.loops.script_functions import names_in
+from reknit.worker.loops.script_loops import FramePosition, lines_of, positions_from
 from reknit.worker.loops.step_variables import StepVariables
 from reknit.worker.loops.stray_loaders import StrayLoaders
 from reknit.worker.loops.wrappers import inputs_zipped_before
@@ -73,6 +74,13 @@ class Steps:
 
     def steps(self, total: int) -> Iterator[int]:
         self.on_advance.give_way()
+        if self.variables.saved and not self._is_passed(total):
+            frames = script_frames(self._entry[:1])
+            code, line = frames[-1].f_code, frames[-1].f_lineno
+            if "zip" in names_in(
+                itertools.chain(*lines_of(code, line - 1, line))
+            ):  # It may read a batch first.
+                self._undo_until_loop(total, scopes_of(frames))
         return self._steps(total, is_nested=bool(self._positions()))
 
     def _steps(self, total: int, *, is_nested: bool) -> Iterator[int]:
@@ -86,16 +94,15 @@ class Steps:
         if self._meets and self._left_steps_at == session.step and self._has_any_rank_asked():
             self._save_after_loop()
         self.variables.come_to_loop(scopes)
-        saved, top = self.variables.saved, self.variables.top
-        top.check_first_loop()
-        reached = session.step + bool(saved and saved.get("is_at_start"))
-        if saved and total < min(saved.get("total", session.step), reached):
+        if self._is_passed(total):
             self.variables.pass_over(scopes)
             session.end_loop()
             return
-        self.variables.undo_passing(scopes)
-        if saved and (total == saved.get("total") or not self._may_have_skipped_a_loop(saved)):
-            top.undo()
+        loaders = [each for each in session.objects.values() if hasattr(each, "__iter__")]
+        read_early = inputs_zipped_before(sys._getframe(), loaders) if loaders else []
+        self.variables.top.check_first_loop()
+        self.variables.top.read_early = read_early
+        self._undo_until_loop(total, scopes)
         self.watch()
         self.is_in_batches = False
         if session.step <= total:
@@ -105,12 +112,10 @@ class Steps:
             session.mark_caught_up()
         elif session.step == total and not session.is_over:  # The next loop may begin a pass of its own.
             self.loaders.expect_nothing()
-        loaders = [each for each in session.objects.values() if hasattr(each, "__iter__")]
-        read_early = inputs_zipped_before(sys._getframe(), loaders) if loaders else []
         # A script that works its epoch out from the step would skip what follows an epoch's last step.
         self._is_last_held = holds_last = is_nested and self.loaders.may_skip()
         self.variables.arrive(scopes)
-        where = {"total": total, "statement": top.statement()}
+        where = {"total": total, "statement": self.variables.top.statement()}
         self.variables.follow(lambda: (scopes, where | {"is_at_start": self._saves_at_next_loop}))
         if self._saves_at_next_loop:
             goes_on(session.save_now(is_after_loop=False))
@@ -242,9 +247,18 @@ class Steps:
         has_asked, self._has_asked = self._has_asked, False
         return not self._session.is_over and self._session.is_true_on_any_rank("begin its step", has_asked)
 
-    def _may_have_skipped_a_loop(self, saved: Place) -> bool:
-        """Return whether the checkpoint's loop had ended, so that the code since may be new."""
-        return saved.get("total", 0) <= self._session.step and self.loaders.may_skip()
+    def _is_passed(self, total: int) -> bool:
+        """Return whether the checkpoint is from a later loop than the one that ends at this step."""
+        saved, step = self.variables.saved, self._session.step
+        return bool(saved and total < min(saved.get("total", step), step + bool(saved.get("is_at_start"))))
+
+    def _undo_until_loop(self, total: int, scopes: list[Scope]) -> None:
+        self.variables.undo_passing(scopes)
+        if saved := self.variables.saved:
+            # A script that knows its step may have skipped a loop that had ended. Then the code since is new.
+            may_have_skipped = saved.get("total", 0) <= self._session.step and self.loaders.may_skip()
+            if total == saved.get("total") or not may_have_skipped:
+                self.variables.top.undo()
 
     def _has_open_graph(self) -> bool:
         return has_open_graph(script_frames(self._entry[:1]))
