@@ -18,7 +18,7 @@ import reknit
 from reknit.checkpoint.repository.repository import Repository
 from reknit.storage import open_store
 
-from support.interrupting import Killed, interrupted, undisturbed
+from support.interrupting import Killed, interrupted, new_process, undisturbed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -726,3 +726,41 @@ def test_a_generator_that_only_draws_global_numbers_is_not(directory):
         return state
 
     assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
+
+
+def while_it_has_steps(run, state, total):
+    while run.step < total:
+        work(state)
+        run.advance()
+    state["seen"].reverse()
+
+
+def from_its_step(run, state, total):
+    for epoch in range(run.step // 2, total // 2):
+        for _ in range(run.step, 2 * epoch + 2):
+            work(state)
+            run.advance()
+        state["rate"] *= 0.5
+
+
+@pytest.mark.parametrize("loop", [while_it_has_steps, from_its_step])
+def test_a_longer_run_starts_from_before_what_follows_the_loop(directory, loop):
+    def train(folder, total):
+        new_process(folder)
+        with reknit.Run(state := new_state(), directory=folder) as run:
+            loop(run, state, total)
+            state["rate"] = -state["rate"]
+        reknit.Checkpoints(folder).restore(final := new_state())
+        assert final == state
+        return state
+
+    assert train(directory / "longer", 2) == train(directory / "longer", 2)
+    assert train(directory / "longer", 4) == train(directory / "whole", 4)
+
+
+def test_code_that_follows_the_block_costs_a_step_nothing(directory):
+    with reknit.Run(state := new_state(), directory=directory) as run:
+        while run.step < 2:
+            run.advance()
+            assert not run._steps.on_advance._saves.at_end
+    validate(state)

@@ -8,8 +8,10 @@ from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.arrival import LoopArrival, numbers_of, scopes_around
 from reknit.worker.loops.control_flow import instruction_at
+from reknit.worker.loops.derived import is_state_used_after
 from reknit.worker.loops.first_round import FirstRound
 from reknit.worker.loops.fixed_loops import fixed_ranges
 from reknit.worker.loops.intervals import epoch_lengths_in
@@ -31,6 +33,7 @@ from reknit.worker.loops.script_loops import (
 )
 from reknit.worker.loops.step_variables import StepVariables
 from reknit.worker.loops.stray_loaders import StrayLoaders
+from reknit.worker.script_session import goes_on
 from reknit.worker.session import Session
 
 
@@ -40,6 +43,8 @@ class _Saves(NamedTuple):
     at_top: bool = False
     after_advance: bool = False
     between_loops: bool = False
+    at_end: bool = False
+    """Whether reknit saves when the loop ends, since the code that follows it may change the state."""
 
 
 class AdvanceLoops:
@@ -146,10 +151,12 @@ class AdvanceLoops:
                 self.meet()
             act(not stop.has_left or is_generator(at.frame) or not is_outermost)
             at_exit = is_outermost and self._saves.between_loops
-            if self.meet and stop.has_left and not is_outermost:
+            if (self.meet or self._saves.at_end) and stop.has_left and not is_outermost:
                 self.at_next_round(outside(stop.positions), lambda can_go_on: None)
             elif at_exit or not stop.has_left:
-                self._begin_round(at, self._line_of_advance(at), at_exit=at_exit)
+                self._begin_round(
+                    at, self._line_of_advance(at), at_exit=at_exit, may_end=is_outermost and not stop.has_left
+                )
 
         self.cancel()
         is_innermost = names_of_loops(positions) == names_of_loops(self._advanced_at)
@@ -160,7 +167,7 @@ class AdvanceLoops:
 
     def await_top(self) -> None:
         """Have the next round's start noted, if it may save before its step."""
-        may_save = self.meet or self._saves.at_top or self._saves.between_loops
+        may_save = self.meet or self._saves.at_top or self._saves.between_loops or self._saves.at_end
         if may_save and self._advanced_at and not self._next:
             self.at_next_round(self._advanced_at, lambda can_go_on: None)
 
@@ -212,8 +219,10 @@ class AdvanceLoops:
             self._variables.follows_a_loop |= len(self._outermost) > 1
             ends = ((at, loop, self._line_of_advance(at)) for at, loop in loops_of(positions))
             at_top = any(self._lines_before_save(*each) for each in ends)
+            # The next launch begins a finished loop over a fixed range anew, from the final state.
+            at_end = self.is_followed and not fixed and is_state_used_after(positions, self._entry, of_state)
             self._sites[site] = _Saves(
-                at_top, saves_after_advance(positions[0]), saves_before_next_loop(positions)
+                at_top, saves_after_advance(positions[0]), saves_before_next_loop(positions), at_end
             )
         self._saves = self._sites[site]
 
@@ -225,9 +234,21 @@ class AdvanceLoops:
         self._ranges.note(positions, is_done=not is_in_round)
         self._variables.follow(self._where)
 
-    def _begin_round(self, position: FramePosition, end: int, *, at_exit: bool = False) -> None:
-        if (lines := self._lines_before_save(position, position.loops[0], end)) or at_exit:
-            self._top = RoundTop(position, lines, self._remember, at_exit=at_exit, after_lines=self.meet)
+    def _begin_round(
+        self, position: FramePosition, end: int, *, at_exit: bool = False, may_end: bool = False
+    ) -> None:
+        on_end = self._save_end if may_end and self._saves.at_end else None
+        if (lines := self._lines_before_save(position, position.loops[0], end)) or at_exit or on_end:
+            self._top = RoundTop(
+                position, lines, self._remember, at_exit=at_exit, after_lines=self.meet, on_end=on_end
+            )
+
+    def _save_end(self) -> None:
+        """Commit the state as the loop has left it, from which a longer run starts."""
+        if not self._session.is_over:
+            self._session.request(StepRequests(save=True))
+            goes_on(self._session.save_now(is_after_loop=False))
+            self._session.end_loop()
 
     def _remember(self) -> list[Rewind]:
         return [self._session.values_as_now(), self._variables.as_now()]

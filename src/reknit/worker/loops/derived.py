@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from reknit.worker.loops import contents
-from reknit.worker.loops.control_flow import instructions_of, is_real
+from reknit.worker.loops.control_flow import exception_entries, instruction_at, instructions_of, is_real
 from reknit.worker.loops.leaves import Leaf
 from reknit.worker.loops.loop_code import stored_in
 from reknit.worker.loops.members import CODE, is_own
 from reknit.worker.loops.operands import VARIABLE_LOADS, operands_of, value_or_none, variable_in
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_functions import functions_of, names_in
-from reknit.worker.loops.script_loops import Line, line_of, start_of
+from reknit.worker.loops.script_loops import FramePosition, Line, line_of, start_of
 
 
 class Derived:
@@ -37,7 +37,7 @@ class Derived:
             first = entry[1] if frame is entry[0] else 0
             done = [each for each in instructions_of(frame.f_code) if each.offset < frame.f_lasti]
             lines = [each for each in done if first < line_of(each) < frame.f_lineno]
-            self._follow(lines, frame, self._variables)
+            self.follow(lines, frame, self._variables)
             if callee:
                 call = [each for each in done if line_of(each) >= frame.f_lineno]
                 self._variables.update(self._arguments_of(call, frame, callee))
@@ -79,7 +79,7 @@ class Derived:
             ):
                 yield name
 
-    def _follow(self, instructions: Line, frame: FrameType, variables: set[str]) -> bool:
+    def follow(self, instructions: Line, frame: FrameType, variables: set[str]) -> bool:
         """Add what the statements derive. Return whether any of them reads the state."""
         has_read = False
         for statement in _statements_in(instructions):
@@ -98,7 +98,7 @@ class Derived:
     def _is_reading(self, code: CodeType, frame: FrameType, outer: set[str]) -> bool:
         if code not in self._reads_the_state:
             self._reads_the_state[code] = False  # It may call itself.
-            self._reads_the_state[code] = self._follow(instructions_of(code), frame, set(outer))
+            self._reads_the_state[code] = self.follow(instructions_of(code), frame, set(outer))
         return self._reads_the_state[code]
 
     def _called_by(self, names: set[str]) -> list[CodeType]:
@@ -133,6 +133,30 @@ class Derived:
             return []
         names = [*names_in(each for each in statement if start_of(each) == start_of(last))][:1]
         return [name for name in names if _can_be_filled(variable_in(self._frames, name))]
+
+
+def is_state_used_after(
+    positions: list[FramePosition], entry: tuple[FrameType, int], in_state: Container[int]
+) -> bool:
+    """Return whether the block goes on to use the state when the outermost of these loops has ended."""
+    around = positions[max(at for at, each in enumerate(positions) if each.loops) :]
+    for position in around:
+        frame, code = position.frame, position.frame.f_code
+        first = position.loops[-1].last if position.loops else frame.f_lineno
+        rest = [each for each in instructions_of(code) if line_of(each) > first]
+        if frame is entry[0] and _is_in_block(code, position.offset, entry[1]):
+            rest = [each for each in rest if _is_in_block(code, each.offset, entry[1])]
+        if Derived([frame], entry, in_state).follow(rest, frame, set()):
+            return True
+    return False
+
+
+def _is_in_block(code: CodeType, offset: int, line: int) -> bool:
+    """Return whether an exception there would come to the `with` statement in this line."""
+    for each in exception_entries(code):
+        if each.start <= offset < each.end:
+            return line_of(instruction_at(code, each.target)) == line or _is_in_block(code, each.target, line)
+    return False
 
 
 def _statements_in(instructions: Line) -> Iterator[Line]:

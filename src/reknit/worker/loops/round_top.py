@@ -24,16 +24,19 @@ class RoundTop:
         *,
         at_exit: bool,
         after_lines: Callable[[], object] | None,
+        on_end: Callable[[], object] | None,
     ) -> None:
         """Call `remember` before the first of these lines, or `at_exit` if the loop has no further round.
 
-        Most rounds run none of the lines, and so cost little. `after_lines` hears when a round is past them.
+        Most rounds run none of the lines, and so cost little. `after_lines` hears when a round is past them,
+        and `on_end` when the loop's own test has ended it.
         """
         self._loop, frame = at.loops[0], at.frame
         self._lines = lines
         self._at_exit = at_exit
         self._remember = remember
         self.after_lines = after_lines if lines else None
+        self._on_end = on_end
         self._states = global_states()
         self._rewinds: list[Rewind] = []
         self._tracer = Tracer(self._on_event)
@@ -58,6 +61,11 @@ class RoundTop:
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         has_left = event == "return" or not self._loop.holds(frame.f_lineno)
+        has_raised = event == "exception" and argument[0] is not StopIteration
+        if has_raised or (frame.f_lineno >= self._loop.body and not has_left):
+            self._on_end = None
+        elif has_left and self._on_end:
+            self._on_end()
         is_past = event == "line" and frame.f_lineno > max(self._lines, default=self._loop.body - 1)
         if not self._rewinds and (self._at_exit if has_left else frame.f_lineno in self._lines):
             self._rewinds = self._remember()
