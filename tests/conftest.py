@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import secrets
 import signal
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,8 @@ from support.hosts import Hosts
 from support.network import Network, why_impossible
 from support.processes import ROOT, Launcher
 from support.proxy import Proxy
+
+PREVIOUS_RELEASE = "91538c6"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -95,6 +98,24 @@ def proxy(bucket, monkeypatch):
     with Proxy(int(os.environ[variable].rpartition(":")[2])) as running:
         monkeypatch.setenv(variable, f"http://127.0.0.1:{running.port}")
         yield running
+
+
+@pytest.fixture(scope="session")
+def previous_examples(tmp_path_factory):
+    """The examples of the previous release, which must keep working."""
+    archive = subprocess.run(
+        f"git archive {PREVIOUS_RELEASE} examples", shell=True, cwd=ROOT, capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip("this checkout lacks the previous release")
+    folder = tmp_path_factory.mktemp("previous")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    return folder / "examples"
+
+
+@pytest.fixture(params=["current", pytest.param("previous", marks=pytest.mark.slow)])
+def examples(request):
+    return ROOT / "examples" if request.param == "current" else request.getfixturevalue("previous_examples")
 
 
 @pytest.fixture

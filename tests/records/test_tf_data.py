@@ -8,7 +8,6 @@ import pytest
 from reknit import Records, Run, StateError
 
 from support.checkpoints import restore, save
-from support.processes import ROOT
 from support.records import flat, numbered, parquet, take, tar, text
 
 FORTY = numbered(40)
@@ -132,7 +131,7 @@ def test_a_quiet_pipe_fails_the_iterator_by_name(tf, sagemaker):
 
 
 @pytest.mark.slow
-def test_the_program_that_deadlocked_trains_from_a_pipe(tf, tmp_path, launch, sagemaker):
+def test_the_program_that_deadlocked_trains_from_a_pipe(tf, tmp_path, launch, sagemaker, examples):
     with tf.io.TFRecordWriter(str(tmp_path / "waves")) as writer:
         for phase in range(320):
             wave, example = np.sin(phase + np.arange(33) / 3), tf.train.Example()
@@ -140,7 +139,7 @@ def test_the_program_that_deadlocked_trains_from_a_pipe(tf, tmp_path, launch, sa
             example.features.feature["target"].float_list.value[:] = wave[-1:]
             writer.write(example.SerializeToString())
     sagemaker().serve((tmp_path / "waves").read_bytes())
-    output = launch.python(ROOT / "examples" / "tcn_pipe.py").finish()
+    output = launch.python(examples / "tcn_pipe.py").finish()
     assert "first batch: series (32, 32, 1), targets (32, 1)" in output
     assert "trained for 100 steps" in output
     first, *_, last = map(float, re.findall(r"loss: (\S+)", output))

@@ -6,11 +6,10 @@ import signal
 
 import pytest
 
-from support.processes import ROOT, wait_until
+from support.processes import wait_until
 
 pytestmark = pytest.mark.timeout(900)
 
-EXAMPLES = ROOT / "examples"
 DICTIONARY = """\
 # Version :: test
 Haus {n}; Gebäude {n} [arch.] | Häuser {pl} :: house; building | houses
@@ -18,22 +17,22 @@ grüner Aal (Speise) :: boiled eel [Br.]
 """
 
 
-def test_translation_learns_and_is_scored(launch, tmp_path):
+def test_translation_learns_and_is_scored(launch, tmp_path, examples):
     (tmp_path / "de-en").write_text(DICTIONARY, encoding="utf-8")
-    launch.python(EXAMPLES / "prepare_de_en.py", "data", "--dictionary", "de-en").finish()
+    launch.python(examples / "prepare_de_en.py", "data", "--dictionary", "de-en").finish()
     pairs = tmp_path / "data" / "train.tsv"
     assert pairs.read_text(encoding="utf-8") == "house\tHaus\nhouses\tHäuser\nboiled eel\tgrüner Aal\n"
 
     small = ["--epochs", 2, "--steps-per-epoch", 40, "--width", 32, "--layers", 1, "--experts", 3]
-    job = launch.run("--dir", "run", "--evaluator", "-n", 2, EXAMPLES / "translate.py", pairs, pairs, *small)
+    job = launch.run("--dir", "run", "--evaluator", "-n", 2, examples / "translate.py", pairs, pairs, *small)
     loss, chrf = re.search(r"Step 80 scores val_loss (\S+), chrF (\S+)\.", job.finish()).groups()
     assert float(loss) < 3
     assert 0 < float(chrf) <= 100
 
 
-def test_the_detector_finishes_through_a_killed_worker_and_a_killed_server(launch, directory):
-    launch.python(EXAMPLES / "prepare_digits.py", "digits", "--canvases", 200).finish()
-    detect = [EXAMPLES / "detect.py", "digits"]
+def test_the_detector_finishes_through_a_killed_worker_and_a_killed_server(launch, directory, examples):
+    launch.python(examples / "prepare_digits.py", "digits", "--canvases", 200).finish()
+    detect = [examples / "detect.py", "digits"]
     launch.run("--dir", "backbone", *detect, "--pretrain", "--epochs", 1).finish()
     options = ["--backbone", "backbone", "--epochs", 3, "--steps-per-epoch", 40, "--save-every", 10]
     job = launch.run("--dir", directory, "-n", 3, "--ps-per-host", 3, "--evaluator", *detect, *options)

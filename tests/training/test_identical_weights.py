@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from support.processes import ROOT, SCRIPTS, free_port
+from support.processes import SCRIPTS, free_port
 
 
 def results(output, size):
@@ -76,10 +76,26 @@ def test_an_absent_tensorflow_peer_is_named(launch):
 
 
 @pytest.mark.parametrize(("example", "size"), [("torch_lm.py", 2), ("keras_lm.py", 2)])
-def test_the_examples_learn(launch, tmp_path, directory, example, size):
-    command = [ROOT / "examples" / example, "--steps", 21]
+def test_the_examples_learn(launch, tmp_path, directory, examples, example, size):
+    command = [examples / example, "--steps", 21]
     output = launch.run(
         "--dir", directory, "-n", size, "--cold", *command, XDG_CACHE_HOME=str(tmp_path)
     ).finish()
     first, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < first - 1
+
+
+def test_the_previous_releases_job_file_trains(launch, tmp_path, directory, previous_examples):
+    line = ["--job", previous_examples / "job.yaml", "--dir", directory, "--", "--steps", 21]
+    first, last = re.findall(r"loss ([\d.]+)", launch.run(*line, XDG_CACHE_HOME=str(tmp_path)).finish())
+    assert float(last) < float(first) - 1
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("framework", ["torch", "keras"])
+def test_the_previous_releases_demo_ends_with_identical_weights(
+    launch, tmp_path, previous_examples, framework
+):
+    output = launch.python(previous_examples / "demo.py", framework, XDG_CACHE_HOME=str(tmp_path)).finish()
+    assert ("killed by SIGKILL" in output, "The weights are identical." in output) == (True, True)

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from support.processes import ROOT, SCRIPTS
+from support.processes import SCRIPTS
 
 
 def test_fsdp_saved_by_two_ranks_loads_on_one_and_three_reading_little_more_than_once(launch, bucket, proxy):
@@ -26,7 +26,9 @@ def test_fsdp_saved_on_a_gpu_loads_on_cpus(launch, directory):
 
 
 @pytest.mark.slow
-def test_the_fine_tuning_example_exports_a_model_that_transformers_loads(launch, tmp_path, directory):
+def test_the_fine_tuning_example_exports_a_model_that_transformers_loads(
+    launch, tmp_path, directory, examples
+):
     from tokenizers import ByteLevelBPETokenizer
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -36,7 +38,7 @@ def test_the_fine_tuning_example_exports_a_model_that_transformers_loads(launch,
     original = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_positions=64, n_embd=16, n_layer=1, n_head=2))
     original.save_pretrained(folder)
 
-    example = [ROOT / "examples/fsdp_finetune.py", "--model", folder, "--steps", 3]
+    example = [examples / "fsdp_finetune.py", "--model", folder, "--steps", 3]
     launch.run("--dir", directory, "-n", 2, "--cold", *example, HF_HUB_OFFLINE="1").finish()
     launch.reknit(
         "checkpoints", "export", directory, folder / "model.safetensors", "--only", "model"
