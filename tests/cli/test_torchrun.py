@@ -189,7 +189,9 @@ def either(request, launch, monkeypatch):
     """Starts a line with each launcher, so that torchrun itself confirms what the tests expect."""
     monkeypatch.delenv("OMP_NUM_THREADS")
     launcher = ["reknit", "run"] if request.param == "reknit" else ["torch.distributed.run"]
-    return lambda *line, **variables: launch.python("-m", *launcher, "--standalone", *line, **variables)
+    return lambda *line, **variables: launch.python(
+        "-m", *launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", *line, **variables
+    )
 
 
 def test_output_goes_where_torchrun_sends_it(either, launch, tmp_path):
@@ -215,10 +217,11 @@ def test_output_goes_where_torchrun_sends_it(either, launch, tmp_path):
 
 
 def test_a_program_gets_torchruns_variables(either):
-    show = "echo has $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES $ROLE_NAME $OMP_NUM_THREADS; yes | head -n 1"
+    show = "echo has $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES $ROLE_NAME $OMP_NUM_THREADS"
+    show += " $TORCHELASTIC_RUN_ID ${local_rank}; yes | head -n 1"
     line = ["--nproc-per-node", 2, "--role", "net", "--virtual-local-rank", "--no-python", "sh", "-c", show]
-    output = either(*line, CUDA_VISIBLE_DEVICES="5,7,2,3").finish()
-    assert sorted(re.findall(r"has (\d.*)", output)) == ["0 0 5 net 1", "1 0 7 net 1"]
+    output = either("--rdzv-id", "a7", *line, CUDA_VISIBLE_DEVICES="5,7,2,3").finish()
+    assert sorted(re.findall(r"has (\d.*)", output)) == ["0 0 5 net 1 a7 0", "1 0 7 net 1 a7 1"]
     assert "Broken pipe" not in output
 
 

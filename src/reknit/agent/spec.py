@@ -153,7 +153,10 @@ class WorkerSpec:
 
     def command(self, rank: int) -> list[str]:
         server = ["-m", "reknit.tensorflow.server"] if self.ranks.is_tf_server(rank) else []
-        return [*server, *self.job.command]
+        words = [*server, *self.job.command]
+        if self.job.torchrun.counts_workers:  # It is torchrun's one macro.
+            return [word.replace("${local_rank}", str(self.own_ranks.index(rank))) for word in words]
+        return words
 
     def _describe_device(self, rank: int) -> str:
         one, several = (

@@ -86,6 +86,7 @@ def translate(flags: Mapping[str, str], count_gpus: Callable[[], int]) -> Transl
                 result.warnings.append(f"{flag} has no effect. {_WITHOUT_EFFECT[flag][1]}")
         except ConfigError as error:
             result.problems.append(str(error))
+    result.options.run_id = "" if "--standalone" in flags else flags.get("--rdzv-id", "")
     result.options.no_python &= "--run-path" not in flags
     try:
         _place(flags, result)

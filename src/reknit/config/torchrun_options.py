@@ -21,6 +21,7 @@ class TorchrunOptions:
     counts_workers: bool = False
     """`--nproc-per-node` was given, so the workers get as many threads as under torchrun."""
     role: str = "default"
+    run_id: str = ""
     no_python: bool = False
     virtual_local_rank: bool = False
     numa_binding: str = ""

@@ -102,7 +102,7 @@ def _as_under_torchrun(spec: WorkerSpec, rank: int, start: Start) -> dict[str, o
         "MASTER_PORT": membership.first.ports[-1],
         "TORCHELASTIC_RESTART_COUNT": start.restarts,
         "TORCHELASTIC_MAX_RESTARTS": spec.job.max_restarts,
-        "TORCHELASTIC_RUN_ID": start.job_id,
+        "TORCHELASTIC_RUN_ID": spec.job.torchrun.run_id or start.job_id,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     if ranks.is_async or ranks.role_of(rank) == "evaluator":  # To PyTorch, it is a world of its own.
