@@ -165,6 +165,16 @@ def test_thinning_keeps_a_rare_metric_and_the_last_value(tmp_path, monkeypatch):
     assert len(metrics["loss"]) < 100
 
 
+def test_thinning_keeps_the_spikes_of_each_metric(tmp_path, monkeypatch):
+    monkeypatch.setattr("reknit.events.tensorboard._BYTES_TO_DECODE", 20_000)
+    points = [(step, 1.0, {"loss": "1.0", "norm": "1.0"}) for step in range(5000)]
+    points[1234][2]["loss"], points[4321][2]["norm"] = "99.0", "-7.0"
+    (store := LocalStore(tmp_path)).put(*encode_metrics([types.Measured(points)]))
+    metrics = read_metrics(store)
+    assert (metrics["loss"][1234], metrics["norm"][4321]) == (99, -7)
+    assert len(metrics["loss"]) < 500
+
+
 def test_a_metric_that_starts_again_is_not_spliced_but_scores_come_in_any_order(tmp_path):
     store, scores = LocalStore(tmp_path), [types.Scored(step, {"f1": 0.5}) for step in (4, 2)]
     store.put(*encode_metrics([measured("loss", range(5), 100.0), measured("loss", range(2), 1.0), *scores]))

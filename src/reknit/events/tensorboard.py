@@ -31,6 +31,8 @@ SCORE_PREFIX = "evaluator/"
 _BYTES_TO_DECODE = 20_000_000
 _RARE = 10
 """A call of `log` that a file holds fewer times than this is not thinned."""
+_STRETCH = 64
+"""Thinning keeps the extremes between so many of the events that it keeps, which is less than a pixel."""
 
 
 def encode_metrics(events: list[Measured | Resumed | Scored]) -> tuple[str, bytes]:
@@ -82,25 +84,43 @@ def _intact_events(data: bytes) -> Iterator[bytes]:
 
 
 def _thinned(events: list[bytes], stride: int) -> list[bytes]:
-    """Drop events for each call of `log` on its own, so that a rare call stays and each keeps its last."""
+    """Drop events for each call of `log` on its own, so that rare calls, spikes and each last call stay."""
     if stride == 1:
         return events
     calls: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
     for index, event in enumerate(events):
         if first := next(_scalars(event), None):
             calls[first[0], len(event)].append(index)
-    kept = (index for each in calls.values() for index in each[:: -min(stride, 1 + len(each) // _RARE)])
+    kept = set[int]()
+    for each in calls.values():
+        kept.update(each[:: -(every := min(stride, 1 + len(each) // _RARE))])
+        if every > 1:
+            kept.update(each[at] for at in _extremes([events[index] for index in each], every * _STRETCH))
     return [events[index] for index in sorted(kept)]
 
 
+def _extremes(events: list[bytes], stretch: int) -> Iterator[int]:
+    """Yield where each metric is lowest and highest in each stretch of events that have one layout."""
+    rows = np.frombuffer(b"".join(events), np.uint8).reshape(len(events), -1)
+    values = rows[:, [at + byte for _, _, at in _places(events[0]) for byte in range(4)]].copy().view("<f4")
+    for start in range(0, len(values), stretch):
+        part = values[start : start + stretch]
+        yield from (start + np.concatenate([part.argmin(0), part.argmax(0)])).tolist()
+
+
 def _scalars(event: bytes) -> Iterator[tuple[str, int, float]]:
-    """Yield each name, step and value. It parses only what `_event` and `_scalar` write."""
+    """Yield each name, step and value."""
+    return ((name, step, struct.unpack_from("<f", event, at)[0]) for name, step, at in _places(event))
+
+
+def _places(event: bytes) -> Iterator[tuple[str, int, int]]:
+    """Yield each name, step and offset of a value. It parses only what `_event` and `_scalar` write."""
     step, at = _read_varint(event, 10)
     if event[at] >> 3 == _SUMMARY:
         at = _read_varint(event, at + 1)[1]
         while at < len(event):
             length, at = _read_varint(event, _read_varint(event, at + 1)[1] + 1)
-            yield event[at : at + length].decode(), step, struct.unpack_from("<f", event, at + length + 1)[0]
+            yield event[at : at + length].decode(), step, at + length + 1
             at += length + 5
 
 
