@@ -1,6 +1,7 @@
 """Asynchronous jobs on hosts with private disks."""
 
 import json
+import re
 
 import pytest
 
@@ -34,6 +35,19 @@ def test_a_servers_host_is_lost_with_its_disk_and_no_bit_changes(network, lost):
     agents[0].expect(f"from 5 with 5 completed and {saved}")
     assert "ended at 20 with 20 completed" in agents[0].finish()
     agents[1].finish()
+
+
+@pytest.mark.slow
+def test_servers_start_from_another_run_that_is_spread_over_their_disks(network):
+    machines = [network.boot(index) for index in range(2)]
+
+    def train(name, *arguments):
+        flags = [hosts_flag(machines), "--dir", network.disk / name, "--ps-per-host", 1, "--replicas", 1]
+        agents = [machine.reknit("run", *flags, LOOP, "--steps", 5, *arguments) for machine in machines]
+        return "".join(agent.finish() for agent in agents)
+
+    trained = re.search(r"ended at 5 (with 5 completed and \w+)", train("base"))[1]
+    assert f"from 0 {trained}" in train("tuned", "--init-from", network.disk / "base")
 
 
 @pytest.mark.slow

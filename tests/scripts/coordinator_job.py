@@ -18,6 +18,7 @@ parser.add_argument("--rows", type=int, default=11)
 parser.add_argument("--parts", type=int)
 parser.add_argument("--hold-at", type=int)
 parser.add_argument("--timeout", default="10m")
+parser.add_argument("--init-from")
 args = parser.parse_args()
 keras = importlib.import_module(args.keras)
 partitioner = args.parts and tf.distribute.experimental.partitioners.FixedShardsPartitioner(args.parts)
@@ -66,7 +67,10 @@ def peak_memory():
 step = tf.function(lambda: strategy.run(on_replica))
 before = peak_memory()
 with reknit.Run(
-    {"model": model, "optimizer": optimizer, "completed": completed}, save_every=5, timeout=args.timeout
+    {"model": model, "optimizer": optimizer, "completed": completed},
+    save_every=5,
+    timeout=args.timeout,
+    init_from=args.init_from,
 ) as run:
     print(f"from {run.step} with {int(completed.numpy())} completed and {digest() if args.rows < 100 else 0}")
     for number in run.steps(args.steps):

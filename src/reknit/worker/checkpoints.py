@@ -90,7 +90,7 @@ class Checkpoints:
         if is_evaluator():  # It only scores, so rank 0's tensors will do.
             broadcast = "*"
         manager, selection = self._manager, Selection(only, skip, rename, broadcast)
-        with disks_of_all_hosts(manager.store, manager.group) as joined:
+        with disks_of_all_hosts(manager.store, manager) as joined:
             restored = manager.restore(lambda: manager.inventory_of(state), step, selection, other=joined)
         self.report = restored.report if restored else None
         return self.report.step if self.report else None

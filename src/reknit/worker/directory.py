@@ -17,7 +17,6 @@ from reknit.cluster.group import ControlGroup
 from reknit.cluster.kvstore import RemoteKVStore
 from reknit.ipc.context import WorkerContext, current_context
 from reknit.ipc.messages import Durable, send_report
-from reknit.net.channel import derive
 from reknit.state.inventory import RunPart
 from reknit.storage import Location, RetryingStore, is_bucket, resolve
 from reknit.worker.slurm_record import SlurmRecord
@@ -58,13 +57,17 @@ def open_manager(
 
 
 def disks_of_all_hosts(
-    store: RetryingStore, group: ControlGroup
+    store: RetryingStore, manager: CheckpointManager
 ) -> AbstractContextManager[RetryingStore | None]:
     """Join a directory's parts on the job's hosts for a restore. It gives None if that is not needed."""
     worker, location = current_context(), store.location
-    if not (worker and worker.ip) or group.size == 1 or is_bucket(location) or worker.is_at(location):
+    if not (worker and worker.ip) or is_bucket(location) or worker.is_at(location):
         return nullcontext()
-    return read_jointly(store, group, worker.ip, derive(worker.kvstore.secret, "joint reading"))
+    if manager.servers and worker.disks:
+        return manager.servers.reading_jointly(store, worker.disks)
+    if manager.group.size == 1:
+        return nullcontext()
+    return read_jointly(store, manager.group, worker.ip, worker.kvstore.secret)
 
 
 def _open_servers(worker: WorkerContext, location: str, timeout: float) -> ParameterServerClient | None:

@@ -187,7 +187,7 @@ def _start_from(
     warm_start: WarmStart, manager: CheckpointManager, state: State, sink: EventSink, timer: StepTimer
 ) -> None:
     store = open_store(warm_start.location, timeout=manager.store.timeout)
-    with store.observed(timer.beat), disks_of_all_hosts(store, manager.group) as joined:
+    with store.observed(timer.beat), disks_of_all_hosts(store, manager) as joined:
         # Without the global generators: a new run has a seed of its own.
         restored = manager.restore(
             lambda: Inventory(state), warm_start.step, warm_start.selection, other=joined or store

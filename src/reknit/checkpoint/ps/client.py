@@ -27,6 +27,7 @@ from reknit.checkpoint.ps.messages import (
     FailFast,
     Fill,
     HeldParts,
+    JoinDisks,
     ListSnapshots,
     Open,
     Release,
@@ -38,10 +39,13 @@ from reknit.checkpoint.ps.messages import (
     Tidy,
     request_key,
 )
+from reknit.checkpoint.replication.joint_reading import read_jointly
 from reknit.checkpoint.save.items import WriteItem
 from reknit.cluster.group import ControlGroup
 from reknit.cluster.kvstore import KVStore
+from reknit.net.disks import Disks
 from reknit.state.tensor import ServedTensor, Tensor
+from reknit.storage import RetryingStore
 
 _numbers = itertools.count()
 
@@ -79,6 +83,16 @@ class ParameterServerClient:
 
     def save_copy(self) -> None:
         self._send([SaveCopy(self._channel)] * self.count)
+
+    @contextmanager
+    def reading_jointly(self, own: RetryingStore, disks: Disks) -> Iterator[RetryingStore | None]:
+        """Do what `read_jointly` does, with the servers in place of the ranks."""
+        self._send([JoinDisks(self._channel, own.location)] * self.count)
+        try:
+            with read_jointly(own, self._turns, disks.own_ip, disks.secret) as joined:
+                yield joined
+        finally:
+            self._send([JoinDisks(self._channel, None)] * self.count)
 
     def fill(
         self, directory: str, manifest: Manifest, targets: list[tuple[Item, Tensor]]

@@ -57,6 +57,12 @@ class Stored(NamedTuple):
     manifest: Manifest
 
 
+class JoinDisks(Request):
+    """Read another directory from the disks of all writers, if it is spread, until the next such request."""
+
+    directory: str | None
+
+
 class Fill(Request):
     """Write each box to a file in the scratch folder, numbered through all the shares."""
 
@@ -113,6 +119,7 @@ AnyRequest = (
     | Copy
     | SaveCopy
     | SaveSnapshot
+    | JoinDisks
     | Fill
     | FailFast
     | Tidy

@@ -19,6 +19,7 @@ from reknit.checkpoint.memory.store import NoRoom, SnapshotStore
 from reknit.checkpoint.placement import Placement, open_placement
 from reknit.checkpoint.ps import messages
 from reknit.checkpoint.ps.messages import HeldParts
+from reknit.checkpoint.replication.joint_reading import read_jointly
 from reknit.checkpoint.repository.fencing import JobId
 from reknit.checkpoint.repository.repository import Repository
 from reknit.checkpoint.restore.reader import Reader
@@ -32,6 +33,7 @@ from reknit.net.disks import Disks
 from reknit.net.snapshot_homes import SnapshotHomes
 from reknit.state.dtypes import ITEMSIZES, Array, dtype_named
 from reknit.state.tensor import ArrayTensor, Partitioned, Tensor
+from reknit.storage import RetryingStore, open_store
 
 T = TypeVar("T")
 
@@ -76,6 +78,8 @@ class _Directory:
         self._save_copy: Callable[[], Future[Saved]] | None = None
         self._pending: list[Future[Saved]] = []
         self._failing_fast = ExitStack()
+        self._joining = ExitStack()
+        self._joined: RetryingStore | None = None
         self._observing = ExitStack()  # It stays open for as long as the server lives.
         self._observing.enter_context(self._store.observed(context.heartbeat))
 
@@ -94,6 +98,8 @@ class _Directory:
             case messages.SaveSnapshot():
                 self._copy(request.step, lambda: self._snapshots.store.source(request.route).to_save())
                 self._save()
+            case messages.JoinDisks():
+                self._join(request.directory)
             case messages.Fill():
                 _answer(self._turns, messages.FILLED, request.activity, lambda: self._fill(request))
             case messages.FailFast(is_on=True):
@@ -111,6 +117,15 @@ class _Directory:
                 self._saver.release()
             case _:
                 self._snapshots.do(request)
+
+    def _join(self, directory: str | None) -> None:
+        self._joining.close()
+        self._joined = None
+        if directory and (disks := self._context.disks):
+            own = open_store(directory, timeout=self._store.timeout)
+            self._joined = self._joining.enter_context(
+                read_jointly(own, self._turns, disks.own_ip, disks.secret)
+            )
 
     def _copy(self, step: int, gather: Gather) -> None:
         wait(self._pending)
@@ -145,7 +160,7 @@ class _Directory:
         return None
 
     def _read(self, checkpoint: messages.Stored, targets: list[tuple[Item, Tensor]]) -> None:
-        store = self._context.open(checkpoint.directory, self._store.timeout).source
+        store = self._joined or self._context.open(checkpoint.directory, self._store.timeout).source
         with (
             store.observed(self._context.heartbeat),
             store.observed(lambda: self._turns.note_progress(store.timeout)),

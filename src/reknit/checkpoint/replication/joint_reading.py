@@ -13,6 +13,7 @@ from reknit.checkpoint.replication.store import SpreadStore
 from reknit.checkpoint.repository.pack_index import PackIndex, seats_in
 from reknit.checkpoint.repository.repository import Repository
 from reknit.cluster.group import ControlGroup, RoundType
+from reknit.net.channel import derive
 from reknit.net.disks import Disk, Disks
 from reknit.net.server import Server, blocking
 from reknit.storage import RetryingStore
@@ -38,7 +39,7 @@ def read_jointly(
 
     One rank serves each disk during the block, which must therefore end with a round of all ranks.
     """
-    repository, name = Repository(own), f"{group.host.name}:{own.location}"
+    repository, name = Repository(own), f"{group.host.name or ip}:{own.location}"
 
     def look() -> _View:
         commits = repository.commits()
@@ -60,6 +61,7 @@ def read_jointly(
     ):
         yield None
         return
+    secret = derive(secret, "joint reading")
     with ExitStack() as serving:
 
         def serve() -> Disk | None:
