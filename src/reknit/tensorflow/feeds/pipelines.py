@@ -35,6 +35,7 @@ _FUNCTIONS = {"_FilterDataset": "predicate", "_ScanDataset": "scan_func"} | dict
     "map_func",
 )  # fmt: skip
 """The steps whose function may draw random numbers, and the argument that takes it."""
+_IN_ORDER = "_MapDataset", "_ScanDataset", "_FilterDataset", "_FlatMapDataset", "_InterleaveDataset"
 _CHOOSING = "FilterDataset", "FlatMapDataset", "InterleaveDataset"
 _KEPT_AS = {"dataset": "_input_dataset", "rerandomize_each_iteration": "_rerandomize"}
 _FIXED = {"deterministic": True, "sloppy": False, "log_warning": True, "row_splits_dtype": tf.int64}
@@ -184,7 +185,7 @@ def with_repeatable_order(dataset: Any, seed: int | None, number: int = 0, *, ra
                 arguments["seed"] = tuple(philox_words(*seeds, start=2 * earlier, count=2))
                 arguments["reshuffle_each_iteration"] = False
         if counting := counted.get(id(step)):
-            made = _with_counts(arguments, *counting)
+            made = _with_counts(type(step), arguments, *counting)
         elif function := keyed.get(id(step)):  # All get the same keys, so branches with one seed stay alike.
             keys = tf.data.Dataset.random((seed or 0, -1 - rank), rerandomize_each_iteration=True)
             made = _with_keys(type(step), arguments, keys, function)
@@ -211,16 +212,27 @@ def with_repeatable_order(dataset: Any, seed: int | None, number: int = 0, *, ra
     return copied if copied.element_spec == dataset.element_spec else dataset
 
 
-def _with_counts(arguments: dict[str, Any], first: Any, function: Callable[[Any, Any], Any]) -> Any:
-    """Return a `scan` in place of the `map` or `scan` that has these arguments."""
+def _with_counts(kind: type, arguments: dict[str, Any], first: Any, function: Callable[..., Any]) -> Any:
+    """Return the step that has these arguments, with a `scan` that calls its function for it."""
 
-    def step(both: Any, element: Any) -> Any:
+    def with_state(both: Any, element: Any) -> Any:
         counts, (state, result) = function(both[0], (both[1], element))
         return (counts, state), result
 
-    if "scan_func" not in arguments:
-        return arguments["input_dataset"].scan(first, function)
-    return arguments["input_dataset"].scan((first, arguments["initial_state"]), _as_it_is(step))
+    def with_element(counts: Any, element: Any) -> Any:
+        counts, is_kept = function(counts, element)
+        return counts, (is_kept, element)
+
+    source = arguments["input_dataset"]
+    if "scan_func" in arguments:
+        return source.scan((first, arguments["initial_state"]), _as_it_is(with_state))
+    if "predicate" in arguments:
+        pairs = source.scan(first, _as_it_is(with_element))
+        return pairs.filter(_as_it_is(lambda is_kept, _: is_kept)).map(_as_it_is(lambda _, element: element))
+    results = source.scan(first, function)
+    if kind.__name__ == "_MapDataset":
+        return results
+    return kind(**arguments | {"input_dataset": results, "map_func": _as_it_is(lambda dataset: dataset)})
 
 
 def _with_keys(kind: type, arguments: dict[str, Any], keys: Any, function: Callable[[Any, Any], Any]) -> Any:
@@ -271,7 +283,7 @@ def _takes_one_pass_in_order(step: Any, dataset: Any) -> bool:
     """A `repeat` would reset the state of a `scan`, where a kernel goes on counting."""
     repeats = (each for each in steps_of(dataset) if type(each).__name__ == "_RepeatDataset")
     is_repeated = any(each is step for repeat in repeats for each in steps_of(repeat))
-    return type(step).__name__ in ("_MapDataset", "_ScanDataset") and not is_repeated
+    return type(step).__name__ in _IN_ORDER and not is_repeated
 
 
 def _is_shuffled_once(step: Any, dataset: Any) -> bool:
