@@ -14,6 +14,7 @@ from scripts import fit_cases as table
 import reknit
 from reknit.tensorflow.feeds.choice import feed_of
 from reknit.tensorflow.peers import Peers
+from reknit.tensorflow.step_loops import StepLoops
 from reknit.tensorflow.steps import Stepper
 
 X = np.random.RandomState(0).normal(size=(22, 4)).astype("float32")
@@ -87,9 +88,18 @@ def drifting(data):
     return data.scan(0.0, drift)
 
 
+def chosen_at_random():
+    def copies(x, y):
+        return tf.data.Dataset.from_tensors((x, y)).repeat(tf.random.uniform([], 1, 4, tf.int64))
+
+    kept = rows().shuffle(22).filter(lambda x, y: tf.random.uniform([]) < 0.7)
+    return kept.flat_map(copies).interleave(copies, 2).batch(12)
+
+
 DATA = {
     "augmented": lambda: {"x": augmented(), "validation_data": augmented().skip(1)},
     "scan": lambda: {"x": drifting(rows().shuffle(22)).batch(6)},
+    "chosen at random": lambda: {"x": chosen_at_random()},
     "arrays": lambda: {"x": X, "y": Y, "batch_size": 6},
     "shuffle": lambda: {"x": rows().shuffle(22).batch(6)},
     "arrays that run out": lambda: {"x": X, "y": Y, "batch_size": 6, "steps_per_epoch": 3},
@@ -191,6 +201,36 @@ def test_stages_after_a_look_at_the_data_end_with_the_bits_of_model_fit(director
         with pytest.raises(SystemExit, match="75"):
             in_two_stages(keras, make, fit, options, count)
     assert in_two_stages(keras, make, fit, options) == in_two_stages(keras, make, keras.Model.fit, options)
+
+
+@pytest.mark.parametrize("package", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)])
+def test_groups_of_steps_run_in_few_calls_and_resume_from_any_save(directory, monkeypatch, package):
+    keras, sizes, run = importlib.import_module(package), [], StepLoops.run
+    monkeypatch.setattr("reknit.tensorflow.step_loops._SECONDS", 1000)
+    monkeypatch.setattr(StepLoops, "run", lambda *args: sizes.append(len(args[-1])) or run(*args))
+
+    def trained(fit, preempt_at=None):
+        table.as_in_a_new_process()
+        keras.utils.set_random_seed(3)
+        model, hooks = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), []
+        model.compile("sgd", "mse", steps_per_execution=8)
+
+        def note(batch, logs):
+            hooks.append(batch)
+            if len(hooks) == preempt_at:
+                signal.raise_signal(signal.SIGTERM)
+
+        data, callbacks = rows().take(21).batch(2), [keras.callbacks.LambdaCallback(on_train_batch_end=note)]
+        history = fit(model, data, epochs=2, validation_data=data, callbacks=callbacks, verbose=0)
+        return [each.tolist() for each in model.get_weights()], history.history
+
+    fit = functools.partial(reknit.tensorflow.fit, directory=directory, save_every=7, keep=None)
+    with pytest.raises(SystemExit, match="75"):
+        trained(fit, preempt_at=2)
+    assert trained(fit) == trained(keras.Model.fit)
+    assert len(sizes) < sum(sizes) / 1.5
+    with reknit.Checkpoints(directory) as checkpoints:
+        assert checkpoints.committed()[:3] == [7, 11, 14]
 
 
 def validated(keras, is_split, steps, fit, preempt_at=None):

@@ -25,7 +25,14 @@ from reknit.errors import ConfigError
 from reknit.state.generators import Generator, standard_generator
 from reknit.state.tf_candidates import SAMPLERS
 from reknit.state.tf_kernel_draws import COUNTS_PER_VALUE, SAME_NUMBERS, draw_from, unit_of, values_drawn
-from reknit.state.tf_random_ops import CONTROL_FLOW, NOT_PASSED_ON, PHILOX, STATELESS, python_name_of
+from reknit.state.tf_random_ops import (
+    CONTROL_FLOW,
+    NOT_PASSED_ON,
+    PHILOX,
+    STATELESS,
+    ops_under,
+    python_name_of,
+)
 
 _REFUSED = {
     "FixedUnigramCandidateSampler": gen_candidate_sampling_ops,
@@ -253,6 +260,11 @@ def python_generators() -> list[Generator]:
     """Return those from which a pipeline's Python code draws. The last gives eager ops their seeds."""
     owners = random, np.random, None if global_seed() is None else context()._rng
     return list(filter(None, map(standard_generator, owners)))
+
+
+def has_seeded_ops(graph: Any) -> bool:
+    """Return whether the graph has an op whose count is kept here, apart for each function that calls it."""
+    return any(op.type in _MODULES and _is_seeded(op.node_def) for op in ops_under(graph))
 
 
 def _check_can_go_on(op: str) -> None:

@@ -1,5 +1,6 @@
 """The loop of `fit`, which can resume at any batch."""
 
+import functools
 import logging
 import numbers
 from collections import ChainMap
@@ -84,9 +85,10 @@ class FitLoop:
         self._validation_passes = 0
         self._validation_calls = validation.hook_calls() if validation else None
         self._extra: State = {}
+        self._save_every: object = None
 
     def train(self, extra: State, evaluate: Evaluate | None, options: dict[str, Any], stage: int) -> None:
-        model, keep = self._model, options.get("keep")
+        model, keep, self._save_every = self._model, options.get("keep"), options.get("save_every")
         own = {
             "model": model,
             "data": self._training,
@@ -199,10 +201,18 @@ class FitLoop:
             with session.working("skipping batches") as beat:
                 self._training.catch_up(beat)
         steps, size = self._schedule.steps, self._executions.size
-        for batch in self._batches_left():
+
+        def most_steps() -> int:
+            left, every = size - self._batch % size, self._save_every
+            return min(left, every - session.step % every) if isinstance(every, int) else left
+
+        for group in self._stepper.groups("train", self._training, self._batches_left(), most_steps):
             if not self._batch % size:
                 self._callbacks.on_train_batch_begin(self._batch)
-            logs = self._stepper.step("train", self._training, batch)
+            logs = self._stepper.run("train", self._training, group.batches)
+            for _ in group.batches[1:]:  # The state is already that of the last step, so a save must wait.
+                self._batch += 1
+                session.end_step(hold=lambda: True)
             if self._batch + 1 == self._steps_per_epoch:  # Or the callbacks would never see the last steps.
                 logs = self._stepper.latest_logs()
             session.log(_scalars(logs))
@@ -211,7 +221,8 @@ class FitLoop:
                 if self._model.stop_training:  # Perhaps on this rank alone.
                     session.request(StepRequests(stop=True))
             self._batch += 1
-            if not goes_on(session.end_step()):
+            # A restart from a pass that has ended would add the next one to this epoch.
+            if not goes_on(session.end_step(hold=functools.partial(bool, group.has_run_out))):
                 return
         if not self._batch:
             raise ConfigError(RAN_OUT)
@@ -223,11 +234,13 @@ class FitLoop:
 
     def _batches_left(self) -> Iterator[Any]:
         """Yield the rest of the epoch. As in Keras, it ends with the data, but it is never empty."""
-        feed, steps = self._training, self._schedule.steps
-        if steps and not self._batch:
-            yield from batches_of(feed, 1, spans_passes=True)
+        feed, steps, taken = self._training, self._schedule.steps, self._batch
+        if steps and not taken:
+            for batch in batches_of(feed, 1, spans_passes=True):
+                taken += 1
+                yield batch
         is_repeated = isinstance(feed, ArrayFeed) and not is_keras3(self._model)
-        yield from batches_of(feed, steps and steps - self._batch, spans_passes=bool(steps) and is_repeated)
+        yield from batches_of(feed, steps and steps - taken, spans_passes=bool(steps) and is_repeated)
 
     def _end_epoch(self, logs: Logs) -> Logs:
         """Run the callbacks, and return the logs with what they have added."""

@@ -17,7 +17,7 @@ from reknit.tensorflow.feeds.tensors import is_arrays
 from reknit.tensorflow.patching import replaced
 from reknit.tensorflow.peers import Peers
 from reknit.tensorflow.scheduler import Logs
-from reknit.tensorflow.steps import Stepper
+from reknit.tensorflow.steps import Stepper, steps_per_execution
 
 _ONCE = "A generator can be read only once: make it endless, and give the number of steps."
 RAN_OUT = f"The data has run out, and gives nothing on a new pass. {_ONCE}"
@@ -27,8 +27,7 @@ class Executions:
     """The groups of `steps_per_execution` steps. Keras calls the batch hooks once for each."""
 
     def __init__(self, model: Any) -> None:
-        size = model.steps_per_execution
-        self.size = int(size.numpy() if hasattr(size, "numpy") else size or 1)
+        self.size = steps_per_execution(model)
         self._are_whole = is_keras3(model)
 
     def steps_for(self, steps: int | None, feed: Feed) -> int | None:
@@ -60,19 +59,25 @@ def run_test_steps(
 ) -> Logs:
     callbacks.on_test_begin()
     stepper.reset()
-    index, steps = None, executions.steps_for(steps, feed)
-    for index, batch in enumerate(batches_of(feed, steps)):
-        if not index % executions.size:
-            callbacks.on_test_batch_begin(index)
-        logs = stepper.step("test", feed, batch)
-        if not (index + 1) % executions.size:
-            callbacks.on_test_batch_end(index, logs)
-        between_batches(index)
-    if index is None:  # Its loss of 0 would pass for the best.
+    done, steps, size = 0, executions.steps_for(steps, feed), executions.size
+
+    def most_steps() -> int:
+        return size - done % size
+
+    for group in stepper.groups("test", feed, batches_of(feed, steps), most_steps):
+        if not done % size:
+            callbacks.on_test_batch_begin(done)
+        logs = stepper.run("test", feed, group.batches)
+        first, done = done, done + len(group.batches)
+        if not done % size:
+            callbacks.on_test_batch_end(done - 1, logs)
+        for index in range(first, done):
+            between_batches(index)
+    if not done:  # Its loss of 0 would pass for the best.
         raise ConfigError(f"The data to evaluate on gave no batch. {_ONCE}")
-    if (index + 1) % executions.size:
-        callbacks.on_test_batch_end(executions.last_index(index + 1), logs)
-    if index + 1 == steps:
+    if done % size:
+        callbacks.on_test_batch_end(executions.last_index(done), logs)
+    if done == steps:
         feed.rewind()
     logs = stepper.finish()
     callbacks.on_test_end(logs)

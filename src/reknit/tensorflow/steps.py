@@ -1,9 +1,9 @@
 """Runs a Keras model's own `train_step` and `test_step` under any strategy."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -23,6 +23,13 @@ from reknit.tensorflow.peers import Peers
 from reknit.tensorflow.randomness import Randomness
 from reknit.tensorflow.replicas import on_this_replica, own_rows, rows_of, with_a_row
 from reknit.tensorflow.scheduler import Logs, Scheduler
+from reknit.tensorflow.step_loops import StepLoops, shapes_of
+
+
+class StepGroup(NamedTuple):
+    batches: list[Any]
+    has_run_out: bool
+    """Whether looking for more has ended the data's pass."""
 
 
 class Stepper:
@@ -41,6 +48,8 @@ class Stepper:
         """Batches of this size have a trace of their own, as in Keras, since each trace has its own draws."""
         self._scheduler = Scheduler(strategy) if self._is_async else None
         self._functions: dict[tuple[object, ...], Any] = {}
+        has_loops = self._is_alone and not model.run_eagerly and steps_per_execution(model) > 1
+        self._loops = {kind: StepLoops() for kind in ("train", "test") if has_loops}
         self._logs: Logs = {}
         self.randomness = Randomness(model, stage, is_async=self._is_async)
 
@@ -67,13 +76,31 @@ class Stepper:
         """Trace again, since a restore has replaced a constant or a table that the step uses."""
         self._functions.clear()
 
-    def step(self, kind: str, feed: Feed, batch: Any) -> Logs:
-        """Run one step and return its logs, or in an asynchronous job those of a recent step."""
-        rows = feed.batch_size if feed.is_shared_out or self._replicas == 1 else rows_of(batch)
-        is_full = kind == "train" and self._full_rows and _row_counts(batch) == {self._full_rows}
-        is_even = self._is_even(feed, rows)
-        function = self._function(kind, feed, is_even=is_even, rows=self._full_rows if is_full else None)
-        self._logs = dict(self._scheduler.schedule(function, batch) if self._scheduler else function(batch))
+    def groups(
+        self, kind: str, feed: Feed, batches: Iterator[Any], most: Callable[[], int]
+    ) -> Iterator[StepGroup]:
+        """Yield the batches in groups for `run`, each of at most `most()` batches."""
+        for first in batches:
+            loops = self._loops.get(kind)
+            wanted = 1
+            if loops and loops.can_run(self._function_for(kind, feed, first)):
+                wanted = min(most(), loops.most_steps)
+            taken = [first, *itertools.islice(batches, wanted - 1)]
+            yield StepGroup(taken, has_run_out=len(taken) < wanted)
+
+    def run(self, kind: str, feed: Feed, batches: Sequence[Any]) -> Logs:
+        """Run a step on each batch, and return the last logs, or in an asynchronous job recent ones."""
+        loops = self._loops.get(kind)
+        for _, group in itertools.groupby(batches, shapes_of) if len(batches) > 1 else [((), batches)]:
+            alike = list(group)
+            function = self._function_for(kind, feed, alike[0])
+            if loops and loops.can_run(function):
+                self._logs = dict(loops.run(function, alike))
+                continue
+            for batch in alike:
+                self._logs = dict(
+                    self._scheduler.schedule(function, batch) if self._scheduler else function(batch)
+                )
         if self._scheduler and kind == "test":  # `Run` paces training.
             ClosureQueue(self._strategy).throttle()
         return self._logs
@@ -143,6 +170,12 @@ class Stepper:
 
     def _is_even(self, feed: Feed, rows: int) -> bool:
         return self._replicas == 1 or not (rows % self._replicas or feed.may_be_uneven)
+
+    def _function_for(self, kind: str, feed: Feed, batch: Any) -> Any:
+        rows = feed.batch_size if feed.is_shared_out or self._replicas == 1 else rows_of(batch)
+        is_full = kind == "train" and self._full_rows and _row_counts(batch) == {self._full_rows}
+        is_even = self._is_even(feed, rows)
+        return self._function(kind, feed, is_even=is_even, rows=self._full_rows if is_full else None)
 
     def _function(self, kind: str, feed: Feed, *, is_even: bool, rows: int | None = None) -> Any:
         if (key := (kind, is_even, rows, *tf.nest.flatten(feed.spec))) not in self._functions:
@@ -219,6 +252,11 @@ class Stepper:
         for variable, value in before:
             variable.assign(tf.where(rows_of(batch) > 0, variable, value))
         return logs
+
+
+def steps_per_execution(model: Any) -> int:
+    size = model.steps_per_execution
+    return int(size.numpy() if hasattr(size, "numpy") else size or 1)
 
 
 def _row_counts(batch: Any) -> set[int]:
