@@ -204,6 +204,14 @@ def test_a_loop_that_goes_on_after_the_end_always_sees_the_final_state(directory
         list(iter(run.advance, None))
 
 
+def test_steps_that_count_from_their_start_are_not_trained_again_under_torchrun(directory, restarting):
+    for restarts in 0, 1:
+        restarting(restarts)
+        with Run({}, directory=directory) as run:
+            list(run.steps(run.step + 10))
+        assert run.step == 10
+
+
 def test_a_loop_whose_end_depends_on_its_start_is_not_trained_again(launch, directory):
     script = launch.script("""
         import os, reknit

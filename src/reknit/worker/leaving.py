@@ -36,7 +36,7 @@ def agree_on_leaving(saves: SaveScheduler, step: int, own: Leaving, timeout: flo
 
 
 def commit_final_state(
-    saves: SaveScheduler, step: int, origin: Origin, agreed: Leaving, *, is_stopped: bool
+    saves: SaveScheduler, step: int, origin: Origin, agreed: Leaving, *, is_stopped: bool, has_agent: bool
 ) -> None:
     """Commit the state. If the loop's end is committed, a resumed run starts there and not from this one."""
     has_ended = agreed.is_at_end and not (agreed.has_stepped or agreed.requests.save or agreed.requests.stop)
@@ -44,7 +44,10 @@ def commit_final_state(
     origin = msgspec.structs.replace(origin, has_left=True, resume_from=before)
     requests = StepRequests(stop=is_stopped, metrics=agreed.requests.metrics)
     try:
-        saves.save_last(step, requests, origin, only_if_changed=bool(before))
+        is_needed = (
+            bool(origin.job) and not has_agent
+        )  # Only this commit tells a restart that the run is over.
+        saves.save_last(step, requests, origin, only_if_changed=bool(before) and not is_needed)
     except StateError as error:
         if not before:
             raise

@@ -106,6 +106,9 @@ def resume(
         number = _runs_left[location := manager.store.location]
         ended = worker.history.runs_left.get(worker.key_of(location), 0) if worker else 0
         origin = Origin(manager.context.job.name, number)
+        if origin.job and not worker and (newest := manager.repository.newest()):
+            then = newest.notes.origin
+            ended = then.run + then.has_left if then and then.job == origin.job else 0
         if manager.stage is None or not (newest := manager.repository.newest()):
             return origin, number < ended, 0
         return origin, number < ended or newest.notes.stage > manager.stage, newest.commit.step

@@ -495,7 +495,14 @@ class Session:
             self.step += 1
             parts.timer.finish_step()
         self.is_stopped |= agreed.requests.stop
-        commit_final_state(parts.saves, self.step, parts.resumed.origin, agreed, is_stopped=self.is_stopped)
+        commit_final_state(
+            parts.saves,
+            self.step,
+            parts.resumed.origin,
+            agreed,
+            is_stopped=self.is_stopped,
+            has_agent=bool(self._worker),
+        )
 
     def _report_end(self, sink: EventSink, saves: SaveScheduler, error: BaseException | None) -> None:
         step = self.step if self._final_step is None else self._final_step
