@@ -108,6 +108,9 @@ SCHEDULES = {
         optimizer, lambda step: max(0, 1 - step / total)
     ),
     "plateau": lambda optimizer, total: lr_scheduler.ReduceLROnPlateau(optimizer, patience=1, factor=0.5),
+    "chained": lambda optimizer, total: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.LinearLR(optimizer, total_iters=2), lr_scheduler.CosineAnnealingLR(optimizer, total)]
+    ),
     "warm-up": lambda optimizer, total: lr_scheduler.SequentialLR(
         optimizer,
         [lr_scheduler.LinearLR(optimizer, total_iters=2), lr_scheduler.CosineAnnealingLR(optimizer, total)],
@@ -149,6 +152,62 @@ def test_an_edit_gives_the_rates_of_a_run_that_had_it_from_the_start(tmp_path, c
     )
 
 
+def side_by_side(step, warm_up, decay):
+    warm_up.step(), decay.step()
+
+
+def decay_first(step, warm_up, decay):
+    decay.step(), warm_up.step()
+
+
+def one_after_the_other(step, warm_up, decay):
+    (warm_up if step < warm_up.total_iters else decay).step()
+
+
+def decay_by_epoch(step, warm_up, decay):
+    warm_up.step()
+    if step % 3 == 2:
+        decay.step()
+
+
+def with_a_plateau(step, warm_up, decay):
+    warm_up.step(), decay.step(1.0)
+
+
+def rates_of_two(enter, advance, rate, total, warm_steps=4):
+    optimizer, seen = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), rate), []
+    warm_up = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=warm_steps)
+    decay = lr_scheduler.CosineAnnealingLR(optimizer, total, rate / 10)
+    if advance is with_a_plateau:
+        decay = SCHEDULES["plateau"](optimizer, total)
+    with enter({"optimizer": optimizer, "decay": decay, "warm_up": warm_up}) as run:
+        for step in run.steps(total):
+            seen.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            advance(step, warm_up, decay)
+    return seen
+
+
+def launch_with_two(directory, *arguments):
+    new_process(directory)
+    return rates_of_two(lambda state: reknit.Run(state, directory=directory), *arguments)
+
+
+@pytest.mark.parametrize(
+    "advance", [side_by_side, decay_first, one_after_the_other, decay_by_epoch, with_a_plateau]
+)
+def test_an_edit_with_several_schedulers_gives_the_rates_of_the_edited_script(directory, advance):
+    launch_with_two(directory, advance, 1e-2, 6)
+    expected = undisturbed(lambda enter, fault: rates_of_two(enter, advance, 1e-4, 12))
+    assert launch_with_two(directory, advance, 1e-4, 12)[-6:] == pytest.approx(expected[6:], rel=1e-12, abs=0)
+
+
+def test_another_length_of_a_warm_up_that_the_script_has_left_needs_a_choice(directory):
+    launch_with_two(directory, one_after_the_other, 1e-2, 6)
+    with pytest.raises(reknit.StateError, match="would now have left 'warm_up'"):
+        launch_with_two(directory, one_after_the_other, 1e-2, 12, 5)
+
+
 @pytest.mark.parametrize(("choice", "rate"), [("saved", 0.5), ("script", 1e-4)])
 def test_an_edit_that_cannot_be_worked_out_needs_a_choice(directory, choice, rate):
     rates(directory, "none", 1e-2, 3, by_hand=True)
@@ -159,7 +218,7 @@ def test_an_edit_that_cannot_be_worked_out_needs_a_choice(directory, choice, rat
 
 def test_a_rate_that_a_scheduler_and_the_script_both_set_needs_a_choice(directory):
     rates(directory, "cosine", 1e-2, 3, by_hand=True)
-    with pytest.raises(reknit.StateError, match="its scheduler alone would give"):
+    with pytest.raises(reknit.StateError, match="its schedule alone would give"):
         rates(directory, "cosine", 1e-4, 4)
 
 

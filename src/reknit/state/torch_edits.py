@@ -5,7 +5,7 @@ the user's edit, and everything else comes from the checkpoint.
 """
 
 import copy
-import warnings
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -20,6 +20,7 @@ from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory
 from reknit.state.objects import Tree
 from reknit.state.torch_optimizers import outermost
+from reknit.state.torch_schedules import StepOrder, parts_of, step_orders, steps_of
 
 Settings = dict[str, dict[str, Any]]
 """By the name of a scheduler, or of an optimizer with the number of a group."""
@@ -75,7 +76,7 @@ class TorchHyperparameters:
 
     def take_scripts(self) -> None:
         for name, optimizer in self._optimizers.items():
-            self._reset(name, optimizer)
+            self._reset(name, optimizer, self._schedulers_of(optimizer))
 
     def edits(self) -> Settings:
         """Return the old value of each setting that the script now sets differently."""
@@ -134,10 +135,10 @@ class TorchHyperparameters:
             name: each for name, each in self._schedulers.items() if _unwrapped(each.optimizer) is optimizer
         }
 
-    def _reset(self, name: str, optimizer: Any) -> None:
+    def _reset(self, name: str, optimizer: Any, schedulers: dict[str, Any]) -> None:
         for group, fresh in zip(optimizer.param_groups, self._fresh[name], strict=False):
             group.update(copy.deepcopy(fresh))
-        for own, scheduler in self._schedulers_of(optimizer).items():
+        for own, scheduler in schedulers.items():
             scheduler.load_state_dict(copy.deepcopy(self._fresh[own]))
 
     def _edit(self, name: str, optimizer: Any, edits: Settings) -> str | None:
@@ -145,57 +146,106 @@ class TorchHyperparameters:
         schedulers, follows_schedule = self._schedulers_of(optimizer), False
         saved_rates = [float(group["lr"]) for group in optimizer.param_groups]
         plateau = next((each for each in schedulers.values() if hasattr(each, "num_bad_epochs")), None)
+        cut = plateau and plateau.factor
         for number, group in enumerate(optimizer.param_groups[: len(self._fresh[name])]):
             for key, old in edits.get(f"{name}[{number}]", {}).items():
                 now, new = _comparable(group)[key], self._fresh[name][number][key]
                 if key == "lr" and plateau and old:  # The rate has been cut as often as before.
-                    group[key] = new * (now / old)
+                    group[key], follows_schedule = new * (now / old), True
                 elif now != old and not schedulers:
                     return f"the script has also changed {key} in training, to {now}"
                 else:
                     group[key], follows_schedule = new, follows_schedule or now != old or key == "lr"
-        if plateau and len(schedulers) == 1:
-            for key in edits.get(own := next(iter(schedulers)), {}):
+        stepped = {own: each for own, each in schedulers.items() if each is not plateau}
+        for own in schedulers.keys() - stepped.keys():
+            for key in edits.get(own, {}):
                 setattr(plateau, key, self._fresh[own][key])
-            return None
-        if schedulers and (follows_schedule or any(map(edits.get, schedulers))):
-            return self._replay(name, optimizer, schedulers, saved_rates)
+        if stepped and (follows_schedule or any(map(edits.get, stepped))):
+            return self._replay(name, optimizer, stepped, saved_rates, cut)
         return None
 
     def _replay(
-        self, name: str, optimizer: Any, schedulers: dict[str, Any], saved_rates: list[float]
+        self, name: str, optimizer: Any, schedulers: dict[str, Any], saved: list[float], cut: float | None
     ) -> str | None:
-        """Take the edited schedule from its start to where the saved one was."""
-        own, scheduler = next(iter(schedulers.items()))
-        steps = getattr(scheduler, "last_epoch", None)
-        if len(schedulers) > 1 or len(optimizer.param_groups) != len(self._fresh[name]):
-            return "several schedulers, or a group that was added in training, decide the rate"
-        if not isinstance(steps, int) or not isinstance(getattr(scheduler, "T_cur", 0), int):
-            return f"reknit cannot tell which steps the {type(scheduler).__name__} has been through"
-        recorded = self._recorded or {}
-        if (old := recorded.get(own)) and old["function"] == self._on_entry[own]["function"]:
-            self._reset(name, optimizer)
-            for number, group in enumerate(optimizer.param_groups):
-                group.update(recorded[f"{name}[{number}]"])
-            scheduler.load_state_dict(
-                copy.deepcopy({key: old.get(key, each) for key, each in self._fresh[own].items()})
-            )
-            _step_to(scheduler, steps)
-            rates = [float(group["lr"]) for group in optimizer.param_groups]
-            if not np.allclose(rates, saved_rates, rtol=1e-6, atol=0):
-                return "the saved rate is not the one that its scheduler alone would give"
-        self._reset(name, optimizer)
+        """Take the edited schedule from its start to where the saved one was.
+
+        `cut` is the factor of a plateau scheduler beside the others.
+        """
+        if len(optimizer.param_groups) != len(self._fresh[name]):
+            return "a group that was added in training has no rate in the script"
+        inner = {id(part) for each in schedulers.values() for part in parts_of(each)}
+        schedulers = {own: each for own, each in schedulers.items() if id(each) not in inner}
+        counts, last_rates = {}, _last_rates(schedulers)
+        for own, each in schedulers.items():
+            last = steps_of(each)
+            each.load_state_dict(copy.deepcopy(self._fresh[own]))
+            if last is None or (first := steps_of(each)) is None:
+                return f"reknit cannot tell which steps the {type(each).__name__} has been through"
+            counts[own], old = last - first, self.edits().get(own, {}).get("total_iters")
+            # A script may stop stepping a warm-up at its length.
+            if old and len(schedulers) > 1 and min(old, each.total_iters) <= counts[own] <= old + 1:
+                return f"reknit cannot tell at which step the script would now have left {own!r}"
+        if not (found := self._orders(name, schedulers, counts, (saved, last_rates), cut)):
+            return "the saved rate is not the one that its schedule alone would give"
         try:
-            _step_to(scheduler, steps)
+            new = [np.multiply(self._rates_after(each, name, schedulers), cuts) for each, cuts in found]
         except ValueError as error:
             return f"the new schedule ends before this step ({str(error).rstrip('.')})"
+        if not np.allclose(new, new[-1], rtol=1e-6, atol=0):
+            return "reknit cannot tell in which order the script steps its schedulers"
+        for group, factor in zip(optimizer.param_groups, found[-1][1], strict=True):
+            group["lr"] *= factor
         return None
 
+    def _orders(
+        self,
+        name: str,
+        schedulers: dict[str, Any],
+        counts: dict[str, int],
+        saved: tuple[list[float], list[float]],
+        cut: float | None,
+    ) -> list[tuple[StepOrder, list[float]]]:
+        """Return those that lead from the old settings to the saved rates, each with the plateau's cuts."""
+        recorded, uncut = self._recorded or {}, [1.0] * len(saved[0])
+        if any(
+            recorded.get(own, {}).get("function") != self._on_entry[own]["function"] for own in schedulers
+        ):
+            return [] if cut else [(each, uncut) for each in step_orders(counts)]  # The old function is gone.
+        old = [
+            (each, (self._rates_after(each, name, schedulers, recorded), _last_rates(schedulers)))
+            for each in step_orders(counts)
+        ]
+        exact = [(each, uncut) for each, rates in old if rates == saved]
+        return exact or [(each, cuts) for each, rates in old if (cuts := _cuts(rates[0], saved[0], cut))]
 
-def _step_to(scheduler: Any, steps: int) -> None:
-    with warnings.catch_warnings(action="ignore"):  # It expects a step of the optimizer first.
-        for _ in range(steps - scheduler.last_epoch):
-            scheduler.step()
+    def _rates_after(
+        self, order: StepOrder, name: str, schedulers: dict[str, Any], old: Settings | None = None
+    ) -> list[float]:
+        """Go through the schedule with the script's settings, or with the `old` ones."""
+        optimizer = self._optimizers[name]
+        self._reset(name, optimizer, schedulers)
+        if old:
+            for number, group in enumerate(optimizer.param_groups):
+                group.update(old[f"{name}[{number}]"])
+            for own, scheduler in schedulers.items():
+                settings = {key: old[own].get(key, each) for key, each in self._fresh[own].items()}
+                scheduler.load_state_dict(copy.deepcopy(settings))
+        order.repeat(schedulers)
+        return [float(group["lr"]) for group in optimizer.param_groups]
+
+
+def _last_rates(schedulers: dict[str, Any]) -> list[float]:
+    """Return what each has last set, which shows in what order they were stepped."""
+    return [float(rate) for each in schedulers.values() for rate in getattr(each, "_last_lr", ())]
+
+
+def _cuts(rates: list[float], saved: list[float], cut: float | None) -> list[float] | None:
+    """Return the powers of `cut` that turn these rates into the saved ones, if there are any."""
+    factors = [
+        cut ** max(0, round(math.log(then / rate, cut))) if cut and rate * then > 0 else 1.0
+        for rate, then in zip(rates, saved, strict=True)
+    ]
+    return factors if np.allclose(np.multiply(rates, factors), saved, rtol=1e-6, atol=0) else None
 
 
 def _is_scheduler(value: Any) -> bool:
@@ -224,10 +274,7 @@ def captured_by(scheduler: Any) -> list[Captured]:
 
 
 def _with_functions(scheduler: Any) -> Iterator[Any]:
-    if hasattr(scheduler, "lr_lambdas"):
-        yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
-        yield from _with_functions(inner)
+    return (each for each in (scheduler, *parts_of(scheduler)) if hasattr(each, "lr_lambdas"))
 
 
 def _sample(scheduler: Any) -> list[float]:
