@@ -25,13 +25,13 @@ restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 class OwnSum(torchmetrics.Metric):
     def __init__(self):
         super().__init__()
-        self.add_state("total", torch.tensor(0), lambda parts: parts.sum(0))
+        self.add_state("total", torch.tensor(0), None if kind == "unreduced" else lambda parts: parts.sum(0))
 
     def update(self, values):
         self.total += values.sum()
 
     def compute(self):
-        return self.total
+        return self.total.sum()
 
 
 class Model(pl.LightningModule):

@@ -11,6 +11,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
@@ -20,6 +21,7 @@ from typer.testing import CliRunner
 import reknit.lightning
 from reknit.checkpoint.repository.repository import Repository
 from reknit.cli import app
+from reknit.lightning.moments import joined
 from reknit.storage import open_store
 from reknit.torch import Batches
 
@@ -540,6 +542,21 @@ def test_a_best_file_that_went_with_a_host_is_written_again(tmp_path, directory,
     ] == []
 
 
+@pytest.mark.parametrize("filename", [None, pytest.param("best", marks=pytest.mark.slow)])
+def test_all_lost_files_of_the_top_k_are_written_again(tmp_path, directory, caplog, filename):
+    train, own = scoring(4, 2, 3, 1, 5, save_top_k=3, filename=filename), tmp_path / "own"
+    expected = launch(train, tmp_path / "plain")
+    with pytest.raises(SystemExit):
+        launch(train, own, preempting(every=18), directory=directory, keep=1)
+    shutil.rmtree(next(own.rglob("checkpoints")))
+    assert_same(launch(train, own, directory=directory, keep=1), expected)
+    assert len(expected["files"]) == 3
+    for name in expected["files"]:
+        torch.testing.assert_close(in_file(own / name), in_file(tmp_path / "plain" / name), rtol=0, atol=0)
+    assert "lost" not in caplog.text
+    assert sorted(set(steps_in(directory))) == [8, 12, 16, 20]
+
+
 def two_rankings():
     return [callbacks.ModelCheckpoint(monitor="age", mode="max", filename="oldest-{step}", every_n_epochs=2)]
 
@@ -727,6 +744,18 @@ def test_a_best_model_that_is_gone_for_good_is_an_error_with_remedies_that_work(
     else:
         result = launch(scoring(1, 2, 3, monitor=None), own, directory=directory)
         assert result["weights"] == expected["weights"]
+
+
+@pytest.mark.parametrize("name", ["PearsonCorrCoef", "ConcordanceCorrCoef", "NormalizedRootMeanSquaredError"])
+def test_the_ranks_moments_are_joined_to_those_of_one_process(name):
+    whole, *ranks = (getattr(torchmetrics.regression, name)(num_outputs=2) for _ in range(5))
+    rows = torch.randn(2, 12, 2, generator=torch.Generator().manual_seed(0)) + 3
+    for metric, part in zip(ranks, rows.split([2, 3, 7], dim=1), strict=False):  # The last has had no batch.
+        metric.update(*part), whole.update(*part)
+    for attribute, reduction in whole._reductions.items():
+        if not (reduction or "abs_dev" in attribute):  # That one only decides on a warning.
+            value = joined(whole, attribute, lambda name: [getattr(each, name) for each in ranks])
+            torch.testing.assert_close(value, getattr(whole, attribute))
 
 
 def test_a_frozen_base_is_written_once(tmp_path, directory):

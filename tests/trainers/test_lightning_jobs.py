@@ -100,13 +100,23 @@ def test_any_number_of_ranks_goes_on_from_the_middle_of_an_accumulation(launch, 
 def test_a_metric_without_a_reduction_serves_more_ranks_and_is_refused_on_fewer(launch, directory):
     def run(ranks, fault, *flags):
         flags += "--dir", directory, "--cold", "--max-restarts", 0
-        return launch.run(*flags, "-n", ranks, JOB, "correlation", fault)
+        return launch.run(*flags, "-n", ranks, JOB, "unreduced", fault)
 
-    assert "PearsonCorrCoef has no reduction" in run(1, "none", "--min-hosts", 1).finish(2)
+    assert "OwnSum has no reduction" in run(1, "none", "--min-hosts", 1).finish(2)
     run(1, "preempt step 4").finish(75)
     run(2, "preempt step 9").finish(75)
     assert "Finish the epoch on 2 ranks" in run(1, "none").finish(1)
     output = run(2, "none").finish()
+    expected = result(output, "plain")["epochs"]
+    assert result(output, "attached")["epochs"] == [pytest.approx(each, rel=1e-4) for each in expected]
+
+
+@pytest.mark.slow
+def test_a_correlation_counts_every_batch_through_changes_of_size(launch, directory):
+    flags = "--min-hosts", 1, "--dir", directory, "--cold", "--max-restarts", 0
+    launch.run(*flags, "-n", 3, JOB, "correlation", "preempt step 1").finish(75)
+    launch.run(*flags, "-n", 2, JOB, "correlation", "preempt step 5").finish(75)
+    output = launch.run(*flags, "-n", 1, JOB, "correlation", "none").finish()
     expected = result(output, "plain")["epochs"]
     assert result(output, "attached")["epochs"] == [pytest.approx(each, rel=1e-4) for each in expected]
 

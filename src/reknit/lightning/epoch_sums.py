@@ -8,6 +8,7 @@ import torch
 import torchmetrics
 
 from reknit.errors import ConfigError, StateError
+from reknit.lightning.moments import is_moment, joined
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
 from reknit.worker.trainers.sums import Reduction, Sums
 
@@ -43,9 +44,9 @@ class _State(NamedTuple):
     @property
     def can_merge(self) -> bool:
         """Whether one rank can take over the parts of several. Without a reduction, only `compute` could."""
-        return (
-            self.how != "cat" or isinstance(self.value, list) or bool(self.owner._reductions[self.attribute])
-        )
+        if self.how != "cat" or isinstance(self.value, list):
+            return True
+        return bool(self.owner._reductions[self.attribute]) or is_moment(self.owner, self.attribute)
 
 
 class EpochSums:
@@ -75,9 +76,7 @@ class EpochSums:
             if isinstance(live, list):
                 live[:] = [torch.tensor(part, device=device) for part in parts]
                 continue
-            dtype = torch.float32 if each.attribute == "cumulated_batch_size" else live.dtype
-            tensors = [torch.tensor(part, dtype=dtype, device=live.device) for part in parts]
-            setattr(each.owner, each.attribute, _merged(each, tensors))
+            setattr(each.owner, each.attribute, _merged(each, sums))
 
     def check_can_resize(self) -> None:
         """Raise now, and not when the first host is lost."""
@@ -110,15 +109,25 @@ class EpochSums:
                 yield _State(f"{name} {attribute}", how, metric, attribute)
 
 
-def _merged(state: _State, parts: list[Any]) -> Any:
+def _merged(state: _State, sums: Sums) -> Any:
     """Return the parts as one, in the way that the metric's `forward` adds a batch to its state."""
+    dtype = torch.float32 if state.attribute == "cumulated_batch_size" else state.value.dtype
+
+    def parts_of(attribute: str) -> list[Any]:
+        saved = sums[state.name.removesuffix(state.attribute) + attribute][1]
+        return [torch.tensor(part, dtype=dtype, device=state.value.device) for part in saved]
+
+    if state.how != "cat":
+        return torch.tensor(sums[state.name][1], dtype=dtype, device=state.value.device)
+    parts = parts_of(state.attribute)
     if not parts:
         fresh = state.owner.clone()
         fresh.reset()
         return getattr(fresh, state.attribute)
     if len(parts) == 1 or not state.can_merge:
         return parts[0]
-    function = state.owner._reductions[state.attribute]
+    if not (function := state.owner._reductions[state.attribute]):
+        return joined(state.owner, state.attribute, parts_of)
     return function(parts if function is torchmetrics.utilities.dim_zero_cat else torch.stack(parts))
 
 

@@ -100,7 +100,7 @@ class ModelCheckpoints:
         for each in self.callbacks:
             path = each.best_model_path
             if each.monitor is not None and self._on_rank_zero(path in self._lost):
-                why = why_not_rebuilt.get(each.state_key, "No checkpoint of the run was made for it.")
+                why = why_not_rebuilt.get(path, "No checkpoint of the run was made for it.")
                 raise CheckpointError(
                     f"Training has ended, but {path} {self._lost.get(path, 'is lost')}. It had the best "
                     f"model, with {each.monitor} {float(each.best_model_score):g}. {why} Put "
