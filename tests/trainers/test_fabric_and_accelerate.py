@@ -1,6 +1,7 @@
 """`Run` and `run.batches` on what Fabric or Accelerate has prepared, against the same loop without reknit."""
 
 import gc
+import itertools
 import random
 import re
 import signal
@@ -8,9 +9,13 @@ from contextlib import suppress
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
 import reknit
+from reknit.worker.loops.accelerate_batches import PreparedBatchSampler
+from reknit.worker.loops.global_batch import Layout
 
 from support.interrupting import interrupted, new_process, undisturbed
 
@@ -256,3 +261,77 @@ def test_accelerate_goes_on_with_another_number_of_ranks(launch, directory, size
     assert sorted(re.findall(r"row (\d:\d+)", output)) == sorted(
         f"{e}:{n}" for e in range(3) for n in range(12)
     )
+
+
+KEPT = """
+    import os, sys, accelerate, torch, reknit
+    kind, leaves_at = sys.argv[1], int(sys.argv[2])
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    settings = accelerate.DataLoaderConfiguration(
+        use_seedable_sampler=kind == "seedable", split_batches=kind == "split"
+    )
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings, gradient_accumulation_steps=2)
+    options = {
+        "dropping": {"drop_last": True, "num_workers": 1},
+        "own generator": {"generator": torch.Generator().manual_seed(1)},
+    }
+    model, rows = torch.nn.Linear(2, 1), torch.randn(35, 2)
+    size = 6 if kind == "split" else 4
+    loader = torch.utils.data.DataLoader(rows, size, shuffle=kind != "split", **options.get(kind, {}))
+    optimizer = torch.optim.SGD(model.parameters(), 0.3, 0.5)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
+
+    def train(batch):
+        with accelerator.accumulate(model):
+            accelerator.backward((model(batch) - batch.square()[:, :1]).square().mean())
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
+
+    if leaves_at == 0:
+        for epoch in range(4):
+            for batch in loader:
+                train(batch)
+    else:
+        with reknit.Run({"model": model, "optimizer": optimizer, "schedule": schedule}) as run:
+            for epoch in run.epochs(4):
+                for batch in run.batches(loader, per_step=2):
+                    train(batch)
+                    if run.step + 1 == leaves_at:
+                        os.kill(os.getppid(), 15), os.kill(os.getpid(), 15)
+    print("weights", *(each for one in model.parameters() for each in one.flatten().tolist()), ".")
+    accelerator.end_training()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["shuffled", "seedable", "split", "dropping", "own generator"])
+def test_min_hosts_keeps_accelerates_batches_and_schedule(launch, directory, kind):
+    def run(size, leaves_at):
+        flags = ("--min-hosts", 1) * bool(leaves_at)
+        return launch.run("--dir", directory, "--cold", *flags, "-n", size, script, kind, leaves_at)
+
+    def weights(job):
+        return list(map(float, re.search(r"weights (.*?) \.", job.finish())[1].split()))
+
+    script = launch.script(KEPT)
+    expected = weights(run(2, 0))
+    for size, leaves_at in (2, 1), (3, 3), (1, 7):
+        run(size, leaves_at).finish(75)
+    assert weights(run(3, -1)) == pytest.approx(expected, rel=1e-9)
+
+
+@given(st.integers(1, 30), st.integers(2, 4), st.integers(1, 5), st.integers(1, 4), st.booleans())
+def test_any_ranks_share_the_batches_that_accelerate_gives(samples, first, ranks, size, drops):
+    from accelerate.data_loader import BatchSamplerShard
+
+    batches = torch.utils.data.BatchSampler(range(samples), size, drops)
+    expected = [list(BatchSamplerShard(batches, first, rank)) for rank in range(first)]
+    samplers = [PreparedBatchSampler(batches, Layout(ranks, size), rank) for rank in range(ranks)]
+    for each in samplers:
+        each.layout = Layout(first, size)
+        assert len(each) == len(list(each)) == len(expected[0])
+        assert all(each)
+    for number, parts in enumerate(zip(*samplers, strict=True)):
+        counted = [part[: each.share_of(number).own] for part, each in zip(parts, samplers, strict=True)]
+        assert list(itertools.chain(*counted)) == [index for each in expected for index in each[number]]

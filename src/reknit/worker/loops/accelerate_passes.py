@@ -13,9 +13,18 @@ from torch.utils.data import IterableDataset
 
 from reknit.cluster.discovery import rank_and_size
 from reknit.errors import StateError
+from reknit.state.inputs import Share
+from reknit.worker.loops.accelerate_batches import PreparedBatchSampler
 from reknit.worker.loops.passes import Pass, Place, after_first
-from reknit.worker.loops.randomness import global_states, set_global_states, set_own_states, states_for
-from reknit.worker.loops.shuffles import WatchedShuffle, can_shuffle_again, description_of, shuffle_again
+from reknit.worker.loops.randomness import (
+    States,
+    global_states,
+    own_states,
+    set_global_states,
+    set_own_states,
+    states_for,
+)
+from reknit.worker.loops.shuffles import RepeatedShuffle, WatchedShuffle, can_shuffle_again, description_of
 from reknit.worker.loops.torch_passes import SamplerPass, is_stream
 
 
@@ -87,6 +96,26 @@ class PreparedSamplerPass(_Prepared, SamplerPass):
         if can_shuffle_again(sampler := _sampler_of(loader)):
             indices, own = self._copy.indices, weakref.proxy(self)  # A cycle would keep its workers alive.
             indices.source = WatchedShuffle(indices.original, sampler, partial(setattr, own, "_shuffle"))
+
+    def share(self) -> Share | None:
+        batches = self._base.batch_sampler
+        return batches.share_of(self.taken) if isinstance(batches, PreparedBatchSampler) else None
+
+    def carried(self) -> Place:
+        """Add the sampler's generator, which Accelerate keeps the same on all ranks, for another size."""
+        sampler = _sampler_of(self._whole)
+        generator = getattr(sampler, "generator", None) if can_shuffle_again(sampler) else None
+        return super().carried() | {"order": generator and {".generator": own_states(sampler)[".generator"]}}
+
+    def carry_on(self, carried: Place, as_made: States | None) -> None:
+        is_reseeded = as_made and any(
+            each != as_made.get(path, each)
+            for path, each in own_states(self.loader).items()
+            if path.endswith("sampler.generator")
+        )
+        super().carry_on(carried, as_made)
+        if (order := carried.get("order")) and not is_reseeded:
+            set_own_states(_sampler_of(self.loader), order)
 
 
 class PreparedPass(_Prepared):
@@ -199,7 +228,8 @@ def _rest_of(loader: Any, samples: int, per_batch: int, shuffle: Place | None = 
     from accelerate import skip_first_batches
 
     batches, odd_samples = divmod(samples, per_batch)
-    if not (odd_samples or shuffle):
+    is_kept = isinstance(loader.batch_sampler, PreparedBatchSampler)
+    if not (odd_samples or shuffle or is_kept):
         if is_stream(loader):
             return loader, batches
         # `samples` counts a short last batch as a whole one, and so may lie past the loader's end.
@@ -217,8 +247,10 @@ def _rest_of(loader: Any, samples: int, per_batch: int, shuffle: Place | None = 
     samplers = [copy.copy(each) for each in _batch_samplers(loader)]
     for outer, inner in itertools.pairwise(samplers):
         outer.batch_sampler = inner
-    sampler = samplers[-1].sampler
-    samplers[-1].sampler = _Rest(shuffle_again(sampler, shuffle) if shuffle else sampler, samples)
+    order = RepeatedShuffle(samplers[-1].sampler, shuffle) if shuffle else samplers[-1].sampler
+    if is_kept:  # It fills the last batch from the start of the whole order.
+        samplers[0].after(samples)
+    samplers[-1].sampler = order if is_kept else _Rest(order, samples)
     base["batch_sampler"] = samplers[0]
     return rest, 0
 

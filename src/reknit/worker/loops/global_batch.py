@@ -65,7 +65,7 @@ def layout_of(loader: Any) -> Layout | None:
     batches = loader.batch_sampler
     if isinstance(batches, GlobalBatchSampler):
         return batches.layout
-    if _iterates_like(batches, BatchSampler) and _iterates_like(batches.sampler, DistributedSampler):
+    if iterates_like(batches, BatchSampler) and iterates_like(batches.sampler, DistributedSampler):
         return Layout(batches.sampler.num_replicas, batches.batch_size)
     return None
 
@@ -75,7 +75,7 @@ def keep_layout(loader: Any, kept: Layout, given_before: Layout) -> Layout:
 
     `given_before` is what the script had asked for when `kept` was last used.
     """
-    layout = _follow(kept, given_before, given_layout(loader))
+    layout = follow_edit(kept, given_before, given_layout(loader))
     if isinstance(loader.batch_sampler, GlobalBatchSampler):
         loader.batch_sampler.layout = layout
     else:
@@ -88,7 +88,8 @@ def given_layout(loader: Any) -> Layout:
     return Layout(loader.batch_sampler.sampler.num_replicas, loader.batch_sampler.batch_size)
 
 
-def _follow(kept: Layout, before: Layout, now: Layout) -> Layout:
+def follow_edit(kept: Layout, before: Layout, now: Layout) -> Layout:
+    """Return `kept` with any edit of the batch size between the script's `before` and `now`."""
     if now.ranks == kept.ranks:
         return now
     # Some scripts divide a global batch size by the ranks, and round the result.
@@ -98,5 +99,5 @@ def _follow(kept: Layout, before: Layout, now: Layout) -> Layout:
     return Layout(kept.ranks, max(1, round(kept.batch_size * now.batch_size / before.batch_size)))
 
 
-def _iterates_like(sampler: Any, kind: type[Any]) -> bool:
+def iterates_like(sampler: Any, kind: type[Any]) -> bool:
     return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__

@@ -98,7 +98,9 @@ class Loaders:
     def restore(self, place: Place, *, is_resized: bool) -> None:
         self._started = place["started_loaders"]
         self._carried = {
-            key: each for key, each in place["carried"].items() if not is_resized or "position" in each
+            key: each if not is_resized or "position" in each else each | {"own": {}, "workers": None}
+            for key, each in place["carried"].items()
+            if not is_resized or "position" in each or each.get("order")
         }
 
     def _keys_of(self, loader: Any) -> list[str]:

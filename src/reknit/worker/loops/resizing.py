@@ -8,14 +8,18 @@ import itertools
 import logging
 import sys
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from reknit.cluster.discovery import rank_and_size
 from reknit.errors import ConfigError
 from reknit.ipc.context import WorkerContext
 from reknit.state.inputs import ResumableInput, input_of
 from reknit.state.inventory import Inventory, is_runs_own
 from reknit.worker.loops.loader_copies import base_of
 from reknit.worker.loops.passes import Place
+
+if TYPE_CHECKING:
+    from reknit.worker.loops.global_batch import Layout
 
 WITH_MIN_HOSTS = "With --min-hosts the number of ranks may change at any step"
 
@@ -54,7 +58,10 @@ class KeptBatches:
         """Have `loader` give this rank's share of the same global batches at any size."""
         if (source := input_of(loader)) and source.owner is loader:
             _check_input(source, must_share=is_training)
-        elif _has_layout(base_of(loader)) and not hasattr(loader, "base_dataloader"):
+        elif hasattr(loader, "base_dataloader"):
+            if is_training:  # `gather_for_metrics` needs batches of one size on all ranks.
+                self._keep_prepared(loader, key, objects)
+        elif _has_layout(base_of(loader)):
             self._keep_layout(loader, key, objects)
         elif is_training:
             raise ConfigError(
@@ -64,18 +71,41 @@ class KeptBatches:
             )
 
     def _keep_layout(self, loader: Any, key: str, objects: dict[str, Any]) -> None:
-        from reknit.worker.loops.global_batch import Layout, given_layout, keep_layout
+        from reknit.worker.loops.global_batch import given_layout, keep_layout
 
         base = base_of(loader)  # Fabric wraps it.
         given, length = given_layout(base), len(loader)
-        if not self._layouts and self._absent > 0 and not loader.batch_sampler.sampler.rank:
+        self._layouts[key] = [list(keep_layout(base, *self._before(key, given))), list(given)]
+        self._check_once(loader, length, objects)
+
+    def _keep_prepared(self, loader: Any, key: str, objects: dict[str, Any]) -> None:
+        from reknit.worker.loops.accelerate_batches import behave_as_on, can_keep, stand_in
+        from reknit.worker.loops.global_batch import follow_edit
+
+        if not can_keep(loader):
+            raise ConfigError(
+                f"{WITH_MIN_HOSTS}, and reknit cannot share out this prepared loader anew. Give it a dataset "
+                "with indices, a batch_size and one of PyTorch's own samplers, and leave even_batches, "
+                "dispatch_batches and use_stateful_dataloader as they are by default. Or use "
+                "reknit.torch.Batches, or give --spares in place of --min-hosts."
+            )
+        length, batches = len(loader), stand_in(loader)
+        behave_as_on(follow_edit(*self._before(key, batches.given), batches.given), batches)
+        self._layouts[key] = [list(batches.layout), list(batches.given)]
+        self._check_once(loader, length, objects)
+
+    def _before(self, key: str, given: "Layout") -> tuple["Layout", "Layout"]:
+        """Return the layout that has been kept, and the one that the script then asked for."""
+        if not self._layouts and self._absent > 0 and not rank_and_size()[0]:
             log.warning(
                 "The run begins without some of its hosts, and keeps its global batch of %d when they come. "
                 "To choose that number yourself, use reknit.torch.Batches.",
                 given.global_batch_size,
             )
         kept, before = self._layouts.get(key) or next(iter(self._layouts.values()), (given, given))
-        self._layouts[key] = [list(keep_layout(base, Layout(*kept), Layout(*before))), list(given)]
+        return type(given)(*kept), type(given)(*before)
+
+    def _check_once(self, loader: Any, length: int, objects: dict[str, Any]) -> None:
         if not self._has_checked_length:
             self._has_checked_length = True
             _check_length(loader, length, objects)
@@ -128,7 +158,7 @@ def _check_length(loader: Any, length_before: int, objects: dict[str, Any]) -> N
     )
     if schedulers:
         raise ConfigError(f"{problem} Otherwise {schedulers[0]!r} could follow another schedule.")
-    if not loader.batch_sampler.sampler.rank:
+    if not rank_and_size()[0]:
         log.warning("%s It gave %d, and an epoch has %d batches.", problem, length_before, len(loader))
 
 

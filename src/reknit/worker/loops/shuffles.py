@@ -34,11 +34,24 @@ def description_of(sampler: Any) -> str:
     return f"{type(sampler).__name__} {len(sampler)}"
 
 
-def shuffle_again(sampler: Any, shuffle: Place) -> list[int]:
-    """Return the order that was reported, and leave all generators as they are."""
-    sampler, state = copy.copy(sampler), torch.frombuffer(bytearray(shuffle["state"]), dtype=torch.uint8)
-    with torch.random.fork_rng(devices=[]):
-        device = sampler.generator.device if sampler.generator else "cpu"
-        sampler.generator = None if shuffle["is_global"] else torch.Generator(device)
-        (sampler.generator or torch.default_generator).set_state(state)
-        return list(sampler)
+class RepeatedShuffle:
+    """Gives the order that was reported, and leaves the sampler's generator as that pass would have."""
+
+    def __init__(self, sampler: Any, shuffle: Place) -> None:
+        self._sampler, self._shuffle = sampler, shuffle
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[int]:
+        sampler, is_global = copy.copy(self._sampler), self._shuffle["is_global"]
+        state = torch.frombuffer(bytearray(self._shuffle["state"]), dtype=torch.uint8)
+        if not is_global:
+            sampler.generator = sampler.generator or torch.Generator()
+            sampler.generator.set_state(state)
+            order: Iterator[int] = iter(sampler)
+            return order
+        with torch.random.fork_rng(devices=[]):
+            sampler.generator = None
+            torch.set_rng_state(state)
+            return iter(list(sampler))

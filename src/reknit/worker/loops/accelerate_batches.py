@@ -1,0 +1,107 @@
+"""Shares out the global batches of a loader that Accelerate has prepared among another number of ranks."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, SequentialSampler
+
+from reknit.cluster.discovery import rank_and_size
+from reknit.state.inputs import Share
+from reknit.worker.loops.global_batch import Layout, iterates_like
+from reknit.worker.loops.passes import Place
+from reknit.worker.loops.shuffles import can_shuffle_again
+from reknit.worker.loops.torch_passes import can_skip
+
+
+class PreparedBatchSampler:
+    """Stands in for Accelerate's `BatchSamplerShard`, and gives the global batches of a `layout`.
+
+    At the layout's own size, those are the batches that Accelerate gives. The numbers are not attributes
+    of their own, since a pass would restore them as a sampler's counters.
+    """
+
+    def __init__(self, batches: Any, given: Layout, rank: int) -> None:
+        self.batch_sampler = batches
+        self.given = self.layout = given
+        self._own: Place = {"rank": rank, "samples_before": 0}
+
+    @property
+    def batch_size(self) -> int:
+        return self.layout.batch_size
+
+    @property
+    def num_processes(self) -> int:
+        return self.layout.ranks
+
+    def after(self, samples: int) -> None:
+        """Leave out the first samples of the epoch. Call it on a copy."""
+        self._own = self._own | {"samples_before": samples}
+
+    def __len__(self) -> int:
+        whole, rest = divmod(self._samples(), self.layout.global_batch_size)
+        return whole + bool(rest and not self.batch_sampler.drop_last)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        size = self.layout.global_batch_size
+        order = iter(self.batch_sampler.sampler)
+        first = list(itertools.islice(order, size))
+        rest = itertools.islice(itertools.chain(first, order), self._own["samples_before"], None)
+        while batch := list(itertools.islice(rest, size)):
+            if len(batch) < size and self.batch_sampler.drop_last:
+                return
+            if self.layout.ranks > 1:
+                batch += itertools.islice(itertools.cycle(first), size - len(batch))
+            # A rank with no sample would miss the others' collectives. Its share counts as none.
+            yield [batch[each] for each in self._part_of(len(batch))] or batch[:1]
+
+    def share_of(self, number: int) -> Share:
+        """Return this rank's share of the batch with that number."""
+        size = self.layout.global_batch_size
+        total = size if self.layout.ranks > 1 else min(size, self._samples() - number * size)
+        return Share(len(self._part_of(total)), total, self.given.ranks)
+
+    def _part_of(self, total: int) -> range:
+        rank, ranks = self._own["rank"], self.given.ranks
+        return range(total * rank // ranks, total * (rank + 1) // ranks)
+
+    def _samples(self) -> int:
+        return int(max(0, len(self.batch_sampler.sampler) - self._own["samples_before"]))
+
+
+def can_keep(loader: Any) -> bool:
+    """Return whether any number of ranks can draw this prepared loader's order, and cut it as it would."""
+    if isinstance(outer := loader.batch_sampler, PreparedBatchSampler):
+        return True
+    batches = getattr(outer, "batch_sampler", outer)
+    if not (can_skip(loader) and iterates_like(batches, BatchSampler)):
+        return False
+    sampler = batches.sampler
+    is_seeded = isinstance(sampler, SequentialSampler) or type(sampler).__name__ == "SeedableRandomSampler"
+    is_plain = getattr(outer, "even_batches", True) and not loader.use_stateful_dataloader
+    return is_plain and (is_seeded or can_shuffle_again(sampler))
+
+
+def stand_in(loader: Any) -> PreparedBatchSampler:
+    """Return the loader's batch sampler, which from now on is one whose layout can be set."""
+    if not isinstance(outer := loader.batch_sampler, PreparedBatchSampler):
+        batches, ranks = getattr(outer, "batch_sampler", outer), getattr(outer, "num_processes", 1)
+        size = batches.batch_size // (ranks if getattr(outer, "split_batches", False) else 1)
+        outer = PreparedBatchSampler(batches, Layout(ranks, size), getattr(outer, "process_index", 0))
+        vars(loader.base_dataloader)["batch_sampler"] = outer  # A DataLoader refuses the assignment.
+    return outer
+
+
+def behave_as_on(layout: Layout, batches: PreparedBatchSampler) -> None:
+    """Have the sampler and the prepared schedulers do what Accelerate has them do on the layout's ranks."""
+    batches.layout, sampler = layout, batches.batch_sampler.sampler
+    if layout.ranks > 1 and can_shuffle_again(sampler) and sampler.generator is None:
+        with torch.random.fork_rng(devices=[]):  # Accelerate makes a generator only for several ranks.
+            sampler.generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+    # A prepared scheduler takes one step for each process, and asks this name for their number.
+    processes = rank_and_size()[1] * layout.ranks // batches.given.ranks
+    state = SimpleNamespace(num_processes=processes)
+    vars(sys.modules["accelerate.scheduler"])["AcceleratorState"] = lambda: state
