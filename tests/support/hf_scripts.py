@@ -286,6 +286,27 @@ def sft(script):
     return trl.SFTTrainer(gpt(), args, train_dataset=data, eval_dataset=data, processing_class=tokenizer())
 
 
+def dpo(script):
+    import trl
+
+    words = [[f"w{word}" for word in row["input_ids"][1:]] for row in rows()]
+    pairs = [{"prompt": f"{a} {b}", "chosen": f" {c} {d}", "rejected": f" {e}"} for a, b, c, d, e in words]
+    args, data = script.args(trl.DPOConfig, bf16=False, logging_steps=4), datasets.Dataset.from_list(pairs)
+    return trl.DPOTrainer(gpt(), gpt(), args, train_dataset=data, processing_class=tokenizer())
+
+
+def grpo(script):
+    import trl
+
+    def reward(completions, **others):
+        return [float(each.count("1")) for each in completions]
+
+    data = datasets.Dataset.from_list([{"prompt": f"w{4 + number} w9"} for number in range(6)])
+    settings = {"num_generations": 3, "max_completion_length": 4, "num_iterations": 2, "logging_steps": 4}
+    args = script.args(trl.GRPOConfig, bf16=False, num_train_epochs=1, **settings)
+    return trl.GRPOTrainer(gpt(), reward, args, train_dataset=data, processing_class=tokenizer())
+
+
 def fsdp(script):
     """Accelerate shards only on GPUs, so this tells it that it is on some."""
     from accelerate import FullyShardedDataParallelPlugin

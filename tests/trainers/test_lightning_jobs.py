@@ -136,3 +136,18 @@ def test_the_example_learns_through_a_kill(launch, directory):
 def test_the_manuals_scripts_run(launch, directory, page, number):
     source = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)[number]
     assert "reknit: Done" in launch.run("--dir", directory, "--cold", "-n", 2, launch.script(source)).finish()
+
+
+@pytest.mark.slow
+def test_an_evaluator_scores_the_checkpoints(launch, directory):
+    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/lightning.md").read_text(), re.DOTALL)
+    attach = """
+def evaluate():
+    return {"norm": trainer.lightning_module.net.weight.norm().item()}
+
+reknit.lightning.attach(trainer, evaluate=evaluate, save_every=10)"""
+    script = launch.script(source.replace("reknit.lightning.attach(trainer)", attach) + "print(evaluate())\n")
+    output = launch.run("--dir", directory, "--cold", "-n", 2, "--evaluator", script).finish()
+    last = events_in(directory, types.Scored)[-1]
+    assert last.step == 24
+    assert str(last.metrics) in output

@@ -49,6 +49,8 @@ def options_for(faults):
     (scripts.model_init, None),
     (scripts.seq2seq, kill_often),
     (scripts.sft, kill_often),
+    (scripts.dpo, None),
+    (scripts.grpo, None),
 )
 def test_interruptions_change_nothing(tmp_path, make, faults):
     expected = train(make, tmp_path / "plain")

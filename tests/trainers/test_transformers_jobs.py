@@ -10,8 +10,10 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import ByteLevelBPETokenizer
 
+from reknit.events import types
+
 from support import hf_scripts as scripts
-from support.events import charts_in_report
+from support.events import charts_in_report, events_in
 from support.hf_runs import train
 from support.processes import ROOT
 
@@ -84,6 +86,16 @@ def test_the_lora_example_is_killed_and_ends_with_a_lower_held_out_loss(launch, 
 def test_the_manuals_script_runs_on_two_ranks(launch):
     [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.DOTALL)
     assert "reknit: Done" in launch.run("--dir", "run", "-n", 2, "--cold", launch.script(source)).finish()
+
+
+def test_an_evaluator_scores_the_checkpoints_with_the_trainer(launch):
+    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.DOTALL)
+    source = source.replace("attach(trainer)", "attach(trainer, evaluate=trainer.evaluate, save_every=5)")
+    script = launch.script(source + "print('final', trainer.evaluate()['eval_loss'])\n")
+    output = launch.run("--dir", "run", "-n", 2, "--cold", "--evaluator", script).finish()
+    last = events_in(script.parent / "run", types.Scored)[-1]
+    assert last.step == 12
+    assert last.metrics["eval_loss"] == pytest.approx(float(re.search(r"final ([\d.]+)", output)[1]))
 
 
 def test_a_restart_has_the_libraries_imported_already(launch, directory):

@@ -330,27 +330,48 @@ def test_the_loss_that_spans_a_change_of_size_counts_all_ranks(tmp_path):
     assert found.history[-1]["total_flos"] == expected.history[-1]["total_flos"]
 
 
-def lacking_a_host(attachment):
-    (run := trainer_run.TrainerRun(attachment)).full_world_size = 2
+def lacking_hosts(attachment):
+    (run := trainer_run.TrainerRun(attachment)).full_world_size = 3
     return run
 
 
+class MeanOfRows(transformers.Trainer):
+    """As many subclasses do, it ignores the count of items. As TRL's do, it gathers a value for each row."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        losses = model(inputs["input_ids"]).logits.square().mean((1, 2))
+        self.accelerator.gather(losses.detach())
+        return losses.mean()
+
+
 @slow
-def test_a_job_that_lacks_a_host_keeps_its_global_batch(tmp_path, monkeypatch):
-    make, arguments = (
-        recording(tmp_path, lambda: rows(24)),
-        {"gradient_accumulation_steps": 1, "max_steps": 6},
-    )
-    [expected, _] = train_on(2, make, tmp_path / "plain", arguments=arguments)
-    train_on(2, make, tmp_path, at("step_begin", 1, "preempt"), options={}, arguments=arguments)
-    monkeypatch.setattr(attaching, "TrainerRun", lacking_a_host)
-    found = train(make, tmp_path, options={}, arguments=arguments)
+@pytest.mark.parametrize("loss", ["by tokens", "by batch", "own", "by tokens of a rank"])
+def test_a_job_that_lacks_hosts_trains_on_the_same_batches(tmp_path, monkeypatch, loss):
+    def make(script):
+        model = gpt().double().eval()
+        model.train = lambda mode=True: model  # No dropout.
+        data = rows(32) + rows(7)
+        for number, each in enumerate(data if loss != "by tokens of a rank" else ()):
+            each["labels"] = each["labels"][: 3 + number % 3] + [-100] * (3 - number % 3)
+        trainer = (MeanOfRows if loss == "own" else transformers.Trainer)(
+            model, script.args(), train_dataset=data
+        )
+        trainer.model_accepts_loss_kwargs = loss != "by batch"
+        return trainer
+
+    # An epoch has two steps of 9 batches and one of 3, whose last batches are filled.
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "optim": "sgd"}
+    arguments |= {"num_train_epochs": 3, "average_tokens_across_devices": loss != "by tokens of a rank"}
+    [expected, *_] = train_on(3, make, tmp_path / "plain", arguments=arguments)
+    monkeypatch.setattr(attaching, "TrainerRun", lacking_hosts)
+    for ranks, step in (3, 0), (2, 3), (2, 4), (1, 6):
+        train_on(ranks, make, tmp_path, at("step_begin", step, "preempt"), options={}, arguments=arguments)
+    [found, _] = train_on(2, make, tmp_path, options={}, arguments=arguments)
     assert found.steps[:2] == expected.steps[:2]
     for name, each in expected.weights.items():
-        if "c_attn.bias" not in name:  # A part of it has no gradient, and Adam magnifies the rounding there.
-            torch.testing.assert_close(
-                torch.tensor(found.weights[name]), torch.tensor(each), atol=1e-4, rtol=0
-            )
+        torch.testing.assert_close(torch.tensor(found.weights[name]), torch.tensor(each), atol=1e-6, rtol=0)
+    losses = [[float(each["loss"]) for each in one.history if "loss" in each] for one in (found, expected)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     with pytest.raises(reknit.ConfigError, match="cannot share out this loader"):
         train(make, tmp_path, options={}, arguments={"accelerator_config": {"use_seedable_sampler": False}})
 

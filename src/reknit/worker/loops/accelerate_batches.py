@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import BatchSampler, SequentialSampler
@@ -15,6 +15,8 @@ from reknit.worker.loops.global_batch import Layout, iterates_like
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.shuffles import can_shuffle_again
 from reknit.worker.loops.torch_passes import can_skip
+
+Kind = TypeVar("Kind", bound="PreparedBatchSampler")
 
 
 class PreparedBatchSampler:
@@ -27,7 +29,7 @@ class PreparedBatchSampler:
     def __init__(self, batches: Any, given: Layout, rank: int) -> None:
         self.batch_sampler = batches
         self.given = self.layout = given
-        self._own: Place = {"rank": rank, "samples_before": 0}
+        self.own: Place = {"rank": rank, "samples_before": 0}
 
     @property
     def batch_size(self) -> int:
@@ -39,24 +41,32 @@ class PreparedBatchSampler:
 
     def after(self, samples: int) -> None:
         """Leave out the first samples of the epoch. Call it on a copy."""
-        self._own = self._own | {"samples_before": samples}
+        self.own = self.own | {"samples_before": samples}
 
     def __len__(self) -> int:
         whole, rest = divmod(self._samples(), self.layout.global_batch_size)
         return whole + bool(rest and not self.batch_sampler.drop_last)
 
     def __iter__(self) -> Iterator[list[int]]:
+        for batch in self.global_batches():
+            # A rank with no sample would miss the others' collectives. Its share counts as none.
+            yield [batch[each] for each in self._part_of(len(batch))] or batch[:1]
+
+    def global_batches(self) -> Iterator[list[int]]:
         size = self.layout.global_batch_size
         order = iter(self.batch_sampler.sampler)
         first = list(itertools.islice(order, size))
-        rest = itertools.islice(itertools.chain(first, order), self._own["samples_before"], None)
+        rest = itertools.islice(itertools.chain(first, order), self.own["samples_before"], None)
         while batch := list(itertools.islice(rest, size)):
             if len(batch) < size and self.batch_sampler.drop_last:
                 return
             if self.layout.ranks > 1:
                 batch += itertools.islice(itertools.cycle(first), size - len(batch))
-            # A rank with no sample would miss the others' collectives. Its share counts as none.
-            yield [batch[each] for each in self._part_of(len(batch))] or batch[:1]
+            yield batch
+
+    def samples_in(self, batches: int) -> int:
+        """Return how many samples all ranks get while this one gets so many batches."""
+        return batches * self.layout.global_batch_size
 
     def share_of(self, number: int) -> Share:
         """Return this rank's share of the batch with that number."""
@@ -65,34 +75,38 @@ class PreparedBatchSampler:
         return Share(len(self._part_of(total)), total, self.given.ranks)
 
     def _part_of(self, total: int) -> range:
-        rank, ranks = self._own["rank"], self.given.ranks
+        rank, ranks = self.own["rank"], self.given.ranks
         return range(total * rank // ranks, total * (rank + 1) // ranks)
 
     def _samples(self) -> int:
-        return int(max(0, len(self.batch_sampler.sampler) - self._own["samples_before"]))
+        return int(max(0, len(self.batch_sampler.sampler) - self.own["samples_before"]))
+
+
+def has_plain_batches(loader: Any) -> bool:
+    """Return whether a prepared loader cuts one order into batches, and fills the last from its start."""
+    batches = getattr(outer := loader.batch_sampler, "batch_sampler", outer)
+    is_plain = getattr(outer, "even_batches", True) and not loader.use_stateful_dataloader
+    return is_plain and can_skip(loader) and iterates_like(batches, BatchSampler)
 
 
 def can_keep(loader: Any) -> bool:
     """Return whether any number of ranks can draw this prepared loader's order, and cut it as it would."""
-    if isinstance(outer := loader.batch_sampler, PreparedBatchSampler):
-        return True
-    batches = getattr(outer, "batch_sampler", outer)
-    if not (can_skip(loader) and iterates_like(batches, BatchSampler)):
+    if not has_plain_batches(loader):
         return False
-    sampler = batches.sampler
+    sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler).sampler
     is_seeded = isinstance(sampler, SequentialSampler) or type(sampler).__name__ == "SeedableRandomSampler"
-    is_plain = getattr(outer, "even_batches", True) and not loader.use_stateful_dataloader
-    return is_plain and (is_seeded or can_shuffle_again(sampler))
+    return is_seeded or can_shuffle_again(sampler)
 
 
-def stand_in(loader: Any) -> PreparedBatchSampler:
+def stand_in(loader: Any, kind: type[Kind]) -> Kind:
     """Return the loader's batch sampler, which from now on is one whose layout can be set."""
-    if not isinstance(outer := loader.batch_sampler, PreparedBatchSampler):
-        batches, ranks = getattr(outer, "batch_sampler", outer), getattr(outer, "num_processes", 1)
-        size = batches.batch_size // (ranks if getattr(outer, "split_batches", False) else 1)
-        outer = PreparedBatchSampler(batches, Layout(ranks, size), getattr(outer, "process_index", 0))
-        vars(loader.base_dataloader)["batch_sampler"] = outer  # A DataLoader refuses the assignment.
-    return outer
+    if isinstance(outer := loader.batch_sampler, kind):
+        return outer
+    batches, ranks = getattr(outer, "batch_sampler", outer), getattr(outer, "num_processes", 1)
+    size = batches.batch_size // (ranks if getattr(outer, "split_batches", False) else 1)
+    own = kind(batches, Layout(ranks, size), getattr(outer, "process_index", 0))
+    vars(loader.base_dataloader)["batch_sampler"] = own  # A DataLoader refuses the assignment.
+    return own
 
 
 def behave_as_on(layout: Layout, batches: PreparedBatchSampler) -> None:

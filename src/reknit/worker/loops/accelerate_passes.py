@@ -41,6 +41,8 @@ class _Prepared(Pass):
 
     def place(self) -> Place:
         division = {"ranks": self._ranks, "per_batch": self._per_batch, "left_out": self._samples_left_out}
+        if isinstance(batches := self.loader.batch_sampler, PreparedBatchSampler):
+            division["taken"] = batches.samples_in(self.taken)
         order = {"order": order_of(self._whole, self._ranks), "shuffle": self._shuffle}
         return super().place() | {"division": division | order}
 
@@ -53,7 +55,9 @@ class _Prepared(Pass):
     def begin_after(self, count: int) -> Iterator[Any]:
         if not self._per_batch:
             return super().begin_after(count)
-        self._leave_out(count * self._per_batch)
+        batches = self.loader.batch_sampler
+        is_kept = isinstance(batches, PreparedBatchSampler)
+        self._leave_out(batches.samples_in(count) if is_kept else count * self._per_batch)
         return self.begin()
 
     def resume(self, place: Place) -> Iterator[Any]:
@@ -217,7 +221,7 @@ def _samples_behind(loader: Any, place: Place, ranks: int) -> int:
             f"The checkpoint is in the middle of an epoch in the order of {then['order']}, whose rest "
             f"{order} cannot take over. Finish the epoch on {then['ranks']} ranks, as it began."
         )
-    return int(then["left_out"] + place["taken"] * then["per_batch"])
+    return int(then["left_out"] + then.get("taken", place["taken"] * then["per_batch"]))
 
 
 def _rest_of(loader: Any, samples: int, per_batch: int, shuffle: Place | None = None) -> tuple[Any, int]:

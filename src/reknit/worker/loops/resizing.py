@@ -79,7 +79,12 @@ class KeptBatches:
         self._check_once(loader, length, objects)
 
     def _keep_prepared(self, loader: Any, key: str, objects: dict[str, Any]) -> None:
-        from reknit.worker.loops.accelerate_batches import behave_as_on, can_keep, stand_in
+        from reknit.worker.loops.accelerate_batches import (
+            PreparedBatchSampler,
+            behave_as_on,
+            can_keep,
+            stand_in,
+        )
         from reknit.worker.loops.global_batch import follow_edit
 
         if not can_keep(loader):
@@ -89,7 +94,7 @@ class KeptBatches:
                 "dispatch_batches and use_stateful_dataloader as they are by default. Or use "
                 "reknit.torch.Batches, or give --spares in place of --min-hosts."
             )
-        length, batches = len(loader), stand_in(loader)
+        length, batches = len(loader), stand_in(loader, PreparedBatchSampler)
         behave_as_on(follow_edit(*self._before(key, batches.given), batches.given), batches)
         self._layouts[key] = [list(batches.layout), list(batches.given)]
         self._check_once(loader, length, objects)
