@@ -210,6 +210,7 @@ def test_a_second_fit_that_raises_the_total_trains_on(keras3, directory):
 
 
 def test_the_best_epoch_is_kept_by_a_score_that_a_callback_adds(keras3, directory):
+    tf.random.set_seed(None)  # The scores depend on the order, and an earlier test may have set a seed.
     keep = reknit.Keep(last=1, best="score")
     score = keras3.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(score=logs["val_loss"]))
     options = {

@@ -1,5 +1,6 @@
 """Data whose Python code keeps generators, counters and orders, against `model.fit`."""
 
+import functools
 import importlib
 import pathlib
 import random
@@ -194,6 +195,45 @@ def test_it_ends_with_the_bits_of_model_fit(tmp_path, package, make, options):
     assert trained(keras, make, tmp_path, fit, **options) == trained(
         keras, make, tmp_path, keras.Model.fit, **options
     )
+
+
+@pytest.mark.parametrize("package", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)])
+def test_the_variables_and_generators_of_callbacks_come_back(directory, package):
+    keras = importlib.import_module(package)
+
+    def trained(fit, preempt_at=None):
+        table.as_in_a_new_process()
+        keras.utils.set_random_seed(3)
+        model, weight, steps = (
+            keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]),
+            tf.Variable(1.0),
+            [],
+        )
+        model.compile("sgd", lambda y, predicted: weight * tf.square(y - predicted))
+
+        class Average(keras.callbacks.Callback):
+            def __init__(self):
+                super().__init__()
+                self.copy, self.rng = (
+                    keras.Sequential.from_config(model.get_config()),
+                    np.random.default_rng(0),
+                )
+
+            def on_train_batch_end(self, batch, logs=None):
+                for mean, each in zip(self.copy.weights, self.model.weights, strict=True):
+                    mean.assign(mean + np.float32(self.rng.random()) * (each - mean))
+                steps.append(batch)
+                if len(steps) == preempt_at:
+                    signal.raise_signal(signal.SIGTERM)
+
+        anneal = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: weight.assign(weight / 2))
+        fit(model, X, Y, batch_size=4, epochs=3, callbacks=[average := Average(), anneal], verbose=0)
+        return [each.tolist() for each in (*model.get_weights(), *average.copy.get_weights())]
+
+    fit = functools.partial(reknit.tensorflow.fit, directory=directory)
+    with pytest.raises(SystemExit, match="75"):
+        trained(fit, 6)
+    assert trained(fit) == trained(keras.Model.fit)
 
 
 def taken(feed, count):

@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ class DataCode:
     def __init__(self, *roots: object, most_bytes: int = _MOST_BYTES) -> None:
         self._roots, self._most_bytes = roots, most_bytes
         self.generators: dict[str, Generator] = {}
+        self.variables: dict[str, Any] = {}
+        """TensorFlow's variables that it can reach, also those of layers."""
         self._initial = {
             path: _Initial(
                 self._outline_of(each),
@@ -119,7 +122,7 @@ class DataCode:
 
     def _walk(self) -> dict[str, tuple[Any, Any, Any]]:
         """Find the generators, and return the owner, name and value of all that the script may assign."""
-        places, self.generators = {}, {}
+        places, self.generators, self.variables = {}, {}, {}
         pending = deque((str(index), each, False) for index, each in enumerate(self._roots))
         seen: dict[int, Any] = {}
         while pending and len(seen) < _MOST_PLACES:
@@ -130,6 +133,7 @@ class DataCode:
             if generator := _generator_of(owner):
                 self.generators[path] = generator
                 continue
+            self.variables |= {f"{path}/{number}": each for number, each in enumerate(_variables_in(owner))}
             parts, is_own = _parts_of(owner, is_own)
             for name, value in parts.items():
                 if is_own and not isinstance(owner, list | tuple):
@@ -163,6 +167,13 @@ def _generator_of(value: Any) -> Generator | None:
     if is_a(value, "SeedGenerator"):
         return generator_in(backing(value.state))
     return None if isinstance(value, ModuleType) else standard_generator(value)
+
+
+def _variables_in(value: Any) -> list[Any]:
+    if is_a(value, "Layer") and not is_a(value, "Metric"):
+        with suppress(ValueError):  # In tf_keras, a model that is not built has no list of them.
+            return [backing(each) for each in value.weights]
+    return [backing(value)] if isinstance(value, tf.Variable) or is_a(value, "Variable") else []
 
 
 def _parts_of(value: Any, is_own: bool) -> tuple[Mapping[Any, Any], bool]:

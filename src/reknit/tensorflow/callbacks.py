@@ -12,12 +12,17 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import xxhash
 
 from reknit.cluster.discovery import is_evaluator
 from reknit.cluster.tf_config import current_cluster
 from reknit.errors import ConfigError, StateError
 from reknit.state import values
 from reknit.state.keras_kinds import is_a, keras_of
+from reknit.state.keras_models import optimizers_of
+from reknit.state.keras_optimizers import backing, variables_of
+from reknit.state.tf_data_code import DataCode
+from reknit.state.tf_tensors import assign_all, local_copies, parts_of
 from reknit.tensorflow.patching import replaced
 
 _STATE_FIELDS = {
@@ -31,7 +36,7 @@ _STATE_FIELDS = {
 }  # fmt: skip
 _SET_UP_AGAIN = {"min_delta", "keys", "append_header"}
 """Keras changes these on first use, and would change a restored value once more."""
-_ARRAY_HEAD = 10_000  # Values of an array that are looked at for a change in place.
+_ARRAY_HEAD = 2**20  # Values of an array that are looked at for a change in place.
 _TEST_HOOKS = "on_test_begin", "on_test_batch_begin", "on_test_batch_end", "on_test_end"
 
 log = logging.getLogger("reknit")
@@ -76,15 +81,28 @@ class CallbackStates:
             counts[kind := type(each).__name__] += 1
             self._callbacks[f"{kind}_{counts[kind]}"] = each
         self._initial: dict[str, dict[str, Any]] = {}
+        self._reached: dict[str, _Reached] = {}
+        self._is_restored = False
         self._held: dict[str, Any] | None = None
 
-    def mark_initial(self) -> None:
+    def mark_initial(self, model: Any) -> None:
         """Note the attributes of the script's own callbacks. Those that change from now on are state."""
         self._initial = {
             name: _outlines(each)
             for name, each in self._callbacks.items()
             if not (hasattr(each, "state_dict") or type(each).__module__.startswith(("keras.", "tf_keras.")))
         }
+        own = (each for optimizer in optimizers_of(model).values() for each in variables_of(optimizer))
+        saved = {id(backing(each)) for each in (*model.weights, *own)}
+        self._reached = {
+            name: _Reached(each, model, saved)
+            for name, each in self._callbacks.items()
+            if not hasattr(each, "state_dict")
+        }
+
+    def mark_restored(self) -> None:
+        """Save variables from now on. A restore would insist on any that the state had before it."""
+        self._is_restored = True
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -102,19 +120,47 @@ class CallbackStates:
         return copy.deepcopy(state, {id(each): each for each in arrays})
 
     def state_dict(self) -> dict[str, Any]:
-        return self._held or {
-            name: _dump(each, self._changed(name)) for name, each in self._callbacks.items()
-        }
+        if self._held:
+            return self._held
+        state = {name: _dump(each, self._changed(name)) for name, each in self._callbacks.items()}
+        for name, each in self._reached.items() if self._is_restored else ():
+            state[name] |= each.state_dict()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in state.keys() & self._callbacks.keys():
             _load(self._callbacks[name], state[name])
+        for name in state.keys() & self._reached.keys():
+            self._reached[name].load_state_dict(state[name])
 
     def _changed(self, name: str) -> list[str]:
         if (initial := self._initial.get(name)) is None:
             return []
         now = _outlines(self._callbacks[name])
         return [key for key, outline in now.items() if key not in initial or initial[key] != outline]
+
+
+class _Reached:
+    """The random generators that a callback can reach, and the variables that are not the model's."""
+
+    def __init__(self, callback: Any, model: Any, saved: set[int]) -> None:
+        attributes = {name: each for name, each in vars(callback).items() if each is not model}
+        self._code = DataCode(attributes, type(callback), most_bytes=0)
+        self._variables = {
+            f"{path}/{number}": part
+            for path, variable in self._code.variables.items()
+            for number, part in enumerate(parts_of(variable))
+            if id(variable) not in saved and part.dtype != tf.string
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        variables = {path: local_copies(each)[0].read_value() for path, each in self._variables.items()}
+        return {"draws": self._code.draws(), "variables": variables}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._code.set_draws(state.get("draws", {}))
+        for path in state.get("variables", {}).keys() & self._variables.keys():
+            assign_all(local_copies(self._variables[path]), state["variables"][path])
 
 
 def _outlines(callback: Any) -> dict[str, Any]:
@@ -124,7 +170,9 @@ def _outlines(callback: Any) -> dict[str, Any]:
         if isinstance(value, tf.Tensor):
             return id(value)
         is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-        return [id(value), value.flat[:_ARRAY_HEAD].tobytes()] if is_numbers else None
+        return (
+            [id(value), xxhash.xxh3_64_intdigest(value.flat[:_ARRAY_HEAD].tobytes())] if is_numbers else None
+        )
 
     found = {}
     for name, value in vars(callback).items():

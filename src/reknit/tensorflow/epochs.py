@@ -106,9 +106,10 @@ class FitLoop:
                 return  # The script goes on to its next `fit`, as the workers' have.
             raise SystemExit(EXIT_DONE)
         self._callbacks.on_train_begin()  # Before the restore, since callbacks reset themselves in it.
-        self._callback_states.mark_initial()
+        self._callback_states.mark_initial(model)
         with running(session):
             self._after_restore()
+            self._callback_states.mark_restored()
             model.stop_training = session.is_stopped
             if per_epoch := self._steps_per_epoch:
                 session.expect(
