@@ -56,6 +56,15 @@ class ResumePoint(NamedTuple):
     """Whether it is a trainer's call of `fit` or `train`, and not a loop of the script's own."""
 
     @property
+    def step(self) -> int:
+        return self.summary.commit.step if self.summary else self.first_step
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run must take no further step."""
+        return bool(self.summary and self.summary.notes.stopped) or self.is_repeat
+
+    @property
     def is_repeat(self) -> bool:
         """Whether the state is one that this run has already ended with, so that nothing may change it."""
         if not (self.summary and (then := self.summary.notes.origin)):
@@ -148,7 +157,7 @@ def report_resumed(
     if snapshot and snapshot.durable:
         event.checkpoint_step = snapshot.durable[0].step
     if failure and not resumed.is_repeat and not resumed.has_ended:
-        event.steps_lost = max(0, failure.step - (resumed.first_step if event.step is None else event.step))
+        event.steps_lost = max(0, failure.step - resumed.step)
         event.why = memory.why_no_later_step if event.steps_lost else ""
     if summary and summary.notes.stopped:
         sink.note(f"Resumed from step {summary.commit.step}, where the run was stopped.")

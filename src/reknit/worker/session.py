@@ -5,47 +5,32 @@ trainer may want to do both itself. `worker.script_session` adds them for one th
 """
 
 import enum
-import itertools
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
 
-from reknit.arguments import one_of, parse_duration, parse_interval
-from reknit.checkpoint.memory.restoring import FoundSnapshot
-from reknit.checkpoint.restore.selection import Selection
-from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, ControlGroup
+from reknit.arguments import parse_duration
+from reknit.cluster.group import LEFT_TO_THE_WATCHDOG
 from reknit.errors import ConfigError, PeerError, ReknitError
 from reknit.events import types
 from reknit.ipc.context import WorkerContext
 from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import RunPart, State
 from reknit.state.scalars import read_later
-from reknit.worker.boundaries import Boundaries
-from reknit.worker.collective_timeouts import lifting_collective_timeouts
-from reknit.worker.consensus import NOTHING, StepConsensus, StepRequests
-from reknit.worker.directory import open_manager
+from reknit.worker.consensus import NOTHING, StepRequests
 from reknit.worker.evaluator import score_checkpoints
 from reknit.worker.leaving import Leaving, agree_on_leaving, commit_final_state
 from reknit.worker.long_steps import Deadlines
-from reknit.worker.options import Hyperparameters, Options
-from reknit.worker.provisional_policy import ProvisionalPolicy
-from reknit.worker.resume import ResumePoint, WarmStart, note_run_left, report_resumed, resume
-from reknit.worker.save_scheduler import DurableCommit, SaveScheduler
-from reknit.worker.snapshot_memory import SnapshotMemory
-from reknit.worker.snapshots import Snapshots
-from reknit.worker.telemetry.metrics import MetricsReporter
+from reknit.worker.options import Options
+from reknit.worker.resume import note_run_left
+from reknit.worker.save_scheduler import SaveScheduler
+from reknit.worker.session_parts import Parts, Starter
 from reknit.worker.telemetry.sink import EventSink
-from reknit.worker.telemetry.timer import StepTimer
-from reknit.worker.undo import Undo, UndoPoint, values_as_now
-
-if TYPE_CHECKING:
-    from reknit.worker.torch_parts import TorchParts
+from reknit.worker.undo import UndoPoint, values_as_now
 
 _NOT_RUNNING = "This call belongs inside `with reknit.Run(...) as run:`."
 _MEET_WITHIN = 120.0
-_USUAL_GRACE = 30.0  # Of torchrun, Slurm and Kubernetes.
 _MOST_OVERRUN = 100  # Each step of a loop that should have ended costs a restore.
 
 
@@ -58,21 +43,6 @@ class Action(enum.Enum):
     """The step is committed. Close the session, and exit with `EXIT_PREEMPTED`."""
 
 
-class _Parts(NamedTuple):
-    """What exists only between `start` and `close`."""
-
-    sink: EventSink
-    timer: StepTimer
-    saves: SaveScheduler
-    consensus: StepConsensus
-    metrics: MetricsReporter
-    resumed: ResumePoint
-    memory: SnapshotMemory
-    snapshots: Snapshots
-    boundaries: Boundaries
-    undo: Undo
-
-
 class Session:
     """All ranks call `start`, `end_step`, `between_steps` and `close` in the same order."""
 
@@ -83,47 +53,28 @@ class Session:
 
         Sessions with different `stage` numbers share a directory and a step count, but no state.
         """
-        directory = worker.directory if worker and options.directory is None else options.directory
-        if directory is None:
-            raise ConfigError(
-                "Run has no directory. Start with `reknit run --dir DIR`, or pass directory=DIR."
-            )
-        init_from, every = options.init_from, options.save_every
-        selection = Selection(options.only, options.skip, options.rename, options.broadcast)
-        if init_from is None and not (selection.is_everything and options.init_step == "latest"):
-            raise ConfigError(
-                "`init_step`, `only`, `skip` and `rename` choose from `init_from`, which is not given."
-            )
+        self._starter = Starter(state, options, worker)
         self.step = 0
         """How many steps the state has been through."""
         self.is_stopped = False
         """Whether a request to stop has taken effect, in this process or an earlier one."""
         self.resumed_step = 0
-        self.run_parts: dict[str, RunPart] = {}
+        self.run_parts: dict[str, RunPart] = self._starter.run_parts
         """What is saved beside the state. An adapter adds its own before `start`."""
         self.objects: dict[str, Any] = {}
         """The state's framework objects by name, from `start` on."""
-        self._hyperparameters = one_of(options.hyperparameters, get_args(Hyperparameters), "hyperparameters")
         self._state = state
         self._worker = worker
         self._evaluate = options.evaluate
-        self._every_steps, self._every_seconds = (
-            (None, None) if every is None else parse_interval(every, "save_every")
-        )
-        self._manager = open_manager(
-            directory, options.keep, options.timeout, worker, run_parts=self.run_parts
-        )
+        self._manager = self._starter.manager
         self._manager.stage = stage
-        self._warm_start = None if init_from is None else WarmStart(init_from, options.init_step, selection)
-        self._selection = Selection(broadcast=options.broadcast)
         self._final_step: int | None = None
         self._overruns = 0
         self._ended_at = 0
         self._is_signalled = False
         self._is_preempted = False
         self._has_met = False
-        self._torch: TorchParts | None = None
-        self._started: _Parts | None = None
+        self._started: Parts | None = None
         self._cleanup: ExitStack | None = None
 
     @property
@@ -137,7 +88,7 @@ class Session:
     @property
     def grace(self) -> float:
         """The seconds between a preemption's signal and the end of the process."""
-        return self._worker.grace if self._worker else _USUAL_GRACE
+        return self._starter.grace
 
     @property
     def run_number(self) -> int:
@@ -180,67 +131,14 @@ class Session:
         """Claim the directory and restore the state. With nothing to restore, count from `first_step`."""
         if self._cleanup:
             raise ConfigError("A Run can be entered once. Make a new one.")
-        manager, group = self._manager, self._manager.group
         with ExitStack() as cleanup:
-            if self._worker:
-                cleanup.enter_context(lifting_collective_timeouts())
-            sink = EventSink(manager.store.location, group.rank, group.size, has_agent=bool(self._worker))
-            timer, started = StepTimer(sink), time.monotonic()
-            saves = SaveScheduler(manager, self._state, sink, timer)
-            cleanup.push(lambda kind, error, traceback: self._report_end(sink, saves, error))
-            cleanup.callback(manager.release)
-            sink.send(types.Entered(manager.store.location))
-            self._add_torch_parts(cleanup)
-            memory = SnapshotMemory(manager, self._state, self._selection, self._worker)
-            cleanup.push(lambda kind, error, traceback: memory.close(free=error is None))
-            resumed = resume(
-                manager, self._state, self._selection, self._warm_start, sink, timer, self._worker, memory
-            )
-            resumed = resumed._replace(first_step=resumed.first_step + first_step)
-            failure = self._worker.last_failure_in(manager.store.location) if self._worker else None
-            self.step = resumed.first_step
-            if found := resumed.summary:
-                self.step = self._ended_at = self.resumed_step = found.commit.step
-                self.is_stopped = found.notes.stopped
-                self._final_step = self.step if self.is_stopped or resumed.is_repeat else None
-                saves.durable = DurableCommit(found.commit, found.time)
-                if self._torch:
-                    self._torch.choose_hyperparameters(self._hyperparameters, resumed, sink)
-            if memory.restored:
-                commits = memory.must_free or bool(failure and failure.may_come_again)
-                saves.take_over(memory.restored, commits=commits)
-            self.objects = resumed.objects
-            timer.resume(self.step)
-            report_resumed(resumed, memory, failure, time.monotonic() - started, sink)
-            consensus = StepConsensus(
-                group.subchannel("steps"),
-                self.step,
-                self._save_times(memory.restored),
-                manager.store.timeout,
-            )
-            cleanup.callback(consensus.close)
-            if memory.must_free and (not memory.restored or saves.has_committed()):
-                memory.close(free=True)
-            snapshots = Snapshots(manager, self._state, memory, timer, saves, resumed.origin)
-            cleanup.callback(snapshots.stop)
-            if self.is_over:
-                snapshots.stop()
-
-            def find_copy(ranks: ControlGroup) -> FoundSnapshot | None:
-                snapshots.rescue()
-                return memory.find_newest(ranks)
-
-            consensus.on_overdue = lambda ranks: saves.commit_last_copy(ranks, find_copy)
-            provisional = ProvisionalPolicy(self.grace, self.step, is_async=bool(manager.servers))
-            boundaries = Boundaries(
-                manager, resumed, saves, snapshots, consensus, provisional, self._every_steps
-            )
-            metrics = MetricsReporter(sink, timer, has_peers=group.size > 1)
-            cleanup.callback(metrics.close)
-            undo = Undo(manager, self._state, self._selection, memory, timer, boundaries)
-            self._started = _Parts(
-                sink, timer, saves, consensus, metrics, resumed, memory, snapshots, boundaries, undo
-            )
+            self._started = self._starter.start(cleanup, first_step, self._report_end)
+            resumed = self._started.resumed
+            self.step, self.objects = resumed.step, resumed.objects
+            if resumed.summary:
+                self._ended_at = self.resumed_step = self.step
+                self.is_stopped = resumed.summary.notes.stopped
+                self._final_step = self.step if resumed.is_over else None
             cleanup.callback(setattr, self, "_started", None)
             self._cleanup = cleanup.pop_all()
 
@@ -272,8 +170,8 @@ class Session:
 
     def mark_caught_up(self) -> None:
         """Say that the script has done again all that it had done before the checkpoint."""
-        if self._torch:
-            self._torch.mark_caught_up()
+        if self._started and self._started.torch:
+            self._started.torch.mark_caught_up()
 
     def note(self, text: str) -> None:
         """Tell the user something that all ranks know."""
@@ -431,13 +329,13 @@ class Session:
             self._cleanup.__exit__(type(error) if error else None, error, None)
 
     @property
-    def _parts(self) -> _Parts:
+    def _parts(self) -> Parts:
         if self._started is None:
             raise ConfigError(_NOT_RUNNING)
         return self._started
 
     def _is_settling(self) -> bool:
-        return bool(self._torch and self._torch.is_settling())
+        return bool(self._parts.torch and self._parts.torch.is_settling())
 
     def _take_own(self) -> StepRequests:
         is_signalled, self._is_signalled = self._is_signalled, False
@@ -452,24 +350,7 @@ class Session:
             return Action.PREEMPT
         return Action.STOP if served.stop else Action.CONTINUE
 
-    def _add_torch_parts(self, cleanup: ExitStack) -> None:
-        if "torch" in sys.modules:
-            from reknit.worker.torch_parts import TorchParts
-
-            self._torch = cleanup.enter_context(closing(TorchParts()))
-            self.run_parts |= self._torch.by_name
-
-    def _save_times(self, snapshot: FoundSnapshot | None) -> Iterator[float]:
-        """Yield the seconds until each timed save. After a failure the first may come early.
-
-        A script that saves by steps gets none, since its state may be whole only at those steps.
-        """
-        if seconds := self._every_seconds:
-            early = self._worker.history.first_save_within if self._worker else None
-            yield seconds - snapshot.label.unsaved_for if snapshot else min(early or seconds, seconds)
-            yield from itertools.repeat(seconds)
-
-    def _undo_step(self, parts: _Parts) -> Action:
+    def _undo_step(self, parts: Parts) -> Action:
         """Put the final state back, after a loop has trained on a run that had ended before this process."""
         if self._final_step is not None:
             if self._overruns:  # The loop has ignored the first answer, and may be waiting for a step.
@@ -483,7 +364,7 @@ class Session:
             parts.undo.restore()
         return Action.STOP
 
-    def _commit_final_state(self, parts: _Parts, has_stepped: Callable[[], bool]) -> None:
+    def _commit_final_state(self, parts: Parts, has_stepped: Callable[[], bool]) -> None:
         parts.boundaries.drain()
         self.step = self.step if self._final_step is None else self._final_step
         own = Leaving(self._ended_at == self.step, has_stepped(), parts.boundaries.unserved)
@@ -505,8 +386,11 @@ class Session:
         )
 
     def _report_end(self, sink: EventSink, saves: SaveScheduler, error: BaseException | None) -> None:
-        step = self.step if self._final_step is None else self._final_step
-        lost = step - (saves.durable.commit.step if saves.durable else 0)
+        durable = saves.durable.commit.step if saves.durable else 0
+        step = max(
+            durable, self.step if self._final_step is None else self._final_step
+        )  # `start` may have failed.
+        lost = step - durable
         if self._is_preempted:
             if not self._worker:  # An agent says it, since the signal may be its own, for a change of size.
                 sink.note(f"Preempted. Step {step} is committed.")

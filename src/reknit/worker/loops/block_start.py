@@ -25,7 +25,7 @@ class BlockStart:
     def enter(self, *, may_rewind: bool) -> bool:
         """Return whether the generators are now those of the run's start."""
         session, saved, self._states = self._session, self._saved, script_states()
-        if not saved or (saved["run"], saved["ranks"]) != (session.run_number, session.world_size):
+        if not saved or saved["run"] != session.run_number:
             return False
         self._restored, self._states = self._states, saved["states"]
         if may_rewind:
@@ -39,8 +39,8 @@ class BlockStart:
 
     def end_step(self, *, is_kept: bool) -> None:
         """They are not `kept` for a loop whose start is not seen, or that keeps them itself."""
-        where = {"run": self._session.run_number, "ranks": self._session.world_size}
-        self._restored, self._saved = None, where | {"states": self._states} if is_kept else None
+        kept = {"run": self._session.run_number, "states": self._states}
+        self._restored, self._saved = None, kept if is_kept else None
 
     def _restore(self, saved: dict[str, Any] | None) -> None:
         if self._states is None:  # A later restore must not move the generators.

@@ -11,7 +11,7 @@ from reknit.worker.loops.loader_copies import is_copy
 from reknit.worker.loops.loader_refusals import USE_BATCHES
 from reknit.worker.loops.persistent_workers import is_saved, states_in
 from reknit.worker.loops.randomness import States, own_states, set_own_states
-from reknit.worker.loops.torch_iterators import ScriptPass
+from reknit.worker.loops.script_pass import ScriptPass
 
 Place = dict[str, dict[str, Any]]
 Working = Callable[[str], AbstractContextManager[Callable[[], None]]]

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from reknit.worker.loops.randomness import global_states
 from reknit.worker.loops.torch_workers import InWorker
 
 
@@ -62,3 +63,24 @@ def base_of(loader: Any) -> Any:
     """Return the loader inside one of Accelerate's or Fabric's, or else the loader itself."""
     attributes = getattr(loader, "__dict__", {})
     return attributes.get("base_dataloader", attributes.get("_dataloader", loader))
+
+
+def loses_generators(loader: Any) -> bool:
+    """Return whether a `StatefulDataLoader`'s workers draw numbers that its state does not hold.
+
+    One worker loads a sample to find out.
+    """
+    import torch
+
+    in_worker, dataset = InWorker(loader), loader.dataset
+    size = None if loader.batch_sampler is None else 1
+    single = torch.utils.data.DataLoader(
+        dataset, size, num_workers=1, prefetch_factor=1, generator=torch.Generator()
+    )
+    copied = copy_of(single, **in_worker.functions())
+    copied.multiprocessing_context = loader.multiprocessing_context
+    try:
+        drawn = next(iter(copied))[1].states.keys()
+    except Exception:  # noqa: BLE001  A dataset may have no key 0, or want more workers.
+        return False
+    return bool(drawn & global_states().keys() if hasattr(dataset, "state_dict") else drawn)

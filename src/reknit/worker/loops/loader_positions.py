@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from reknit.worker.loops.torch_iterators import ScriptPass
+    from reknit.worker.loops.script_pass import ScriptPass
 
 
 class LoaderPosition(NamedTuple):

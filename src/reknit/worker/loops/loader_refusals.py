@@ -11,7 +11,7 @@ from reknit.worker.loops.stateful_workers import keeps_generators
 from reknit.worker.session import Session
 
 if TYPE_CHECKING:
-    from reknit.worker.loops.torch_iterators import ScriptPass
+    from reknit.worker.loops.script_pass import ScriptPass
 
 USE_BATCHES = "Write `for epoch in run.epochs(n):` and `for batch in run.batches(loader):`"
 _OR_NEXT = "or call `next` on a generator that is just `while True: yield from loader`"
@@ -20,7 +20,7 @@ log = logging.getLogger("reknit")
 
 
 def check_stateful_loaders(session: Session) -> None:
-    from reknit.worker.loops.torch_iterators import loses_generators
+    from reknit.worker.loops.loader_copies import loses_generators
 
     for name, each in session.objects.items():
         has_workers = hasattr(each, "next_iter_state") and each.num_workers

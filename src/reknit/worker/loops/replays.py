@@ -18,7 +18,7 @@ from reknit.worker.loops.scopes import Scope
 from reknit.worker.session import Session
 
 if TYPE_CHECKING:
-    from reknit.worker.loops.torch_iterators import ScriptPass
+    from reknit.worker.loops.script_pass import ScriptPass
 
 Record = dict[str, Any]
 Key = tuple[str, str | None]

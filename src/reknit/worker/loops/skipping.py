@@ -10,7 +10,7 @@ from reknit.worker.loops.loader_positions import LoaderPosition
 from reknit.worker.loops.randomness import States, global_states, set_global_states, set_own_states
 
 if TYPE_CHECKING:
-    from reknit.worker.loops.torch_iterators import ScriptPass
+    from reknit.worker.loops.script_pass import ScriptPass
 
 _PLACE_AFTER_SEEDING = 624  # Of a Mersenne Twister.
 

@@ -42,7 +42,7 @@ from reknit.worker.session import Session
 
 if TYPE_CHECKING:
     from reknit.worker.loops.idle_loaders import IdleLoaders
-    from reknit.worker.loops.torch_iterators import ScriptPass
+    from reknit.worker.loops.script_pass import ScriptPass
 
 
 class StrayLoaders:

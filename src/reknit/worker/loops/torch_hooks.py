@@ -14,7 +14,7 @@ from reknit.state.heap import instances_of
 from reknit.worker.loops.loader_copies import copy_of, is_copy
 from reknit.worker.loops.persistent_workers import set_states_in
 from reknit.worker.loops.randomness import set_states_for, states_for
-from reknit.worker.loops.torch_iterators import ScriptPass
+from reknit.worker.loops.script_pass import ScriptPass
 
 
 @contextmanager

@@ -1,44 +1,36 @@
-"""Follows one pass over a PyTorch loader that a script makes by itself, and replays it from a record."""
+"""Follows one pass over a PyTorch loader that a script makes by itself."""
 
 import functools
 import gc
 import itertools
-import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import (
     _BaseDataLoaderIter,
     _MultiProcessingDataLoaderIter,
 )
 
 from reknit.errors import StateError
-from reknit.worker.loops import torch_workers
 from reknit.worker.loops.loader_copies import copy_of
-from reknit.worker.loops.members import attributes_of, member
+from reknit.worker.loops.members import attributes_of
 from reknit.worker.loops.persistent_workers import is_saved, set_states_in, states_in
 from reknit.worker.loops.randomness import (
     States,
     global_states,
-    own_states,
     set_global_states,
-    set_own_states,
     set_states_for,
     states_for,
 )
 from reknit.worker.loops.torch_orders import Upcoming, checksum_of, first_of, fresh_seed, order_of
 
-_COUNTS_PASSES = re.compile("epoch|seed|iteration")
 
-
-class ScriptPass:
+class FollowedPass:
     """One pass of the script's. It must not keep the iterator alive, whose end lets the workers go."""
 
     def __init__(self, iterator: Any, loader: Any, *, is_from_before: bool = False) -> None:
@@ -152,92 +144,6 @@ class ScriptPass:
         """Return whether `itertools.cycle` will go on with its batches. That takes tens of milliseconds."""
         return any(type(each) is itertools.cycle for each in gc.get_referrers(self.iterator()))
 
-    def begins_again_after(self, count: int, heartbeat: Callable[[], object]) -> bool:
-        """Return whether a pass of unknown length ends after `count` batches, or repeats its first there."""
-        source = self._copy if self.is_stream else self.indices
-        if source is None or self.first is None:
-            return False
-        with self._leaving_no_trace():
-            for number, each in enumerate(source):
-                heartbeat()
-                if number == count:
-                    return checksum_of(each, self.dataset) == self.first
-            return True
-
-    def is_like(self, saved: dict[str, Any]) -> bool:
-        """Return whether the script has left this stream as it was, and it can be read a second time."""
-        parts = [self.dataset, *attributes_of(self.dataset).values()]
-        return (
-            self._copy is not None and saved["numbers"] == self.numbers and not any(map(_is_iterator, parts))
-        )
-
-    def had_ended(self, saved: dict[str, Any], heartbeat: Callable[[], object]) -> bool:
-        """Return whether a saved pass over this stream had no batch left. Finding out reads it again."""
-        if not self.is_like(saved):
-            return False
-        with self._leaving_no_trace():
-            self._set_states(saved["start"])
-            batches = iter(self._owner)
-            self._set_states(saved["at_first_read"])
-            beats = [heartbeat() for _ in itertools.islice(batches, saved["taken"] + 1)]
-            return bool(len(beats) == saved["taken"])
-
-    def place(self) -> dict[str, Any]:
-        """Return what `replay` needs."""
-        iterator: Any = self.iterator()
-        return {
-            "name": self.name,
-            "length": self.length,
-            "epoch": self.epoch,
-            "numbers": self.numbers,
-            "taken": iterator._num_yielded,
-            "first": self.first,
-            "last": self._last,
-            "start": self._start,
-            "at_first_read": self._at_first_read,
-            "now": own_states(self._owner),
-            "workers": self.workers(),
-        }
-
-    def replay(
-        self, saved: dict[str, Any], heartbeat: Callable[[], object], *, may_differ: Callable[[], bool]
-    ) -> str | None:
-        """Become the saved pass, and leave the global generators as they are. Say what stands in the way.
-
-        A pass that `may_differ` is left at its start if it begins with another batch.
-        """
-        iterator: Any = self.iterator()
-        now, own_start, workers = global_states(), self._start, saved["workers"]
-        listeners, self.on_read, own_workers = self.on_read, None, self.workers()
-        if saved["start"] and self._copy is not None:
-            self.numbers |= {
-                name: each for name, each in saved["numbers"].items() if _COUNTS_PASSES.search(name)
-            }
-            for name in filter(_COUNTS_PASSES.search, self.numbers):
-                member(self.dataset, "attribute", name)[1](self.numbers[name])
-            self._restart(saved["start"], workers)
-        elif saved["start"] or own_start or self._reads > saved["taken"]:
-            return "now begins that pass elsewhere"
-        elif (
-            self.order.is_shuffled
-            and (self._reads or iterator._num_workers)
-            and iterator._base_seed != workers["seed"]
-        ):
-            return "now shuffles it in another order, before the run and with no seed"
-        if not self._reads:
-            self._set_states(saved["at_first_read"])
-            self._at_first_read = saved["at_first_read"]
-        problem = self._skip(saved, heartbeat)
-        if problem and may_differ() and own_start and self.first != saved["first"]:
-            self._restart(own_start, own_workers)
-            problem = None
-        else:
-            set_own_states(self._owner, saved["now"])
-            self.is_restored = True
-        set_global_states(now)
-        self.on_read = listeners
-        return problem
-
     def begin_from_here(self) -> None:
         """Note that the global generators have been set since this object was made."""
         self.global_seed, self._start = None, self._start and self._states()
@@ -271,22 +177,6 @@ class ScriptPass:
             if not self._is_first:
                 self._set_states(start | {"own": {}} if keeps_own else start)
 
-    def workers_after(self, saved: dict[str, Any], heartbeat: Callable[[], object]) -> dict[int, States]:
-        """Return what persistent workers keep of a saved pass over this loader, which is read again."""
-        with self._leaving_no_trace():
-            if self.is_restored:
-                batches: Any = self.iterator()
-            else:
-                self._set_states(saved["start"])
-                batches = iter(copy_of(self._copy, persistent_workers=True, reknit_start=saved["workers"]))
-            # The next pass is already waiting there for its first indices.
-            unheard = functools.partial(type(batches)._next_index, batches)
-            with suppress(StopIteration), mock.patch.object(batches, "_next_index", unheard):
-                for _ in range(batches._num_yielded, saved["taken"]):
-                    type(batches)._next_data(batches)
-                    heartbeat()
-        return states_in(batches)
-
     def has_random_workers(self) -> bool:
         """Return whether persistent workers have drawn numbers since this pass began."""
         before = self._workers_at_start or {}
@@ -306,57 +196,12 @@ class ScriptPass:
             f"The loop reads a DataLoader of {type(self.dataset).__name__} by itself, {reason}."
         )
 
-    def _restart(self, start: dict[str, Any], workers: dict[str, Any]) -> None:
-        """Make the iterator anew in its place."""
-        iterator: Any = self.iterator()
-        if iterator._num_workers:
-            iterator._shutdown_workers()
-        copied = copy_of(self._copy, persistent_workers=self.is_persistent, reknit_start=workers)
-        self._set_states(start)
-        self._start, self._at_first_read = start, None
-        self._is_first, self._workers_at_start = workers["is_first"], workers["at_start"]
-        self._reads, self.first, self._last = 0, None, None
-        if not self.is_stream:
-            iterator._next_index = self._read_first_indices
-        type(iterator).__init__(iterator, copied)
-
-    def _skip(self, saved: dict[str, Any], heartbeat: Callable[[], object]) -> str | None:
-        iterator: Any = self.iterator()
-        while self._reads < saved["taken"]:
-            heartbeat()
-            if saved["last"] and self._reads + 1 == saved["taken"]:
-                set_global_states(saved["last"][0])
-            try:
-                if self.is_stream or iterator._num_workers:
-                    self._read_batch()
-                else:
-                    iterator._next_index()
-                    self._reads += 1
-            except StopIteration:
-                return "now has fewer batches in it"
-            iterator._num_yielded = self._reads
-            if None not in (self.first, saved["first"]) and self.first != saved["first"]:
-                return "now begins that pass with another batch"
-        if saved["last"] and self._last and saved["last"][1] != self._last[1]:
-            return "shuffles it with a global generator that the steps draw from too. Give it one of its own"
-        return None
-
     def _states(self) -> dict[str, Any]:
         return states_for(self._owner)
 
     def _set_states(self, states: dict[str, Any] | None) -> None:
         if states:
             set_states_for(self._owner, states)
-
-    @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        before = self._states()
-        try:
-            yield
-        finally:
-            self._set_states(before)
-            for name, each in self.numbers.items() if not self._reads else ():
-                member(self.dataset, "attribute", name)[1](each)
 
     @functools.cached_property
     def _prepared(self) -> "weakref.ref[Any] | None":
@@ -407,27 +252,6 @@ class ScriptPass:
         if before and self.is_augmented and self.is_stream and self.keeps_last:
             self._last = before, checksum_of(batch, self.dataset)
         return batch
-
-
-def loses_generators(loader: Any) -> bool:
-    """Return whether a `StatefulDataLoader`'s workers draw numbers that its state does not hold.
-
-    One worker loads a sample to find out.
-    """
-    in_worker, dataset = torch_workers.InWorker(loader), loader.dataset
-    size = None if loader.batch_sampler is None else 1
-    single = DataLoader(dataset, size, num_workers=1, prefetch_factor=1, generator=torch.Generator())
-    copied = copy_of(single, **in_worker.functions())
-    copied.multiprocessing_context = loader.multiprocessing_context
-    try:
-        drawn = next(iter(copied))[1].states.keys()
-    except Exception:  # noqa: BLE001  A dataset may have no key 0, or want more workers.
-        return False
-    return bool(drawn & global_states().keys() if hasattr(dataset, "state_dict") else drawn)
-
-
-def _is_iterator(value: object) -> bool:
-    return hasattr(type(value), "__next__")
 
 
 def _length(sized: Any) -> int | None:
