@@ -227,23 +227,38 @@ def test_a_program_gets_torchruns_variables(either):
 
 @pytest.mark.parametrize("prefix", ["", pytest.param("timeout 600", marks=pytest.mark.slow)])
 def test_a_run_in_a_shell_script_is_restarted_and_saves_at_a_signal(launch, directory, tmp_path, prefix):
-    wrapper = launch.script(f'#!/bin/sh\nset -e\n{prefix} {sys.executable} "$@"\ntouch after', "train.sh")
+    wrapper = launch.script(
+        f'#!/bin/sh\nset -e\n{prefix} {sys.executable} "$@" | tee log\ntouch after', "train.sh"
+    )
     wrapper.chmod(0o755)
     line = ["--dir", directory, "--signals-to-handle", "SIGUSR2", "--no-python", wrapper]
     line += [SCRIPTS / "counter.py", "--save-every", 1000]
     wait = "print('waiting'); [time.sleep(0.01) for _ in iter(lambda: os.path.exists('go'), True)]"
-    job = launch.run(*line, "--steps", 10**6, "--at", 3, "restarts or 1 / 0", "--at", 7, wait)
+    job = launch.run(
+        *line, "--steps", 10**6, "--at", 3, "restarts or 1 / 0", "--at", 7, f"{wait}; print('saving')"
+    )
     job.expect("ZeroDivisionError")
     shell = job.workers()[0]
     job.expect(r"\] waiting")
+    (tmp_path / "after").unlink(missing_ok=True)  # The pipeline has hidden the error from the shell.
     job.signal(signal.SIGUSR2)
     wait_until(lambda: not os.path.exists(f"/proc/{shell}"))
     (tmp_path / "go").touch()
-    job.finish(75)
+    assert "Got SIGUSR2" in job.finish(75)
+    assert "saving" in (tmp_path / "log").read_text()
     assert not (tmp_path / "after").exists()
     output = launch.run(*line, "--steps", 60).finish()
     assert int(re.search(r"\] from (\d+)", output)[1]) >= 8
     assert (tmp_path / "after").exists()
+
+
+@pytest.mark.slow
+def test_a_kill_and_a_hang_count_although_a_pipeline_hides_them(launch, directory):
+    faults = ["--at", 7, "restarts or die()", "--at", 12, "restarts != 1 or time.sleep(600)"]
+    line = ["--dir", directory, "--stall-timeout", 10, "--no-python", "sh", "-c", '"$0" "$@" 2>&1 | cat']
+    output = launch.run(*line, sys.executable, SCRIPTS / "counter.py", *faults).finish()
+    assert (output.count("Restarting"), "ended at 30" in output) == (2, True)
+    assert "in act" in (directory / "logs/rank-0.log").read_text()
 
 
 @pytest.mark.slow

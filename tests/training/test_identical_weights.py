@@ -97,5 +97,7 @@ def test_the_previous_releases_job_file_trains(launch, tmp_path, directory, prev
 def test_the_previous_releases_demo_ends_with_identical_weights(
     launch, tmp_path, previous_examples, framework
 ):
-    output = launch.python(previous_examples / "demo.py", framework, XDG_CACHE_HOME=str(tmp_path)).finish()
-    assert ("killed by SIGKILL" in output, "The weights are identical." in output) == (True, True)
+    demo = launch.python(previous_examples / "demo.py", framework, XDG_CACHE_HOME=str(tmp_path))
+    demo.expect("with a worker killed")
+    demo.expect("killed by SIGKILL")
+    assert "The weights are identical." in demo.finish()

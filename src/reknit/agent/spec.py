@@ -124,7 +124,8 @@ class WorkerSpec:
             yield f"local tier   {self.tier}"
         if self.job.missing_line:
             yield "restarts     none unless the script imports reknit, or you pass --max-restarts"
-            yield f"to resume    add {self.job.missing_line}"
+            if not self.job.torchrun.no_python:  # A program's Python cannot be read beforehand.
+                yield f"to resume    add {self.job.missing_line}"
         elif self.job.snapshots == "off":
             yield "snapshots    off"
         else:

@@ -233,6 +233,7 @@ class ProcessManager:
         child.pump()
         for report in child.reports():
             report.rank = child.rank
+            child.note_report(report)
             if isinstance(report, Imported):
                 child.imports.append(report)
                 continue
@@ -243,9 +244,7 @@ class ProcessManager:
             yield report
 
     def _take_signals(self) -> Iterator[Event]:
-        for number in os.read(self._signals, 4096):
-            if number != signal.SIGCHLD:  # Any other that `--signals-to-handle` names is a preemption.
-                yield Signalled(number if number in HANDLED_SIGNALS else signal.SIGUSR1)
+        yield from (Signalled(number) for number in os.read(self._signals, 4096) if number != signal.SIGCHLD)
         children = {
             child.pid: child
             for child in (*self._workers.values(), *self._standbys.values())
@@ -269,7 +268,7 @@ class ProcessManager:
                             printable(child.stderr_tail),
                             child.counter.read().step,
                         )
-                        yield Exited(child.status, stderr_tail, is_oom, step, rank=child.rank)
+                        yield Exited(child.exit_status(), stderr_tail, is_oom, step, rank=child.rank)
 
     def _listen_for_signals(self) -> int:
         ours, pythons = os.pipe()

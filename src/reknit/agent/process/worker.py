@@ -13,6 +13,8 @@ from reknit.agent.process.child import Child, python_command
 from reknit.agent.process.logs import LogWriter
 from reknit.agent.process.streams import OutputStream
 from reknit.agent.protocol import WorkerStatus
+from reknit.errors import EXIT_DONE, EXIT_FAILED, EXIT_PREEMPTED
+from reknit.events.types import Entered, Event, Left
 from reknit.ipc import runtime_dir
 from reknit.ipc.context import WorkerContext
 from reknit.ipc.messages import Imported, WorkerCommand
@@ -50,6 +52,7 @@ class WorkerProcess(Child):
         """Its `stderr` goes to the log alone."""
         self._streams = streams
         self._is_program = False
+        self._status_of_run = EXIT_DONE
         self._logs, self._log_name = logs, f"{name.replace(' ', '-')}.log"
         self._activity = ActivityMeter()
         self.log(f"--- reknit: started {time.ctime()}, restart {context.restarts}\n".encode())
@@ -69,11 +72,13 @@ class WorkerProcess(Child):
     def send(self, number: int) -> None:
         if not self._is_program:
             super().send(number)
+        elif python := self._python():
+            # The shells around it must not go on to their next lines, but a `tee` beside it must stay.
+            for each in [python] if number == runtime_dir.STACK_SIGNAL else _up_to_the_agent(python):
+                with suppress(psutil.Error):
+                    each.send_signal(number)
         elif self.is_alive and number != runtime_dir.STACK_SIGNAL:
             self.signal_group(number)  # As torchrun does, since a shell passes no signal on.
-        elif python := self._python():
-            with suppress(psutil.Error):
-                python.send_signal(number)
 
     def signal_group(self, number: int) -> None:
         with suppress(OSError):  # A program such as `timeout` puts Python into another group.
@@ -83,13 +88,19 @@ class WorkerProcess(Child):
 
     def follow_python(self) -> bool:
         """After a program's exit, watch what is left of it if that holds the worker, which may be saving."""
-        with suppress(psutil.Error):
-            if self._is_program and (python := self._python()):
-                orphans = (each for each in (python, *python.parents()) if each.ppid() == os.getpid())
-                if orphan := next(orphans, None):
-                    self.pid = orphan.pid
-                    return True
-        return False
+        if left := self._is_program and (python := self._python()) and _up_to_the_agent(python):
+            self.pid = left[-1].pid
+        return bool(left)
+
+    def note_report(self, report: Event) -> None:
+        if isinstance(report, Entered):
+            self._status_of_run = EXIT_FAILED
+        elif isinstance(report, Left):
+            self._status_of_run = EXIT_PREEMPTED if report.ending == "preempted" else EXIT_DONE
+
+    def exit_status(self) -> int:
+        """Return the status that counts. A program may hide its Python's, as `python train.py | tee` does."""
+        return self.status or (self._status_of_run if self._is_program else EXIT_DONE)
 
     def pump(self) -> None:
         if data := self.read("stdout"):
@@ -157,3 +168,11 @@ class WorkerProcess(Child):
         with suppress(BlockingIOError):
             if self._unsent:
                 self._unsent = self._unsent[os.write(self._commands, self._unsent) :]
+
+
+def _up_to_the_agent(process: psutil.Process) -> list[psutil.Process]:
+    """Return a process and its ancestors below this one, or none if it is gone."""
+    with suppress(psutil.Error, ValueError):
+        line = [process, *process.parents()]
+        return line[: line.index(psutil.Process())]
+    return []
