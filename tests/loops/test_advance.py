@@ -559,6 +559,38 @@ def saves_at_the_top(enter, measure):
     return state
 
 
+def learn(state, batch):
+    torch.ones((), requires_grad=True).backward()
+    state["w"] += work(state, batch.sum())
+
+
+def cycle(loader):
+    while True:
+        yield from loader
+
+
+def reads_a_batch_before_it_saves(enter, measure):
+    batches = cycle(DataLoader(ROWS, 2, shuffle=True))
+    with enter(state := new_state() | {"w": np.zeros(1)}) as run:
+        while run.step < TOTAL:
+            batch = next(batches)
+            if run.step % 2:
+                run.save(metrics={"loss": measure(run, state)})
+            learn(state, batch)
+            run.advance()
+    return state["seen"]
+
+
+def saves_at_the_top_of_a_step(enter, measure):
+    data = reknit.torch.Batches(ROWS, global_batch_size=2, shuffle=True)
+    with enter(state := new_state() | {"w": np.zeros(1), "data": data}) as run:
+        for step, batch in zip(run.steps(TOTAL), data, strict=False):
+            if step % 2:
+                run.save(metrics={"loss": measure(run, state)})
+            learn(state, batch)
+    return state["seen"]
+
+
 def save_now_and_then(run, state, measure):
     if run.step % 2:
         run.save(metrics={"loss": measure(run, state)})
@@ -615,6 +647,8 @@ def saves_at_the_top_of_each_epoch(enter, measure):
     "script",
     [
         saves_at_the_top,
+        reads_a_batch_before_it_saves,
+        saves_at_the_top_of_a_step,
         saves_in_a_function,
         saves_between_loops,
         saves_between_loops_from_its_epoch,

@@ -17,6 +17,7 @@ SCRIPT = """
     rank = dist.get_rank()
 
     def train(state):
+        torch.ones((), requires_grad=True).backward()
         dist.barrier()
         state["trained"] += 1
 
@@ -40,6 +41,12 @@ SCRIPT = """
                 dist.barrier()
             train(state)
             run.advance()
+
+    def at_the_top_of_steps(run, state):
+        for step in run.steps(6):
+            if step and step % 2 == 0:
+                validate(run, state)
+            train(state)
 
     def after_an_epoch(run, state):
         for epoch in range(3):
@@ -69,7 +76,14 @@ SCRIPT = """
             globals()[name](run, state)
     dist.destroy_process_group()
 """
-LOOPS = "after_advance", "at_the_top", "after_an_epoch", "with_an_epoch_in_the_state", "between_loops"
+LOOPS = (
+    "after_advance",
+    "at_the_top",
+    "at_the_top_of_steps",
+    "after_an_epoch",
+    "with_an_epoch_in_the_state",
+    "between_loops",
+)
 
 UNNAMED = """
     import sys, torch.distributed as dist, reknit

@@ -4,8 +4,7 @@ The state and the variables are saved at the top of the loop, and a resumed scri
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple
 
 from reknit.worker.consensus import StepRequests
@@ -16,15 +15,14 @@ from reknit.worker.loops.first_round import FirstRound
 from reknit.worker.loops.fixed_loops import fixed_ranges
 from reknit.worker.loops.intervals import epoch_lengths_in
 from reknit.worker.loops.library_loops import LibraryLoop, follow_library
+from reknit.worker.loops.metric_saves import MetricSaves
 from reknit.worker.loops.next_round import NextRound, Stop
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.ranges import Ranges
-from reknit.worker.loops.round_top import Rewind, RoundTop
-from reknit.worker.loops.save_sites import lines_before_save, saves_after_advance, saves_before_next_loop
+from reknit.worker.loops.save_sites import saves_after_advance, saves_before_next_loop
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_loops import (
     FramePosition,
-    Statement,
     is_generator,
     line_of,
     loops_of,
@@ -33,7 +31,6 @@ from reknit.worker.loops.script_loops import (
 )
 from reknit.worker.loops.step_variables import StepVariables
 from reknit.worker.loops.stray_loaders import StrayLoaders
-from reknit.worker.script_session import goes_on
 from reknit.worker.session import Session
 
 
@@ -51,22 +48,22 @@ class AdvanceLoops:
     _entry: tuple[FrameType, int]
     arrival: LoopArrival
 
-    def __init__(self, session: Session, variables: StepVariables, loaders: StrayLoaders) -> None:
+    def __init__(
+        self, session: Session, variables: StepVariables, loaders: StrayLoaders, saves: MetricSaves
+    ) -> None:
         self.is_followed = False
         """Whether the start of a loop of the script's own was seen."""
         self.has_passed_a_loop = False
         """Whether a resumed script has found nothing left of one."""
-        self.meet: Callable[[], object] | None = None
-        """Called on all ranks wherever some may just have called `save`."""
         self._session = session
         self._variables = variables
         self._loaders = loaders
+        self._metrics = saves
         self._first: FirstRound | None = None
         self._next: NextRound | None = None
         self._at: list[FramePosition] = []
         self._advanced_at: list[FramePosition] = []
         self._skips = False
-        self._top: RoundTop | None = None
         self._library: LibraryLoop | None = None
         self._ranges = Ranges({})
         self._can_place = True
@@ -75,7 +72,6 @@ class AdvanceLoops:
         """The calls of `advance` whose loops are known to resume."""
         self._saves = _Saves()
         self._is_in_round = self._is_between_epochs = False
-        self._before_save: dict[tuple[CodeType, Statement, int], frozenset[int]] = {}
         self._epoch_lengths: set[int] | None = None
 
     def enter(self, script: FrameType) -> None:
@@ -111,10 +107,10 @@ class AdvanceLoops:
         self._ranges.end()
 
     def cancel(self) -> None:
-        for each in self._first, self._next, self._top, self._library:
+        for each in self._first, self._next, self._metrics, self._library:
             if each:
                 each.cancel()
-        self._first = self._next = self._top = self._library = None
+        self._first = self._next = self._library = None
         self._variables.top.cancel()
 
     def note_advance(self, positions: list[FramePosition], caller: FrameType) -> None:
@@ -147,16 +143,15 @@ class AdvanceLoops:
             is_in_round = not stop.has_left and _is_in_body(at)
             is_between_epochs = names_of_loops(stop.positions) != names_of_loops(self._advanced_at)
             self._stand_at(stop.positions, is_in_round=is_in_round, is_between_epochs=is_between_epochs)
-            if self.meet and (stop.has_left or is_between_epochs or self._saves.after_advance):
-                self.meet()
+            if (stop.has_left or is_between_epochs or self._saves.after_advance) and self._metrics.meet():
+                self._metrics.save_now()
             act(not stop.has_left or is_generator(at.frame) or not is_outermost)
             at_exit = is_outermost and self._saves.between_loops
-            if (self.meet or self._saves.at_end) and stop.has_left and not is_outermost:
+            if (self._metrics.are_on_some_ranks or self._saves.at_end) and stop.has_left and not is_outermost:
                 self.at_next_round(outside(stop.positions), lambda can_go_on: None)
             elif at_exit or not stop.has_left:
-                self._begin_round(
-                    at, self._line_of_advance(at), at_exit=at_exit, may_end=is_outermost and not stop.has_left
-                )
+                on_end = self._save_end if is_outermost and self._saves.at_end and not stop.has_left else None
+                self._metrics.begin_round(at, self._line_of_advance(at), at_exit=at_exit, on_end=on_end)
 
         self.cancel()
         is_innermost = names_of_loops(positions) == names_of_loops(self._advanced_at)
@@ -167,18 +162,14 @@ class AdvanceLoops:
 
     def await_top(self) -> None:
         """Have the next round's start noted, if it may save before its step."""
-        may_save = self.meet or self._saves.at_top or self._saves.between_loops or self._saves.at_end
+        saves = self._saves
+        may_save = self._metrics.are_on_some_ranks or saves.at_top or saves.between_loops or saves.at_end
         if may_save and self._advanced_at and not self._next:
             self.at_next_round(self._advanced_at, lambda can_go_on: None)
 
-    def will_meet(self, positions: list[FramePosition]) -> bool:
-        """Return whether all ranks will call `meet` before another step, given where the script stands."""
-        is_at_top = bool(self._top and self._top.after_lines)
-        return bool(self.meet and (is_at_top or (self._next and self._next.is_waiting and positions)))
-
-    def as_at_top(self) -> AbstractContextManager[None]:
-        """Put back what this round has changed, as in a validation, since a restart will do it again."""
-        return self._top.rewound() if self._top else nullcontext()
+    @property
+    def awaits_next_round(self) -> bool:
+        return bool(self._next and self._next.is_waiting)
 
     def on_header(self, positions: list[FramePosition], *, has_test: bool) -> None:
         saved = self._variables.saved
@@ -199,8 +190,8 @@ class AdvanceLoops:
         if self.arrival.on_round(positions, is_step=is_step):
             if _is_in_body(at := positions[0]):
                 self._stand_at(positions, is_in_round=True, is_between_epochs=not is_step)
-            if not self._top:  # The top of the epoch is the one that a restart would run again.
-                self._begin_round(at, at.loops[0].last)
+            if not self._metrics.top:  # The top of the epoch is the one that a restart would run again.
+                self._metrics.begin_round(at, at.loops[0].last)
 
     def on_end(self, positions: list[FramePosition]) -> None:
         self.has_passed_a_loop = True
@@ -218,7 +209,7 @@ class AdvanceLoops:
             self._outermost.add(names_of_loops(positions)[-1])
             self._variables.follows_a_loop |= len(self._outermost) > 1
             ends = ((at, loop, self._line_of_advance(at)) for at, loop in loops_of(positions))
-            at_top = any(self._lines_before_save(*each) for each in ends)
+            at_top = any(self._metrics.lines_before_save(*each) for each in ends)
             # The next launch begins a finished loop over a fixed range anew, from the final state.
             at_end = self.is_followed and not fixed and is_state_used_after(positions, self._entry, of_state)
             self._sites[site] = _Saves(
@@ -234,29 +225,12 @@ class AdvanceLoops:
         self._ranges.note(positions, is_done=not is_in_round)
         self._variables.follow(self._where)
 
-    def _begin_round(
-        self, position: FramePosition, end: int, *, at_exit: bool = False, may_end: bool = False
-    ) -> None:
-        on_end = self._save_end if may_end and self._saves.at_end else None
-        if (lines := self._lines_before_save(position, position.loops[0], end)) or at_exit or on_end:
-            self._top = RoundTop(
-                position, lines, self._remember, at_exit=at_exit, after_lines=self.meet, on_end=on_end
-            )
-
     def _save_end(self) -> None:
         """Commit the state as the loop has left it, from which a longer run starts."""
         if not self._session.is_over:
             self._session.request(StepRequests(save=True))
-            goes_on(self._session.save_now(is_after_loop=False))
+            self._metrics.save_now()
             self._session.end_loop()
-
-    def _remember(self) -> list[Rewind]:
-        return [self._session.values_as_now(), self._variables.as_now()]
-
-    def _lines_before_save(self, position: FramePosition, loop: Statement, end: int) -> frozenset[int]:
-        if (key := (position.frame.f_code, loop, end)) not in self._before_save:
-            self._before_save[key] = lines_before_save(position.frame, loop, end)
-        return self._before_save[key]
 
     def _line_of_advance(self, position: FramePosition) -> int:
         offset = next(each.offset for each in self._advanced_at if each.frame is position.frame)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
-from reknit.worker.loops.randomness import global_states, set_global_states
+from reknit.worker.loops.randomness import script_states, set_global_states
 from reknit.worker.loops.script_loops import FramePosition
 from reknit.worker.loops.tracing import Tracer
 
@@ -37,7 +37,7 @@ class RoundTop:
         self._remember = remember
         self.after_lines = after_lines if lines else None
         self._on_end = on_end
-        self._states = global_states()
+        self._states = script_states() if lines or at_exit else None
         self._rewinds: list[Rewind] = []
         self._tracer = Tracer(self._on_event)
         self._tracer.follow(frame)
@@ -49,8 +49,8 @@ class RoundTop:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        now = global_states()
-        set_global_states(self._states)
+        now = script_states()
+        set_global_states(self._states or now)
         try:
             with ExitStack() as stack:
                 for each in self._rewinds:
@@ -75,5 +75,4 @@ class RoundTop:
             after_lines = None if has_left else self.after_lines
             self.cancel()
             if after_lines:
-                with self.rewound():
-                    after_lines()
+                after_lines()

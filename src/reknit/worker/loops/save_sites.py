@@ -9,18 +9,21 @@ from types import CodeType, FrameType
 from reknit.worker.loops.control_flow import graph_of, instruction_at, instructions_of, reachable
 from reknit.worker.loops.loop_code import increments_in
 from reknit.worker.loops.script_functions import Functions, callers_of, functions_of, names_in
-from reknit.worker.loops.script_loops import FramePosition, Line, Statement, line_of, lines_of
+from reknit.worker.loops.script_loops import FramePosition, Line, Statement, header_of, line_of, lines_of
 
-_NAMES_A_RANK = re.compile(r"rank|chief|master|main_|_main|is_?main|primary|leader|_zero|process_index", re.I)
+_NAMES_A_RANK = re.compile(
+    r"rank|chief|master|main_|_main|is_?main|primary|leader|_zero|process|gpu|device|worker", re.I
+)
 
 
 def lines_before_save(frame: FrameType, loop: Statement, end: int) -> frozenset[int]:
     """Return the lines that may change something on the way to a `save` before line `end`, if there is one.
 
-    A line outside any `if` is taken to give the same in a restart, unless it counts or always saves.
+    A line outside any `if` is taken to give the same in a restart, unless it counts or reads a batch,
+    or the round always saves.
     """
-    code, lines = frame.f_code, lines_of(frame.f_code, loop.body, end - 1)
-    if not (saves := _saves_among(lines, code, functions_of(frame))):
+    code, lines, functions = frame.f_code, lines_of(frame.f_code, loop.body, end - 1), functions_of(frame)
+    if not (saves := _saves_among(lines, code, functions)):
         return frozenset()
     graph, first = graph_of(code, with_handlers=False), lines[0][0].offset
 
@@ -29,8 +32,30 @@ def lines_before_save(frame: FrameType, loop: Statement, end: int) -> frozenset[
         return any(line_of(instruction_at(code, each)) == end for each in reachable(graph, [first], ends))
 
     always_saves = not all(map(is_optional, saves))
-    changing = (line for line in lines if always_saves or is_optional(line) or increments_in(line))
-    return frozenset(line_of(line[0]) for line in changing if line[0].offset <= saves[-1][0].offset)
+    reading = _names_leading_to({"next"}, functions)
+    changing = (
+        line
+        for line in lines
+        if always_saves or is_optional(line) or increments_in(line) or reading.intersection(names_in(line))
+    )
+    found = {line_of(line[0]) for line in changing if line[0].offset <= saves[-1][0].offset}
+    header = set(names_in(header_of(code, loop)))
+    reads_at_header = loop.targets is not None and (
+        "zip" in header or header.isdisjoint({"range", "trange", "steps"})
+    )
+    return frozenset(found | {loop.header} if reads_at_header else found)
+
+
+def first_line_of_work(frame: FrameType, loop: Statement) -> int:
+    """Return where a round begins to compute or apply its gradients, or else its first line."""
+    working = _names_leading_to({"backward", "apply_gradients", "train_on_batch"}, functions_of(frame))
+    lines = lines_of(frame.f_code, loop.body, loop.last)
+    return next((line_of(each[0]) for each in lines if working.intersection(names_in(each))), loop.body)
+
+
+def _names_leading_to(names: set[str], functions: Functions) -> set[str]:
+    direct = (each for each in functions if names.intersection(each.co_names))
+    return names | {each.co_name for each in callers_of(direct, functions)}
 
 
 def saves_before_next_loop(positions: list[FramePosition]) -> bool:

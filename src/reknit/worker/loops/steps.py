@@ -1,6 +1,5 @@
 """Counts the steps of a loop, also the one in which the script leaves it."""
 
-import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -14,9 +13,11 @@ from reknit.worker.loops.advance_loops import AdvanceLoops
 from reknit.worker.loops.checks import WATCHED_STEPS, StrayInputs
 from reknit.worker.loops.deadlines import deadlines_in
 from reknit.worker.loops.intervals import intervals_in
+from reknit.worker.loops.metric_saves import MetricSaves
 from reknit.worker.loops.open_graphs import has_open_graph
 from reknit.worker.loops.probes import Probes
-from reknit.worker.loops.save_sites import saves_on_some_ranks
+from reknit.worker.loops.round_top import Rewind
+from reknit.worker.loops.save_sites import first_line_of_work
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
 from reknit.worker.loops.script_functions import names_in
 from reknit.worker.loops.script_loops import FramePosition, lines_of, positions_from
@@ -50,8 +51,6 @@ class Steps:
         self._on_counted: Callable[[], object] = lambda: None
         self._strays = StrayInputs()
         self._counted = 0
-        self._meets = self._has_asked = False
-        """Whether only some ranks may call `save` between steps, and whether this one just has."""
         self._is_last_held = self._saves_at_next_loop = False
         self._left_steps_at: int | None = None
         """The step at which a loop on `steps` last ran to its end."""
@@ -59,13 +58,15 @@ class Steps:
         """Whether the steps are those of `run.batches`, which keeps its loader's place."""
         self.loaders = StrayLoaders(session, state, lambda: self.is_open and not self.is_in_batches)
         self.variables = StepVariables(session, self.loaders.is_replayed, self.loaders.may_skip)
-        self.on_advance = AdvanceLoops(session, self.variables, self.loaders)
+        self._saves = MetricSaves(session, self._remember, self._is_unchanged)
+        self.on_advance = AdvanceLoops(session, self.variables, self.loaders, self._saves)
+        self._work: tuple[FramePosition, int] | None = None
+        """A loop on `steps` that may save before a step's work, and the line where that work begins."""
 
     def enter(self, script: FrameType) -> None:
         self._entry = script, script.f_lineno
         self.variables.enter(self._state, script)
-        self._meets = self._session.world_size > 1 and saves_on_some_ranks(script)
-        self.on_advance.meet = self._meet_at_top if self._meets else None
+        self._saves.enter(script)
 
     def watch(self, on_counted: Callable[[], object] = lambda: None) -> None:
         """Start looking for signs of work. `on_counted` hears if a step that the script has left counts."""
@@ -76,10 +77,8 @@ class Steps:
         self.on_advance.give_way()
         if self.variables.saved and not self._is_passed(total):
             frames = script_frames(self._entry[:1])
-            code, line = frames[-1].f_code, frames[-1].f_lineno
-            if "zip" in names_in(
-                itertools.chain(*lines_of(code, line - 1, line))
-            ):  # It may read a batch first.
+            lines = lines_of(frames[-1].f_code, frames[-1].f_lineno - 1, frames[-1].f_lineno)
+            if any("zip" in names_in(each) for each in lines):  # It may read a batch before the first step.
                 self._undo_until_loop(total, scopes_of(frames))
         return self._steps(total, is_nested=bool(self._positions()))
 
@@ -91,7 +90,7 @@ class Steps:
         if is_nested and self.is_open:
             self.variables.follow(lambda: (scopes, {"total": total}))
         self.settle(is_last=session.step + 1 == total)  # A `zip` leaves its last step open.
-        if self._meets and self._left_steps_at == session.step and self._has_any_rank_asked():
+        if self._left_steps_at == session.step and self._saves.meet():
             self._save_after_loop()
         self.variables.come_to_loop(scopes)
         if self._is_passed(total):
@@ -118,19 +117,24 @@ class Steps:
         where = {"total": total, "statement": self.variables.top.statement()}
         self.variables.follow(lambda: (scopes, where | {"is_at_start": self._saves_at_next_loop}))
         if self._saves_at_next_loop:
-            goes_on(session.save_now(is_after_loop=False))
+            self._saves.save_now()
             self._saves_at_next_loop = False
+        self._work = self._work_after_save()
         try:
             while session.step < total and not session.is_over:
                 self.is_open = True
+                if self._work:
+                    self._saves.begin_round(*self._work)
                 try:
                     yield session.step
                 except GeneratorExit:
                     self.leave_open()
                     raise
                 self.is_open = False
+                self._saves.cancel()
                 self._end_step(read_early, is_last=session.step + 1 == total, holds_last=holds_last)
         finally:
+            self._work = None
             self.variables.leave_loop()
         session.end_loop()
         self._left_steps_at = session.step
@@ -156,24 +160,25 @@ class Steps:
 
     def save_with_metrics(self, requests: StepRequests) -> None:
         """Save the last step with these requests if no other has begun, and else the present one."""
-        session = self._session
+        session, saves = self._session, self._saves
         positions = [] if self.is_open else self._positions()
         is_after_loop = self._left_steps_at == session.step and not self.is_open
+        will_meet = (
+            is_after_loop
+            or (saves.top and saves.top.after_lines)
+            or (positions and self.on_advance.awaits_next_round)
+        )
         session.request(requests)
-        if self._meets and (is_after_loop or self.on_advance.will_meet(positions)):
-            self._has_asked = True
+        if saves.are_on_some_ranks and will_meet:
+            saves.has_asked = True
         elif rest_of_round := self.on_advance.after_advance(positions):
             session.meet_between_steps()
-            self.on_advance.at_next_round(
-                rest_of_round, lambda _: goes_on(session.save_now(is_after_loop=False))
-            )
-        elif self._is_between_steps():
-            session.meet_between_steps()
-            with self.on_advance.as_at_top():
-                if is_after_loop:
-                    self._save_after_loop()
-                else:
-                    goes_on(session.save_now(is_after_loop=False))
+            self.on_advance.at_next_round(rest_of_round, lambda _: saves.save_now())
+        elif not self.is_open or (self._work and self._work[0].frame.f_lineno < self._work[1]):
+            with saves.as_at_top():
+                if self._is_unchanged():
+                    session.meet_between_steps()
+                    (self._save_after_loop if is_after_loop else saves.save_now)()
 
     def leave_open(self) -> None:
         """Note that the script has left its loop in the middle of a step."""
@@ -239,13 +244,16 @@ class Steps:
         else:
             goes_on(self._session.save_now(is_after_loop=True))
 
-    def _meet_at_top(self) -> None:
-        if self._has_any_rank_asked():
-            goes_on(self._session.save_now(is_after_loop=False))
+    def _remember(self) -> list[Rewind]:
+        return [self._session.values_as_now(), self.variables.as_now(), self.loaders.as_now()]
 
-    def _has_any_rank_asked(self) -> bool:
-        has_asked, self._has_asked = self._has_asked, False
-        return not self._session.is_over and self._session.is_true_on_any_rank("begin its step", has_asked)
+    def _work_after_save(self) -> tuple[FramePosition, int] | None:
+        frame = script_frames(self._entry[:1])[-1]
+        for at in positions_from(frame, *self._entry)[:1]:
+            if at.frame is frame and frame.f_lineno < at.loops[0].body:
+                line = first_line_of_work(frame, at.loops[0])
+                return (at, line) if self._saves.lines_before_save(at, at.loops[0], line) else None
+        return None
 
     def _is_passed(self, total: int) -> bool:
         """Return whether the checkpoint is from a later loop than the one that ends at this step."""
@@ -272,9 +280,12 @@ class Steps:
     def _positions(self) -> list[FramePosition]:
         return positions_from(sys._getframe(3), *self._entry)
 
-    def _is_between_steps(self) -> bool:
+    def _is_unchanged(self) -> bool:
         """Return whether the state is surely as the last step left it."""
-        if self._left_steps_at == self._session.step and not (self.is_open or self._counted):
+        is_after_loop = self._left_steps_at == self._session.step and not self.is_open
+        if is_after_loop and not self._counted:
             return True  # A resumed script has found nothing left of that loop.
-        has_stepped = self._counted or (self._session.resumed_step and self.on_advance.is_followed)
-        return not self.is_open and bool(self._probes and has_stepped and self._probes.is_unchanged())
+        is_seen = self.on_advance.is_followed or self._work
+        has_stepped = self._counted or (self._session.resumed_step and is_seen)
+        is_in_place = is_after_loop or not self.loaders.has_moved
+        return bool(has_stepped and is_in_place and self._probes and self._probes.is_unchanged())

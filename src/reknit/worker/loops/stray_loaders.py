@@ -7,8 +7,8 @@ stood, and the first step that it feeds after a restart is compared with that be
 
 import math
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -85,6 +85,7 @@ class StrayLoaders:
         self._has_read_step = self._has_counter = self._has_seen_loop = self._is_in_batches = False
         self._is_following = False
         self._counters: list[int] = []
+        self._earlier: tuple[dict[str, Any] | None, bool] | None = None
         self.block_start = BlockStart(session)
 
     def holder(self, inventory: Inventory) -> Holder | None:
@@ -153,6 +154,25 @@ class StrayLoaders:
             for each in self._positions.values()
             if each.length and each.stride
         }
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the place to save is not the one that the last step has left."""
+        return self._earlier[1] if self._earlier else any(each.count() > each.taken for each in self._passes)
+
+    def as_now(self) -> Callable[[], AbstractContextManager[None]]:
+        """Return a context in which a save holds the loaders' places as they are now."""
+        now = self._place(), self.has_moved
+
+        @contextmanager
+        def rewound() -> Iterator[None]:
+            self._earlier = now
+            try:
+                yield
+            finally:
+                self._earlier = None
+
+        return rewound
 
     def note_loop(self) -> None:
         """Note that a resumed script will be seen to come to its loop."""
@@ -348,6 +368,8 @@ class StrayLoaders:
             check_can_resume(self._session, current, is_cycled=is_cycled, may_skip=may_skip and not is_hidden)
 
     def _place(self) -> dict[str, Any] | None:
+        if self._earlier:
+            return self._earlier[0]
         saved = self._restored or self._of_earlier_run
         if not self._is_following or (saved and not (self._steps or self._is_in_batches)):
             return saved

@@ -1,0 +1,79 @@
+"""Has a `save` with metrics between two steps hold the weights that were measured, on all ranks.
+
+If only some ranks may call it, all meet after each place where they can, and hear there whether one has.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import CodeType, FrameType
+
+from reknit.worker.loops.round_top import Rewind, RoundTop
+from reknit.worker.loops.save_sites import lines_before_save, saves_on_some_ranks
+from reknit.worker.loops.script_loops import FramePosition, Statement
+from reknit.worker.script_session import goes_on
+from reknit.worker.session import Session
+
+
+class MetricSaves:
+    def __init__(
+        self, session: Session, remember: Callable[[], list[Rewind]], is_unchanged: Callable[[], bool]
+    ) -> None:
+        """`is_unchanged` says whether the state is as the last step has left it."""
+        self.are_on_some_ranks = False
+        self.has_asked = False
+        """Whether this rank has called `save` since the last meeting."""
+        self.top: RoundTop | None = None
+        self._session = session
+        self._remember = remember
+        self._is_unchanged = is_unchanged
+        self._lines: dict[tuple[CodeType, Statement, int], frozenset[int]] = {}
+
+    def enter(self, script: FrameType) -> None:
+        self.are_on_some_ranks = self._session.world_size > 1 and saves_on_some_ranks(script)
+
+    def lines_before_save(self, position: FramePosition, loop: Statement, end: int) -> frozenset[int]:
+        if (key := (position.frame.f_code, loop, end)) not in self._lines:
+            self._lines[key] = lines_before_save(position.frame, loop, end)
+        return self._lines[key]
+
+    def begin_round(
+        self,
+        position: FramePosition,
+        end: int,
+        *,
+        at_exit: bool = False,
+        on_end: Callable[[], object] | None = None,
+    ) -> None:
+        """Get ready for a `save` before the line `end`, or `at_exit` for one after the loop."""
+        if (lines := self.lines_before_save(position, position.loops[0], end)) or at_exit or on_end:
+            after_lines = self._meet_at_top if self.are_on_some_ranks else None
+            self.top = RoundTop(
+                position, lines, self._remember, at_exit=at_exit, after_lines=after_lines, on_end=on_end
+            )
+
+    def cancel(self) -> None:
+        if self.top:
+            self.top.cancel()
+        self.top = None
+
+    def as_at_top(self) -> AbstractContextManager[None]:
+        """Put back what this round has changed, as in a validation, since a restart will do it again."""
+        return self.top.rewound() if self.top else nullcontext()
+
+    def save_now(self) -> None:
+        goes_on(self._session.save_now(is_after_loop=False))
+
+    def meet(self) -> bool:
+        """Return whether any rank has called `save` since the last meeting."""
+        has_asked, self.has_asked, session = self.has_asked, False, self._session
+        return (
+            self.are_on_some_ranks
+            and not session.is_over
+            and session.is_true_on_any_rank("begin its step", has_asked)
+        )
+
+    def _meet_at_top(self) -> None:
+        if self.meet():
+            with self.as_at_top():
+                if not self._session.is_true_on_any_rank("save between steps", not self._is_unchanged()):
+                    self.save_now()
