@@ -12,6 +12,7 @@ import time
 import pytorch_lightning as pl
 import torch
 import torchmetrics
+from torch.distributed.tensor import parallel
 from torch.utils.data import DataLoader
 
 import reknit
@@ -48,6 +49,9 @@ class Model(pl.LightningModule):
     def configure_model(self):
         if kind == "fsdp" and self.trainer.state.fn == "fit":
             torch.distributed.fsdp.fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+        if kind == "tensor" and self.trainer.state.fn == "fit":
+            plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+            parallel.parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
 
     def fail(self, hook):
         if self.faults[restarts : restarts + 1] == [f"{hook} {self.global_step}"] and rank == ranks - 1:
@@ -94,16 +98,21 @@ class Model(pl.LightningModule):
         self.log("val_loss", self.loss(indices), sync_dist=True, batch_size=len(indices))
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 0.01)
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        if kind != "kept":
+            return optimizer
+        total = self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
 def train(name, faults):
     pl.seed_everything(0)
-    sharded = pl.strategies.ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)
+    sharded = pl.strategies.ModelParallelStrategy(*(1, ranks) if kind == "tensor" else (ranks, 1))
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=ranks,
-        strategy=sharded if kind == "fsdp" else "ddp",
+        strategy=sharded if kind in ("fsdp", "tensor") else "ddp",
         max_epochs=3,
         default_root_dir=name,
         logger=pl.loggers.CSVLogger(name),
@@ -114,7 +123,7 @@ def train(name, faults):
     )
     if name == "attached":
         reknit.lightning.attach(trainer, save_every=int(os.environ.get("SAVE_EVERY", 2)))
-    loader = DataLoader(range(24), 3 if kind == "kept" else 6 // ranks, shuffle=True)
+    loader = DataLoader(range(24), {"kept": 3, "tensor": 6}.get(kind, 6 // ranks), shuffle=True)
     if kind == "batches":
         loader = reknit.torch.Batches(range(24), global_batch_size=6, shuffle=True, epochs=1)
     trainer.fit(model := Model(faults), loader, DataLoader(range(6), 6))

@@ -158,6 +158,24 @@ def test_other_batches_go_on_with_the_samples_that_a_random_sampler_had_drawn(di
     assert seen == torch.cat(list(prepared(3))).tolist()
 
 
+def test_a_stateful_loader_goes_on_with_other_batches_in_its_first_epoch(directory):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    seen = []
+    for size in 3, 2:
+        new_process(directory)
+        accelerator = Accelerator(
+            cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)
+        )
+        loader = accelerator.prepare(DataLoader(range(12), size, shuffle=True))
+        with suppress(SystemExit), reknit.Run({}, directory=directory) as run:
+            for rows in run.batches(loader):
+                seen += rows.tolist()
+                if run.step == 0:
+                    signal.raise_signal(signal.SIGTERM)
+    assert sorted(seen) == list(range(12))
+
+
 def test_other_batches_go_on_after_a_short_last_one(directory):
     from accelerate import Accelerator
 

@@ -21,7 +21,7 @@ def result(output, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2)])
+@pytest.mark.parametrize(("kind", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("tensor", 2)])
 def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks):
     output = launch.run("--dir", directory, "-n", ranks, JOB, kind, "step 6", "validation 8").finish()
     assert result(output, "attached") == result(output, "plain")
@@ -69,7 +69,7 @@ def test_a_preempted_job_goes_on_with_another_number_of_ranks(launch, directory,
     sizes, flags = ((1, 2), ["--min-hosts", 1]) if kind == "kept" else ((2, 1), [])
     flags += ["--dir", directory, "--cold", "--max-restarts", 0]
     output = launch.run(*flags, "-n", sizes[0], JOB, kind, "preempt step 5").finish(75)
-    output += launch.run(*flags, "-n", sizes[1], JOB, kind, "none").finish()
+    output += launch.run(*flags, "-n", sizes[1], JOB, kind, "preempt step 5").finish()
     trained = [
         (int(epoch), json.loads(rows)) for epoch, rows in re.findall(r"trained (\d) (\[.*?\])", output)
     ]

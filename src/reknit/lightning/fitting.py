@@ -101,6 +101,7 @@ class TrainerFit:
                     f"Step {session.resumed_step} in {run.location} was not saved from Lightning's "
                     "Trainer, so it does not say which batch is next. Give it as `init_from` to a new run."
                 )
+            run.keep_schedules()
             place.begin(self._caller, patches)
             if place.saved and not has_started:  # `ckpt_path` was at the end, but the run was rolled back.
                 loop.on_run_start()

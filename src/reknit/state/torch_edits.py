@@ -50,6 +50,10 @@ class TorchHyperparameters:
         return Tree(lambda: self._on_entry, lambda recorded: setattr(self, "_recorded", recorded))
 
     @property
+    def has_kept_saved(self) -> bool:
+        return self._on_entry is self._recorded
+
+    @property
     def recorded_launch(self) -> dict[str, Any] | None:
         return (self._recorded or {}).get(_LAUNCH)
 
@@ -58,7 +62,7 @@ class TorchHyperparameters:
         differing = []
         for name, scheduler in self._schedulers.items():
             old = (self._recorded or {}).get(name)
-            if not old or old["function"] == self._on_entry[name]["function"]:
+            if not old or old["function"] == _sample(scheduler):
                 continue
             given = [(each, list(each.lr_lambdas)) for each in _with_functions(scheduler)]
             numbers = iter(old.get(_NUMBERS, ()))

@@ -1,6 +1,7 @@
 """A pass over a loader that Accelerate has prepared, whose rest other ranks or batches can take over."""
 
 import copy
+import inspect
 import itertools
 import operator
 import weakref
@@ -120,6 +121,12 @@ class PreparedSamplerPass(_Prepared, SamplerPass):
         super().carry_on(carried, as_made)
         if (order := carried.get("order")) and not is_reseeded:
             set_own_states(_sampler_of(self.loader), order)
+
+    def _note_start(self, skip: int) -> None:
+        super()._note_start(skip)
+        indices = self._copy.indices
+        if inspect.isgenerator(begun := indices.begun) and inspect.getgeneratorstate(begun) == "GEN_CREATED":
+            indices.begun = iter(indices.source)  # A stateful loader has yet to shuffle, so that is watched.
 
 
 class PreparedPass(_Prepared):

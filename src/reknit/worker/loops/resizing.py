@@ -167,11 +167,6 @@ def _check_length(loader: Any, length_before: int, objects: dict[str, Any]) -> N
         log.warning("%s It gave %d, and an epoch has %d batches.", problem, length_before, len(loader))
 
 
-def has_function(scheduler: Any) -> bool:
-    parts = getattr(scheduler, "_schedulers", ())
-    return hasattr(scheduler, "lr_lambdas") or any(map(has_function, parts))
-
-
 def _line_with_length(loader: Any) -> str | None:
     """Return where a function that is still running has taken the loader's length, above its current line."""
     frame: FrameType | None = sys._getframe()

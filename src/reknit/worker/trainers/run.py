@@ -1,6 +1,7 @@
 """Does for one call of a trainer's `fit` or `train` what `Run` does for a loop."""
 
 import dataclasses
+import logging
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -18,6 +19,8 @@ from reknit.worker.options import Options
 from reknit.worker.script_session import goes_on, running
 from reknit.worker.session import Session
 from reknit.worker.trainers.best_model import BestModels, Monitor
+
+log = logging.getLogger("reknit")
 
 finished_stages: Counter[str] = Counter()
 """How many trainings this process has finished, by directory. Each has a stage of its own there."""
@@ -77,6 +80,13 @@ class TrainerRun:
         """Restore, and commit at the end. `steps_loaded` are those of the trainer's own checkpoint."""
         self.session.run_parts |= {**parts, "best_models": self.best}
         return running(self.session, first_step=0 if self.stage else steps_loaded)
+
+    def keep_schedules(self) -> None:
+        """Have a `LambdaLR` that the script has computed from the number of ranks stay as it began."""
+        settings: Any = self.session.run_parts["hyperparameters"]
+        if self.full_world_size and settings.has_kept_saved:
+            for name in settings.restore_functions():
+                log.warning("The function of %r gives other rates than when the run began.", name)
 
     def finish(self) -> None:
         finished_stages[self.location] += 1
