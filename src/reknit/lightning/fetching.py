@@ -8,9 +8,8 @@ from unittest import mock
 from reknit.errors import ConfigError
 from reknit.lightning.library import Library
 from reknit.lightning.loaders import TrainingLoaders
-from reknit.state.torch_edits import captured_by
 from reknit.worker.loops.passes import Place
-from reknit.worker.loops.resizing import WITH_MIN_HOSTS, KeptBatches
+from reknit.worker.loops.resizing import WITH_MIN_HOSTS, KeptBatches, can_keep_schedule
 from reknit.worker.trainers.patching import Method, wrap_method
 
 
@@ -49,9 +48,7 @@ class DataSetup:
         """Call it before the loop's own `setup_data`, when only an estimate of the steps has made loaders."""
         combined, configs = self._loop._combined_loader, self._trainer.lr_scheduler_configs
         is_estimated = combined is not None and any(hasattr(each, "__len__") for each in combined.flattened)
-        # A restore puts right the numbers that a function reads, if it can find them all.
-        functions = (one for each in configs for one in captured_by(each.scheduler))
-        if self._kept and is_estimated and not all(each.is_complete for each in functions):
+        if self._kept and is_estimated and not all(can_keep_schedule(each.scheduler) for each in configs):
             raise ConfigError(
                 f"{WITH_MIN_HOSTS}, and `estimated_stepping_batches` changes with it, so a LambdaLR could "
                 "follow another schedule. Count the steps from `len(dataset)` and a fixed global batch size."

@@ -149,12 +149,7 @@ def _has_layout(loader: Any) -> bool:
 
 def _check_length(loader: Any, length_before: int, objects: dict[str, Any]) -> None:
     """Object to a `len(loader)` from before the loop, since it counted the batches of another size."""
-    from reknit.state.torch_edits import captured_by
-
-    # A restore puts right the numbers in a scheduler's `state_dict`, and those that its function reads.
-    schedulers = [
-        name for name, each in objects.items() if not all(one.is_complete for one in captured_by(each))
-    ]
+    schedulers = [name for name, each in objects.items() if not can_keep_schedule(each)]
     if not (schedulers or length_before != len(loader)) or not (line := _line_with_length(loader)):
         return
     problem = (
@@ -165,6 +160,13 @@ def _check_length(loader: Any, length_before: int, objects: dict[str, Any]) -> N
         raise ConfigError(f"{problem} Otherwise {schedulers[0]!r} could follow another schedule.")
     if not rank_and_size()[0]:
         log.warning("%s It gave %d, and an epoch has %d batches.", problem, length_before, len(loader))
+
+
+def can_keep_schedule(scheduler: Any) -> bool:
+    """Return whether a restore puts right all that it reads: its `state_dict`, and its functions' numbers."""
+    from reknit.state.torch_edits import captured_by
+
+    return all(each.is_complete for each in captured_by(scheduler))
 
 
 def _line_with_length(loader: Any) -> str | None:
