@@ -100,6 +100,14 @@ DATA = {
     "augmented": lambda: {"x": augmented(), "validation_data": augmented().skip(1)},
     "scan": lambda: {"x": drifting(rows().shuffle(22)).batch(6)},
     "chosen at random": lambda: {"x": chosen_at_random()},
+    "augmented and repeated": lambda: {
+        "x": augmented().repeat().prefetch(8),
+        "steps_per_epoch": 5,
+        "validation_data": drifting(chosen_at_random().unbatch()).repeat().batch(6),
+        "validation_steps": 12,
+    },
+    "cached": lambda: {"x": rows().shuffle(22).cache().shuffle(5).batch(6)},
+    "augmented and cached": lambda: {"x": augmented().cache().repeat(), "steps_per_epoch": 5},
     "arrays": lambda: {"x": X, "y": Y, "batch_size": 6},
     "shuffle": lambda: {"x": rows().shuffle(22).batch(6)},
     "arrays that run out": lambda: {"x": X, "y": Y, "batch_size": 6, "steps_per_epoch": 3},
@@ -176,6 +184,7 @@ def in_two_stages(keras, make, fit, options, preempt_at=None):
 
 STAGES = {
     "shuffle": (lambda: rows().shuffle(22).batch(6), {}),
+    "cached": (lambda: rows().shuffle(22).cache().batch(6), {}),
     "all steps given": (lambda: rows().shuffle(22).batch(6), {"steps_per_epoch": 4}),
     "not rebuilt": (lambda: OwnStep(rows().shuffle(22)).batch(6), {}),
     "not rebuilt, skipped": (lambda: OwnStep(rows().shuffle(22)).batch(6), {"resume": "skip"}),
@@ -197,7 +206,7 @@ STAGES = {
 def test_stages_after_a_look_at_the_data_end_with_the_bits_of_model_fit(directory, package, name):
     keras, (make, options) = importlib.import_module(package), STAGES[name]
     fit = functools.partial(reknit.tensorflow.fit, directory=directory, resume=options.get("resume", "exact"))
-    for count in 2, 7:
+    for count in 2, 10 if name == "cached" else 7:
         with pytest.raises(SystemExit, match="75"):
             in_two_stages(keras, make, fit, options, count)
     assert in_two_stages(keras, make, fit, options) == in_two_stages(keras, make, keras.Model.fit, options)

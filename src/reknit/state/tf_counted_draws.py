@@ -1,6 +1,7 @@
 """Copies a function of `tf.data` so that it draws the numbers that it would, from counts that are passed on.
 
 That takes one element after another, so it serves a `scan`, whose state an iterator's checkpoint holds.
+A `repeat` would reset that state, so before one the counts are in a variable.
 """
 
 import itertools
@@ -9,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.util import structure
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from reknit.state.tf_kernel_draws import COUNTS_PER_VALUE, SAME_NUMBERS, draw_from, unit_of, values_drawn
 from reknit.state.tf_random_ops import (
@@ -43,6 +45,22 @@ def taking_counts(function: Any) -> tuple[Any, Callable[[Any, Any], Any]] | None
         return copier.counts, structure.from_compatible_tensor_list(function.output_structure, outputs)
 
     return tf.zeros(len(drawing), tf.int64), tf.autograph.experimental.do_not_convert(with_counts)
+
+
+def keeping_counts(function: Any) -> tuple[Any, Callable[..., Any]]:
+    """Return a variable, and a copy that keeps its counts there, for a function that can take counts."""
+    counting = taking_counts(function)
+    assert counting
+    first, with_counts = counting
+    variable = ResourceVariable(first, trainable=False)  # A `tf.Variable` would follow the strategy in scope.
+
+    def with_variable(*arguments: Any) -> Any:
+        element = arguments if type(function._input_structure) is tuple else arguments[0]
+        counts, result = with_counts(variable.read_value(), element)
+        variable.assign(counts)
+        return result
+
+    return variable, tf.autograph.experimental.do_not_convert(with_variable)
 
 
 class _Counting(GraphCopier):

@@ -1,5 +1,6 @@
 """Feeds `fit` from generators and from `tf.data`."""
 
+import collections
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -144,15 +145,18 @@ class DatasetFeed(IterableFeed):
         self._is_as_keras = self._opens_ahead = self._is_a_pass_an_epoch = self._is_for_validation = False
         self._other_reader: DatasetFeed | None = None
         """The feed whose iterators advance the same shuffles, as after a split by `take` and `skip`."""
-        self._unread = self._iterator(1) if self._is_exact else None
-        if self._unread is not None:
-            _position_of(self._unread)
+        self._counts: list[Any] = []
+        """Variables with the draws that the last iterator has made before a `repeat`."""
+        self._has_opened = False
+        self._unread = self._iterator(1) if self._is_exact and not self._is_copy else None
+        if self._is_exact:
+            _position_of(self._unread or iter(self._separate_copy()))
         self._after_first: dict[str, Any] | None = None
         """The generators after the first batch, if that was read for its shapes."""
         # Other data shows its shapes in its first pass, since a generator may not give a batch twice.
         if not self._is_typed and (self._is_exact or pipelines.records_under(dataset)):
             with keeping([*python_generators(), *self.code.generators.values()]):
-                self._look_at_first(iter(pipelines.with_repeatable_order(seeded, 0, 1)))
+                self._look_at_first(iter(self._separate_copy()))
 
     def follow_keras(self, model: Any, steps_per_epoch: int | None) -> None:
         self.full_rows = pipelines.batch_size_of(self._original)
@@ -183,7 +187,14 @@ class DatasetFeed(IterableFeed):
     def state_dict(self) -> dict[str, Any]:
         before = self._iterators_before if self._is_as_keras else None
         state = super().state_dict() | {"is_copy": self._is_copy, "iterators_before": before}
-        return state | ({"iterator": _position_of(self._batches)} if self._is_exact and self._batches else {})
+        return state | (self._position() if self._is_exact and self._batches else {})
+
+    def _position(self) -> dict[str, Any]:
+        """Return the iterator's state, and counts that fit it. It reads ahead until its buffers are full."""
+        while True:
+            counts, files = [each.numpy().tolist() for each in self._counts], _position_of(self._batches)
+            if counts == [each.numpy().tolist() for each in self._counts]:
+                return {"iterator": files, "counts": counts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         peeked, before = None if self.passes or self._taken else self._batches, self._first_draws
@@ -199,16 +210,27 @@ class DatasetFeed(IterableFeed):
         self._is_as_keras = self._iterators_before is not None
         if self._is_exact and "iterator" in state:
             self._batches, self.to_skip = self._open(), 0
+            for variable, counts in zip(self._counts, state.get("counts", ()), strict=False):
+                variable.assign(counts)
             read_opaque(self._batches, state["iterator"])  # It also puts back the counts of the shuffles.
             self._iterators_made = 0 if self._is_copy else self._number
 
     def finish(self) -> None:
+        if self._is_copy and self.passes and not self._has_opened:  # A later stage must find them as filled.
+            self._open_as_keras()
+            with keeping([*python_generators(), *self.code.generators.values()]):
+                for cache in pipelines.shuffled_caches(self._source):
+                    collections.deque(cache, maxlen=0)
         if self._is_as_keras or not self._is_copy:
             for _ in range(self._iterators_made, self._iterators_so_far()):
                 iter(self._original)
 
     def _identify(self, call: int) -> DataIdentity:
         return DataIdentity(call, fingerprint_of_arrays(pipelines.arrays_under(self._original)))
+
+    def _separate_copy(self) -> Any:
+        """Return one with no variables, whose iterators advance no shuffle, not even one before a cache."""
+        return pipelines.with_repeatable_order(self._original, 0, shares_caches=False)
 
     def _iterators_so_far(self) -> int:
         if self._is_for_validation and self._is_as_keras:
@@ -239,14 +261,28 @@ class DatasetFeed(IterableFeed):
         unread, self._unread = self._unread, None
         return unread if unread and self._number == 1 and not self._is_copy else self._iterator(self._number)
 
+    def _open_as_keras(self) -> None:
+        """Make the iterators that come before the first pass, since a cache keeps that pass's order."""
+        if self._is_as_keras and not self._has_opened and pipelines.shuffled_caches(self._source):
+            for _ in range(self._iterators[0]):
+                iter(self._source)
+        self._has_opened = True
+
     def _iterator(self, number: int) -> Iterator[Any]:
         if self._is_copy:
             earlier = self._iterators[0] + self._iterators[1] * self.order_number
             if self._is_as_keras:
                 others = self._other_reader._iterators_so_far() if self._other_reader else 0
                 earlier = (self._iterators_before or 0) + others + number - 1
-            copy: Iterable[Any] = pipelines.with_repeatable_order(self._source, 0, earlier + 1)
-            return iter(copy)
+            self._open_as_keras()
+            self._counts = []
+            copy = pipelines.with_repeatable_order(self._source, 0, earlier + 1, counts=self._counts)
+            if self._counts:  # TensorFlow would refuse to save a function that uses a variable.
+                options = tf.data.Options()
+                options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+                copy = copy.with_options(options)
+            batches: Iterator[Any] = iter(copy)
+            return batches
         for _ in range(self._iterators_made, number - 1):
             iter(self._original)
         self._iterators_made = max(self._iterators_made + 1, number)

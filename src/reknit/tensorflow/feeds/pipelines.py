@@ -7,14 +7,14 @@ freezes variables. So this calls each step's constructor again, with the argumen
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 from tensorflow.python.data.ops import structured_function
 from tensorflow.python.data.util import random_seed
 
 from reknit.records.tf_data import RecordsDataset
-from reknit.state.tf_counted_draws import taking_counts
+from reknit.state.tf_counted_draws import keeping_counts, taking_counts
 from reknit.state.tf_data_code import DataCode, python_functions_in
 from reknit.state.tf_random_ops import (
     draws_without_a_seed,
@@ -63,6 +63,16 @@ def records_under(dataset: Any) -> list[RecordsDataset]:
 def arrays_under(dataset: Any) -> list[Any]:
     slices = (step for step in steps_of(dataset) if type(step).__name__ == "_TensorSliceDataset")
     return [each for step in slices for each in vars(step)["_tensors"] if each.dtype != tf.variant]
+
+
+def shuffled_caches(dataset: Any) -> list[Any]:
+    """Return the caches that a whole pass fills, and whose order depends on which iterator does that."""
+    if type(dataset).__name__ in ("_TakeDataset", "_TakeWhileDataset"):
+        return []
+    if type(dataset).__name__ == "CacheDataset":
+        is_finite = dataset.cardinality() != tf.data.INFINITE_CARDINALITY
+        return [dataset] if is_finite and any(map(_is_random, steps_of(dataset))) else []
+    return [cache for each in _inputs(dataset) for cache in shuffled_caches(each)]
 
 
 def splits_without_a_seed(dataset: Any) -> bool:
@@ -139,7 +149,15 @@ def reads_a_generator(dataset: Any) -> bool:
     return any(op.type == "GeneratorDataset" for op in _ops_in(dataset))
 
 
-def with_repeatable_order(dataset: Any, seed: int | None, number: int = 0, *, rank: int = 0) -> Any:
+def with_repeatable_order(
+    dataset: Any,
+    seed: int | None,
+    number: int = 0,
+    *,
+    rank: int = 0,
+    counts: list[Any] | None = None,
+    shares_caches: bool = True,
+) -> Any:
     """Return a copy whose shuffles have a seed and whose parallel steps keep order, or else `dataset`.
 
     A function that draws random numbers takes a key for each element from a random dataset, which can be
@@ -147,16 +165,27 @@ def with_repeatable_order(dataset: Any, seed: int | None, number: int = 0, *, ra
 
     With a `number` from 1, `dataset` must be such a copy. The result has the order of its iterator
     of that number, and shares its caches. Workers with different shares of the data give their `rank`.
+    `counts` then gets the variables in which the result counts the draws before a `repeat`.
     """
-    maps = [] if number else [step for step in steps_of(dataset) if type(step).__name__ in _FUNCTIONS]
+    maps = [step for step in steps_of(dataset) if type(step).__name__ in _FUNCTIONS]
+    # Each pass needs variables of its own, so the first copy leaves these functions as they are.
+    repeated = {
+        id(step)
+        for step in maps
+        if (number or seed is None)
+        and _passes_of(step, dataset) == "many"
+        and taking_counts(step._functions()[0])
+    }
+    maps = [] if number else maps
     keyed = {id(step): taking_a_key(step._functions()[0], place) for place, step in enumerate(maps)}
-    in_order = (step for step in maps if seed is None and _takes_one_pass_in_order(step, dataset))
+    in_order = (step for step in maps if seed is None and _passes_of(step, dataset) == "one")
     counted = {id(step): taking_counts(step._functions()[0]) for step in in_order}
     numbers = itertools.count(1)
     copies: dict[int, Any] = {}  # Branches that share a shuffle must go on sharing it.
 
     def differs(step: Any) -> bool:
-        return _is_random(step) or bool(keyed.get(id(step))) or (not number and _may_reorder(step, dataset))
+        draws = id(step) in repeated or bool(keyed.get(id(step)))
+        return _is_random(step) or draws or (not number and _may_reorder(step, dataset))
 
     def keeps_cache(step: Any) -> bool:
         """Return whether the script's own cache will do, which it may have filled and split already."""
@@ -164,7 +193,8 @@ def with_repeatable_order(dataset: Any, seed: int | None, number: int = 0, *, ra
             _is_unseeded(each) or keyed.get(id(each)) or _may_reorder(each, dataset)
             for each in steps_of(step)
         )
-        return type(step).__name__ == "CacheDataset" and (number > 0 or not any(varies))
+        is_cache = shares_caches and type(step).__name__ == "CacheDataset"
+        return is_cache and (number > 0 or not any(varies))
 
     def copy(step: Any) -> Any:
         if not isinstance(step, tf.data.Dataset):
@@ -184,7 +214,12 @@ def with_repeatable_order(dataset: Any, seed: int | None, number: int = 0, *, ra
             ):  # The seeds that its next iterator would draw.
                 arguments["seed"] = tuple(philox_words(*seeds, start=2 * earlier, count=2))
                 arguments["reshuffle_each_iteration"] = False
-        if counting := counted.get(id(step)):
+        if id(step) in repeated:
+            if counts is not None:
+                variable, arguments[_FUNCTIONS[type(step).__name__]] = keeping_counts(step._functions()[0])
+                counts.append(variable)
+            made = type(step)(**arguments)
+        elif counting := counted.get(id(step)):
             made = _with_counts(type(step), arguments, *counting)
         elif function := keyed.get(id(step)):  # All get the same keys, so branches with one seed stay alike.
             keys = tf.data.Dataset.random((seed or 0, -1 - rank), rerandomize_each_iteration=True)
@@ -279,11 +314,18 @@ def _ops_in(dataset: Any) -> Iterator[Any]:
     return (op for each in functions for op in each.function.graph.get_operations())
 
 
-def _takes_one_pass_in_order(step: Any, dataset: Any) -> bool:
-    """A `repeat` would reset the state of a `scan`, where a kernel goes on counting."""
-    repeats = (each for each in steps_of(dataset) if type(each).__name__ == "_RepeatDataset")
-    is_repeated = any(each is step for repeat in repeats for each in steps_of(repeat))
-    return type(step).__name__ in _IN_ORDER and not is_repeated
+def _passes_of(step: Any, dataset: Any) -> Literal["one", "many"] | None:
+    """Return how often a pass over `dataset` reads the step, if counts can follow its calls in order."""
+    if type(step).__name__ not in _IN_ORDER:
+        return None
+    above = [type(each).__name__ for each in steps_of(dataset) if any(one is step for one in steps_of(each))]
+    if "_RepeatDataset" not in above:
+        return "one"
+    if sum(each is step for each in steps_of(dataset)) > 1:  # Its branches may take turns in any way.
+        return None
+    if "CacheDataset" not in above:
+        return "many"
+    return "one" if "CacheDataset" in itertools.takewhile("_RepeatDataset".__ne__, above[::-1]) else None
 
 
 def _is_shuffled_once(step: Any, dataset: Any) -> bool:
