@@ -187,6 +187,10 @@ def test_a_model_without_call_keeps_all_its_optimizers(keras3, tmp_path):
 
 
 def test_a_py_dataset_is_shuffled(keras3, directory):
+    tf.random.set_seed(
+        None
+    )  # In a seeded script, `fit` also reads the first batches once more, as Keras does.
+
     class Batches(keras3.utils.PyDataset):
         num_batches = 7
 
