@@ -196,7 +196,7 @@ def test_the_user_hears_what_was_undone(directory, capsys):
             for _ in run.steps(total):
                 pass
     assert state["rate"] == 0.5
-    assert "its changes to 'rate' are not made again" in capsys.readouterr().err
+    assert "has changed 'rate' again, which is undone" in capsys.readouterr().err
 
 
 def test_a_block_that_begins_with_its_loop_does_not_read_the_state_again(directory, monkeypatch):

@@ -1,5 +1,6 @@
 """Metrics that one rank measures between two steps go with the weights that it has measured."""
 
+import re
 import sys
 import textwrap
 
@@ -70,20 +71,27 @@ SCRIPT = """
                 train(state)
             validate(run, state)
 
+    def after_steps(run, state):
+        for step in run.steps(4):
+            train(state)
+        validate(run, state)
+        state["trained"] = -1
+
+    def after_a_while(run, state):
+        while run.step < 4:
+            train(state)
+            run.advance()
+        if rank == 0:
+            run.save(metrics={"loss": 0})
+        state["trained"] = -1
+
     for name in sys.argv[2:]:
         state = {"trained": 0, "validated": 0, "epoch": 0}
         with reknit.Run(state, directory=f"{sys.argv[1]}/{name}", keep=reknit.Keep(1, best="loss")) as run:
             globals()[name](run, state)
     dist.destroy_process_group()
 """
-LOOPS = (
-    "after_advance",
-    "at_the_top",
-    "at_the_top_of_steps",
-    "after_an_epoch",
-    "with_an_epoch_in_the_state",
-    "between_loops",
-)
+LOOPS = re.findall(r"def (\w+)\(run, state\)", SCRIPT)[1:]
 
 UNNAMED = """
     import sys, torch.distributed as dist, reknit

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from reknit.checkpoint.manager import CheckpointManager
 from reknit.checkpoint.restore.selection import Selection, is_under
-from reknit.state.inventory import Inventory, State, is_runs_own
+from reknit.state.inventory import RUN_PARTS, Inventory, State, is_runs_own
 from reknit.state.tensor import Tensor
 from reknit.state.values import Json
 from reknit.worker.boundaries import Boundaries
@@ -19,7 +19,7 @@ Dumps = dict[str, tuple[Json, dict[str, Tensor]]]
 
 class UndoPoint(Protocol):
     def __call__(self, spared: Collection[str] = (), report: Callable[[list[str]], object] = ...) -> None:
-        """Undo the changes to all items but those. `report` hears of any keys of the state that had some."""
+        """Undo the changes to all items but those. `report` hears of what had some, in words."""
 
 
 class Undo:
@@ -65,8 +65,9 @@ class Undo:
             now = _dumps_of(inventory := self._inventory())
             kept = (now.keys() & values).difference(spared)
             _put_back(inventory, {name: (values[name], now[name][1]) for name in kept})
-            if keys := {name.partition("/")[0] for name in changed if not is_runs_own(name)}:
-                report(sorted(keys))
+            keys = sorted({repr(name.partition("/")[0]) for name in changed if not is_runs_own(name)})
+            if keys := keys + ["the layers' flags"] * (f"{RUN_PARTS}/flags" in changed):
+                report(keys)
 
         return undo
 

@@ -86,7 +86,8 @@ class LoadPlan:
                 f"The state does not match step {self._manifest.step} in {where}:"
                 f"{units.bullets(self._problems)}\n"
                 "Nothing was changed. Use another directory, or restore a part with `only`, `skip` or "
-                "`rename`. Under `Run`, that takes a new directory, and this one as `init_from`."
+                "`rename`. Under `Run`, that takes a new directory, and this one as `init_from`. "
+                "If the script itself adds or renames them in training, do that before it enters `Run`."
             )
 
     def generator_states(self) -> dict[str, str]:

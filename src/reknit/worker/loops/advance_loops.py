@@ -10,7 +10,6 @@ from typing import NamedTuple
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.arrival import LoopArrival, numbers_of, scopes_around
 from reknit.worker.loops.control_flow import instruction_at
-from reknit.worker.loops.derived import is_state_used_after
 from reknit.worker.loops.first_round import FirstRound
 from reknit.worker.loops.fixed_loops import fixed_ranges
 from reknit.worker.loops.intervals import epoch_lengths_in
@@ -19,7 +18,7 @@ from reknit.worker.loops.metric_saves import MetricSaves
 from reknit.worker.loops.next_round import NextRound, Stop
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.ranges import Ranges
-from reknit.worker.loops.save_sites import saves_after_advance, saves_before_next_loop
+from reknit.worker.loops.save_sites import goes_on_after, saves_after_advance, saves_before_next_loop
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_loops import (
     FramePosition,
@@ -149,7 +148,7 @@ class AdvanceLoops:
             at_exit = is_outermost and self._saves.between_loops
             if (self._metrics.are_on_some_ranks or self._saves.at_end) and stop.has_left and not is_outermost:
                 self.at_next_round(outside(stop.positions), lambda can_go_on: None)
-            elif at_exit or not stop.has_left:
+            elif is_outermost or not stop.has_left:
                 on_end = self._save_end if is_outermost and self._saves.at_end and not stop.has_left else None
                 self._metrics.begin_round(at, self._line_of_advance(at), at_exit=at_exit, on_end=on_end)
 
@@ -211,7 +210,7 @@ class AdvanceLoops:
             ends = ((at, loop, self._line_of_advance(at)) for at, loop in loops_of(positions))
             at_top = any(self._metrics.lines_before_save(*each) for each in ends)
             # The next launch begins a finished loop over a fixed range anew, from the final state.
-            at_end = self.is_followed and not fixed and is_state_used_after(positions, self._entry, of_state)
+            at_end = self.is_followed and not fixed and goes_on_after(positions, self._entry)
             self._sites[site] = _Saves(
                 at_top, saves_after_advance(positions[0]), saves_before_next_loop(positions), at_end
             )

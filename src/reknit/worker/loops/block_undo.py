@@ -5,6 +5,7 @@ The checkpoint already has that code's effect, as of `ema.load_state_dict(model.
 
 import gc
 import zlib
+from collections import Counter
 from collections.abc import Callable
 from types import FrameType, GeneratorType
 from typing import Any
@@ -26,17 +27,21 @@ from reknit.worker.undo import UndoPoint
 class BlockUndo:
     _entry: tuple[FrameType, int]
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, knows_its_step: Callable[[], bool]) -> None:
         self.read_early: list[ResumableInput] = []
         """The inputs from which a `zip` has already taken the first step's batch."""
         self._session = session
+        self._knows_its_step = knows_its_step
         self._from_entry: UndoPoint | None = None
         self._tracer: Tracer | None = None
         self._is_checked = False
+        self._shape: dict[str, object] = {}
 
     def enter(self, script: FrameType, saved: Place | None) -> None:
         """`saved` is where the checkpoint's loop stood."""
         self._entry = script, script.f_lineno
+        if not (self._session.step or self._session.run_number or _begins_with_loop(script)):
+            self._shape = self._shape_now()
         # An undo reads all of the state twice, which delays a restart.
         if saved and self._session.is_resumed and (saved["follows_a_loop"] or not _begins_with_loop(script)):
             self._from_entry = self._session.undo_point()
@@ -70,7 +75,7 @@ class BlockUndo:
         undo, self._from_entry = self._from_entry, None
         if undo:
             states = script_states()
-            undo(self._in_use(), self._report)
+            undo(self._in_use(), self.report)
             set_global_states(states)
 
     def take_over(self) -> Callable[[], object]:
@@ -81,6 +86,7 @@ class BlockUndo:
 
     def check_first_loop(self) -> None:
         """Raise if the top of a new run's block has drawn from an iterator that an undo could not move."""
+        self.check_shape()
         session, was_checked, self._is_checked = self._session, self._is_checked, True
         for name, each in () if was_checked or session.step or session.run_number else self._iterables():
             if getattr(getattr(each, "_iterator", None), "_num_yielded", 0) or _is_being_read(each):
@@ -89,10 +95,34 @@ class BlockUndo:
                     "skip a batch. Take the first batch inside the loop, or use `reknit.torch.Batches`."
                 )
 
-    def _report(self, keys: list[str]) -> None:
+    def check_shape(self) -> None:
+        """Raise if the top of a new run's block has added to the state, which a restore would not find."""
+        before, self._shape = self._shape, {}
+        for name, now in self._shape_now().items() if before else ():
+            if now != before.get(name, now) and not (isinstance(now, int) and self._knows_its_step()):
+                raise ConfigError(
+                    f"The top of the `with` block changes which parameters or buffers {name!r} has, so a "
+                    "restart could not restore it. Move that code above the block."
+                )
+
+    def _shape_now(self) -> dict[str, object]:
+        """Return the names in each model, and the number of groups in each optimizer."""
+        shapes: dict[str, object] = {}
+        for name, each in self._session.objects.items():
+            if hasattr(each, "param_groups"):
+                shapes[name] = len(each.param_groups)
+            elif hasattr(each, "named_modules"):
+                own = (
+                    {*one._parameters, *one._buffers} - one._non_persistent_buffers_set
+                    for one in each.modules()
+                )
+                shapes[name] = Counter(key for keys in own for key in keys)
+        return shapes
+
+    def report(self, changed: list[str]) -> None:
         self._session.note(
-            "The checkpoint has the effect of the code before the loop, so its changes to "
-            f"{', '.join(map(repr, keys))} are not made again."
+            f"The code before the loop has changed {', '.join(changed)} again, which is undone. "
+            "To edit a setting, do so before the `with` block."
         )
 
     def _in_use(self) -> list[str]:

@@ -13,14 +13,18 @@ from typing import Any
 import numpy as np
 
 from reknit.worker.loops import contents
-from reknit.worker.loops.control_flow import exception_entries, instruction_at, instructions_of, is_real
+from reknit.worker.loops.control_flow import instructions_of, is_real
 from reknit.worker.loops.leaves import Leaf
 from reknit.worker.loops.loop_code import stored_in
 from reknit.worker.loops.members import CODE, is_own
 from reknit.worker.loops.operands import VARIABLE_LOADS, operands_of, value_or_none, variable_in
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_functions import functions_of, names_in
-from reknit.worker.loops.script_loops import FramePosition, Line, line_of, start_of
+from reknit.worker.loops.script_loops import Line, line_of, lines_of, start_of, statements_in
+
+_LOOPS = {"epochs", "batches", "steps", "advance"}
+_COUNTING = {"numel", "nelement"}
+_PICKING = {"argmax", "argmin", "argsort", "topk"}
 
 
 class Derived:
@@ -32,18 +36,23 @@ class Derived:
         self._functions = functions_of(frames[-1]).union(*map(functions_of, frames[:-1]))
         self._reads_the_state: dict[CodeType, bool] = dict.fromkeys((each.f_code for each in frames), False)
         self._attributes: set[str] = set()
-        self._variables: set[str] = set()
+        self.variables: set[str] = set()
+        self._numbers: set[str] = set()
+        """The whole numbers that are picked by the state's values."""
         for frame, callee in itertools.zip_longest(frames, frames[1:]):
             first = entry[1] if frame is entry[0] else 0
             done = [each for each in instructions_of(frame.f_code) if each.offset < frame.f_lasti]
             lines = [each for each in done if first < line_of(each) < frame.f_lineno]
-            self.follow(lines, frame, self._variables)
+            self._add_results_of_training(frame, first)
+            self._follow(lines, frame, self.variables)
             if callee:
                 call = [each for each in done if line_of(each) >= frame.f_lineno]
-                self._variables.update(self._arguments_of(call, frame, callee))
+                self.variables.update(self._arguments_of(call, frame, callee))
 
     def includes(self, leaf: Leaf) -> bool:
-        """A whole number is left out, since a script may compute its place from the state."""
+        """Most whole numbers are left out, since a script may compute its place from the state."""
+        if type(leaf.value) is int:
+            return leaf.variable in self._numbers and not leaf.steps
         if not (
             _has_own_tensors(leaf.value, self._in_state) or (leaf.kind == "data" and _measures(leaf.value))
         ):
@@ -53,14 +62,15 @@ class Derived:
         if not self._attributes.isdisjoint(key for _, key in leaf.steps):
             return True
         # An object that is made from the model may hold settings too.
-        return leaf.variable in self._variables and not (leaf.steps and type(leaf.value) is float)
+        return leaf.variable in self.variables and not (leaf.steps and type(leaf.value) is float)
 
-    def tensors_in(self, scope: Scope) -> frozenset[str]:
-        """Return the variables that hold tensors or lists, and that the loop leaves alone."""
-        values = {name: scope.get(name) for name in self._variables - scope.live.assigned}
-        return frozenset(
-            name for name, each in values.items() if contents.is_tensor(each) or type(each) is list
-        )
+    def _add_results_of_training(self, frame: FrameType, first: int) -> None:
+        """Add the lists and tensors that an earlier stage has filled, such as its hardest samples."""
+        for loop in statements_in(frame.f_code):
+            body = [*itertools.chain(*lines_of(frame.f_code, loop.header, loop.last))]
+            if first < loop.header and loop.last < frame.f_lineno and _LOOPS.intersection(names_in(body)):
+                filled = (name for each in _statements_in(body) for name in self._changed_by(each))
+                self.variables.update(name for name in filled if not _is_module(variable_in([frame], name)))
 
     def _arguments_of(self, call: Line, frame: FrameType, callee: FrameType) -> Iterator[str]:
         """Yield those that get a derived value, or tensors that the call itself computes."""
@@ -69,7 +79,7 @@ class Derived:
             value = value_or_none(call[: at + 1], [frame])
             if each.opname.startswith(VARIABLE_LOADS):
                 is_derived = False
-            is_derived |= self._is_trained(value) or not self._variables.isdisjoint(names_in([each]))
+            is_derived |= self._is_trained(value) or not self.variables.isdisjoint(names_in([each]))
             origins[id(value)] = is_derived
         code = callee.f_code
         for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
@@ -79,11 +89,13 @@ class Derived:
             ):
                 yield name
 
-    def follow(self, instructions: Line, frame: FrameType, variables: set[str]) -> bool:
+    def _follow(self, instructions: Line, frame: FrameType, variables: set[str]) -> bool:
         """Add what the statements derive. Return whether any of them reads the state."""
         has_read = False
-        for statement in _statements_in(instructions):
-            names = set(names_in(statement))
+        for whole in _statements_in(instructions):
+            statement = _without_target(whole)
+            if _COUNTING.intersection(names := set(names_in(statement))):
+                continue
             nested = [each.argval for each in statement if type(each.argval) is CodeType]
             called = [self._is_reading(each, frame, variables) for each in nested]
             called += [self._is_reading(each, frame, set()) for each in self._called_by(names)]
@@ -91,14 +103,15 @@ class Derived:
             is_indirect = any(called) or names & self._attributes or not all(map(_is_a_setting, derived))
             if is_indirect or self._names_a_trained_value(statement, frame):
                 has_read = True
-                variables.update(stored_in(statement), self._changed_by(statement))
-                self._attributes.update(each.argval for each in statement if each.opname == "STORE_ATTR")
+                variables.update(stored_in(whole), self._changed_by(whole))
+                self._numbers.update(stored_in(whole) if names & _PICKING else ())
+                self._attributes.update(each.argval for each in whole if each.opname == "STORE_ATTR")
         return has_read
 
     def _is_reading(self, code: CodeType, frame: FrameType, outer: set[str]) -> bool:
         if code not in self._reads_the_state:
             self._reads_the_state[code] = False  # It may call itself.
-            self._reads_the_state[code] = self.follow(instructions_of(code), frame, set(outer))
+            self._reads_the_state[code] = self._follow(instructions_of(code), frame, set(outer))
         return self._reads_the_state[code]
 
     def _called_by(self, names: set[str]) -> list[CodeType]:
@@ -135,30 +148,6 @@ class Derived:
         return [name for name in names if _can_be_filled(variable_in(self._frames, name))]
 
 
-def is_state_used_after(
-    positions: list[FramePosition], entry: tuple[FrameType, int], in_state: Container[int]
-) -> bool:
-    """Return whether the block goes on to use the state when the outermost of these loops has ended."""
-    around = positions[max(at for at, each in enumerate(positions) if each.loops) :]
-    for position in around:
-        frame, code = position.frame, position.frame.f_code
-        first = position.loops[-1].last if position.loops else frame.f_lineno
-        rest = [each for each in instructions_of(code) if line_of(each) > first]
-        if frame is entry[0] and _is_in_block(code, position.offset, entry[1]):
-            rest = [each for each in rest if _is_in_block(code, each.offset, entry[1])]
-        if Derived([frame], entry, in_state).follow(rest, frame, set()):
-            return True
-    return False
-
-
-def _is_in_block(code: CodeType, offset: int, line: int) -> bool:
-    """Return whether an exception there would come to the `with` statement in this line."""
-    for each in exception_entries(code):
-        if each.start <= offset < each.end:
-            return line_of(instruction_at(code, each.target)) == line or _is_in_block(code, each.target, line)
-    return False
-
-
 def _statements_in(instructions: Line) -> Iterator[Line]:
     """Yield the runs of instructions that end in assignments, or in dropping a call's result."""
     statement: Line = []
@@ -170,6 +159,15 @@ def _statements_in(instructions: Line) -> Iterator[Line]:
             statement = []
     if statement:
         yield statement
+
+
+def _without_target(statement: Line) -> Line:
+    """Leave out the object that gets an attribute, since that says nothing of where the value comes from."""
+    last = statement[-1]
+    is_increment = any(each.argrepr.endswith("=") and each.opname == "BINARY_OP" for each in statement)
+    if last.opname != "STORE_ATTR" or is_increment:
+        return statement
+    return list(itertools.takewhile(lambda each: start_of(each) != start_of(last), statement))
 
 
 def _is_an_end(instruction: dis.Instruction) -> bool:
@@ -186,14 +184,20 @@ def _can_be_filled(value: Any) -> bool:
 
 
 def _measures(value: Any) -> bool:
-    """Return whether it holds a float or a tensor."""
-    if type(value) in contents.CONTAINERS:
-        return any(map(_measures, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, float | np.floating) or contents.is_tensor(value)
+    """Return whether it is a float, a tensor or a list, or a dict that holds one."""
+    if isinstance(value, dict):
+        return any(map(_measures, value.values()))
+    return (
+        isinstance(value, float | np.floating)
+        or type(value) in contents.CONTAINERS
+        or contents.is_tensor(value)
+    )
 
 
 def _has_own_tensors(value: Any, in_state: Container[int]) -> bool:
-    return _is_module(value) and any(id(each) not in in_state for each in value.parameters())
+    return _is_module(value) and any(
+        id(each) not in in_state for each in [*value.parameters(), *value.buffers()]
+    )
 
 
 def _is_module(value: Any) -> bool:

@@ -8,12 +8,13 @@ import enum
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Container
+from collections import deque
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from reknit.errors import StateError
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops import contents, members, tables
+from reknit.worker.loops import contents, histories, members, tables
 
 _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     pathlib.PosixPath: (str, pathlib.Path),
@@ -25,6 +26,7 @@ _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
 }
 _DEEPEST = 8
 _WIDEST = 10_000
+_MANY_ROWS = 100
 
 
 def describe(value: Any, older: Container[int], depth: int = _DEEPEST) -> tuple[str, Any, Any]:
@@ -44,6 +46,10 @@ def describe(value: Any, older: Container[int], depth: int = _DEEPEST) -> tuple[
         return "table", None, tables.describe_table(value)
     if kind is types.FunctionType and _function_named(value.__module__, value.__qualname__) is value:
         return "function", (value.__module__, value.__qualname__), None
+    if kind in (list, deque) and (rows := _as_rows(value, older)):
+        return "rows", rows[0], (rows[1], histories.pack(rows[2]))
+    if kind is deque:
+        return "deque", None, (value.maxlen, each_of(value))
     if kind in (list, tuple):
         return kind.__name__, None, each_of(value)
     if kind is dict:
@@ -73,9 +79,14 @@ def remake(description: tuple[str, Any, Any], live: Any, older: Container[int]) 
         if not (function := _function_named(*name)):
             raise StateError(f"The script no longer has the function {name[1]}.")
         return function
+    if form == "deque":
+        return deque((remake(each, None, older) for each in content[1]), content[0])
     kind: Any = _class_named(*name) if name else {"list": list, "tuple": tuple, "dict": dict}[form]
-    if kind is None or (form == "instance" and not is_simple(kind)):
+    if kind is None or ((form == "instance" or (form == "rows" and content[0])) and not is_simple(kind)):
         raise StateError(f"The script no longer has the class {name[1]}.")
+    if form == "rows":
+        rows = histories.unpack(content[1])
+        return _like(rows, (_from_row(kind, content[0], each) for each in rows))
     if form == "enum":
         return kind.__members__[content]
     if form == "instance":
@@ -90,6 +101,39 @@ def remake(description: tuple[str, Any, Any], live: Any, older: Container[int]) 
     if form == "tuple":
         return tuple.__new__(kind, items.values())
     return items if form == "dict" else list(items.values())
+
+
+def _as_rows(items: Any, older: Container[int]) -> tuple[tuple[str, str], list[str], Any] | None:
+    """Return the class, the attributes and a plain tuple for each of many like records, as in a replay buffer."""
+    if len(items) <= _MANY_ROWS or len(kinds := set(map(type, items))) > 1:
+        return None
+    kind = kinds.pop()
+    if _class_named(*(name := (kind.__module__, kind.__qualname__))) is not kind:
+        return None
+    fields: list[str] = []
+    if issubclass(kind, tuple):
+        rows = _like(items, map(tuple, items))
+    elif is_simple(kind) and not any(id(each) in older for each in items):
+        attributes = [*map(members.attributes_of, items)]
+        if not (fields := list(attributes[0])) or any(list(each) != fields for each in attributes):
+            return None
+        rows = _like(items, (tuple(each.values()) for each in attributes))
+    else:
+        return None
+    return (name, fields, rows) if contents.survey(rows, ()).is_data else None
+
+
+def _from_row(kind: Any, fields: list[str], row: tuple[Any, ...]) -> Any:
+    if not fields:
+        return tuple.__new__(kind, row)
+    made = object.__new__(kind)
+    for field, each in zip(fields, row, strict=True):
+        members.member(made, "attribute", field)[1](each)
+    return made
+
+
+def _like(container: Any, items: Iterable[Any]) -> Any:
+    return deque(items, container.maxlen) if type(container) is deque else list(items)
 
 
 def _class_named(module: str, qualname: str) -> Any:

@@ -7,7 +7,7 @@ pass it undoes whatever that code has done to the restored state.
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from types import FrameType
 from typing import Any
 
@@ -28,6 +28,7 @@ from reknit.worker.loops.steps import Steps
 from reknit.worker.loops.wrappers import check_epochs
 from reknit.worker.script_session import goes_on
 from reknit.worker.session import Session
+from reknit.worker.undo import UndoPoint
 
 log = logging.getLogger("reknit")
 
@@ -53,7 +54,7 @@ class Epochs:
         self._is_at_pass_end = False
         self._saved: Place | None = None
         """The restored place, until the script has come back to it."""
-        self._undo: Callable[[], None] | None = None
+        self._undo: UndoPoint | None = None
         self._checked: set[tuple[object, int]] = set()
         self._is_used = self._is_placed_by_step = False
 
@@ -79,9 +80,7 @@ class Epochs:
 
     def enter(self, state: State, script: FrameType) -> None:
         """Get ready for the code in the block, which `script` runs."""
-        self._variables = LoopVariables(
-            state, self._session.objects, script, self._steps.variables.script.before_run
-        )
+        self._variables = LoopVariables(state, self._session.objects, script, self._steps.variables.script)
         self._state, self._block_start = state, script_states()
         if saved := self._saved:
             is_resized = saved["ranks"] != self._session.world_size
@@ -130,6 +129,7 @@ class Epochs:
         session = self._session
         check_epochs(sys._getframe())
         self._begin()
+        self._steps.variables.top.check_shape()
         self.leave()
         self._total = total
         self._variables.begin_epochs()
@@ -281,7 +281,7 @@ class Epochs:
     def _catch_up(self) -> None:
         """Undo the code that has run a second time, now that the script is back at its place."""
         if self.is_replaying and self._undo:
-            self._undo()
+            self._undo(report=self._steps.variables.top.report)
         self._variables.put_saved(has_arrived=True)
         self._session.mark_caught_up()
         self._saved = self._undo = None

@@ -28,7 +28,7 @@ from reknit.worker.loops.script_loops import (
 from reknit.worker.loops.self_placing import COUNTERS, SelfPlacing, counters_in, reads_the_step
 
 _WRAPPERS = {"enumerate", "reversed", "itertools", *PROGRESS_BARS}
-_LOGGING = {"print", "log", "info", "debug", "set_description", "set_postfix", "add_scalar"}
+LOGGING = {"print", "log", "info", "debug", "set_description", "set_postfix", "add_scalar"}
 
 
 def fixed_ranges(
@@ -112,7 +112,7 @@ def _reads_its_items(code: CodeType, loop: Statement) -> bool:
     """Return whether the loop uses its variables for more than a message."""
     lines = lines_of(code, loop.body, loop.last)
     live = live_at(code, lines[0][0].offset) if lines else None
-    read = (names for line in lines if _LOGGING.isdisjoint(names := set(names_in(line))))
+    read = (names for line in lines if LOGGING.isdisjoint(names := set(names_in(line))))
     return bool(set(loop.targets or ()) & set().union(*read, live.shared if live else ()))
 
 

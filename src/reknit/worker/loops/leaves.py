@@ -3,7 +3,7 @@
 import io
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -53,8 +53,18 @@ class Leaf(NamedTuple):
 
 
 class Walk:
-    def __init__(self, state: State, *, enters_iterators: bool = False) -> None:
-        """It must not enter one whose batches `run.batches` will skip."""
+    def __init__(
+        self,
+        state: State,
+        *,
+        enters_iterators: bool = False,
+        is_derived: Callable[[str, object], bool] = lambda variable, value: False,
+    ) -> None:
+        """It must not enter an iterator whose batches `run.batches` will skip.
+
+        `is_derived` says whether a part of a variable may have been computed from the state.
+        """
+        self._is_derived = is_derived
         self._enters_iterators = enters_iterators
         self.in_state = set(_ids_in(state))
         self._seen: set[int] = set()
@@ -108,6 +118,9 @@ class Walk:
             assigned = self._assigned
             if members.is_part_of_a_loader(value):
                 assigned = assigned | changed_by_methods(value, (each.frame for each in self._scopes))
+                if self._is_derived(name, value):
+                    data = members.data_of(value).items()
+                    assigned |= {key for key, each in data if self._is_derived(name, each)}
             found = members.members_of(value, assigned)
             if found:
                 self._seen.add(id(value))

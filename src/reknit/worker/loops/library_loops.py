@@ -78,7 +78,9 @@ def follow_library(script: FrameType, caller: FrameType, variables: StepVariable
 def _scopes_of(script: FrameType) -> list[Scope]:
     """Return them with every variable, since the library may be the only one to read a callback."""
     names = frozenset(names_in(instructions_of(script.f_code)))
-    return [each.with_names(names) for each in scopes_of([script])]
+    return [
+        each._replace(live=each.live._replace(names=each.live.names | names)) for each in scopes_of([script])
+    ]
 
 
 def _loops_between(callee: FrameType, script: FrameType) -> list[str]:

@@ -13,10 +13,10 @@ _PASSES_KEPT = 8
 
 class LoopVariables:
     def __init__(
-        self, state: State, objects: dict[str, Any], entered_in: FrameType, before_run: dict[object, int]
+        self, state: State, objects: dict[str, Any], entered_in: FrameType, at_entry: Variables
     ) -> None:
         self._variables = Variables(state, objects)
-        self._variables.before_run, self._variables.entry = before_run, (entered_in, entered_in.f_lineno)
+        self._variables.share_entry(at_entry)
         self._outermost = [entered_in]
         self._of_epochs: list[Scope] = []
         self._of_pass: list[Scope] = []

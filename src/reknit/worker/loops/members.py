@@ -66,6 +66,14 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
     return {("attribute", name): each for name, each in attributes.items()}
 
 
+def data_of(part: Any) -> dict[str, Any]:
+    """Return the tensors and lists of a dataset or a sampler, such as its labels or its indices."""
+    public = {name: each for name, each in attributes_of(part).items() if not name.startswith("_")}
+    return {
+        name: each for name, each in public.items() if type(each) in (list, tuple) or contents.is_tensor(each)
+    }
+
+
 def has_items(value: Any) -> bool:
     """Return whether it is a container that is small enough to be looked at item by item."""
     kind = type(value)

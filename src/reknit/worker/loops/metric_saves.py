@@ -7,16 +7,24 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FrameType
 
+from reknit.worker.loops.passing import PassedLines
 from reknit.worker.loops.round_top import Rewind, RoundTop
-from reknit.worker.loops.save_sites import lines_before_save, saves_on_some_ranks
+from reknit.worker.loops.save_sites import lines_before_save, saves_ahead, saves_on_some_ranks
+from reknit.worker.loops.scopes import script_frames
 from reknit.worker.loops.script_loops import FramePosition, Statement
 from reknit.worker.script_session import goes_on
 from reknit.worker.session import Session
 
 
 class MetricSaves:
+    _script: FrameType
+
     def __init__(
-        self, session: Session, remember: Callable[[], list[Rewind]], is_unchanged: Callable[[], bool]
+        self,
+        session: Session,
+        remember: Callable[[], list[Rewind]],
+        is_unchanged: Callable[[], bool],
+        save_between_steps: Callable[[], object],
     ) -> None:
         """`is_unchanged` says whether the state is as the last step has left it."""
         self.are_on_some_ranks = False
@@ -26,10 +34,26 @@ class MetricSaves:
         self._session = session
         self._remember = remember
         self._is_unchanged = is_unchanged
+        self._save_between_steps = save_between_steps
+        self._ahead: PassedLines | None = None
         self._lines: dict[tuple[CodeType, Statement, int], frozenset[int]] = {}
 
     def enter(self, script: FrameType) -> None:
-        self.are_on_some_ranks = self._session.world_size > 1 and saves_on_some_ranks(script)
+        self._script = script
+        if (
+            self._session.world_size > 1
+        ):  # A rank that alone has imported that code could not meet the others.
+            is_unseen = not saves_on_some_ranks(script)
+            self.are_on_some_ranks = not self._session.is_true_on_any_rank("enter the run", is_unseen)
+
+    @property
+    def will_meet(self) -> bool:
+        return bool((self.top and self.top.after_lines) or (self._ahead and self._ahead.is_waiting))
+
+    def leave_loop(self) -> None:
+        """Meet after each line that may save, up to the next loop."""
+        if self.are_on_some_ranks and (lines := saves_ahead(script_frames([self._script])[::-1])):
+            self._ahead = PassedLines(lines, self._meet_at_top)
 
     def lines_before_save(self, position: FramePosition, loop: Statement, end: int) -> frozenset[int]:
         if (key := (position.frame.f_code, loop, end)) not in self._lines:
@@ -44,17 +68,33 @@ class MetricSaves:
         at_exit: bool = False,
         on_end: Callable[[], object] | None = None,
     ) -> None:
-        """Get ready for a `save` before the line `end`, or `at_exit` for one after the loop."""
-        if (lines := self.lines_before_save(position, position.loops[0], end)) or at_exit or on_end:
+        """Get ready for a `save` before the line `end`, or `at_exit` for one after the loop.
+
+        `on_end` hears if the loop's own test ends it.
+        """
+
+        def on_left(is_by_test: bool) -> None:
+            if is_by_test and on_end:
+                on_end()
+            self.leave_loop()
+
+        hears_end = on_end or self.are_on_some_ranks
+        if (lines := self.lines_before_save(position, position.loops[0], end)) or at_exit or hears_end:
             after_lines = self._meet_at_top if self.are_on_some_ranks else None
             self.top = RoundTop(
-                position, lines, self._remember, at_exit=at_exit, after_lines=after_lines, on_end=on_end
+                position,
+                lines,
+                self._remember,
+                at_exit=at_exit,
+                after_lines=after_lines,
+                on_left=on_left if hears_end else None,
             )
 
     def cancel(self) -> None:
-        if self.top:
-            self.top.cancel()
-        self.top = None
+        for each in self._ahead, self.top:
+            if each:
+                each.cancel()
+        self._ahead = self.top = None
 
     def as_at_top(self) -> AbstractContextManager[None]:
         """Put back what this round has changed, as in a validation, since a restart will do it again."""
@@ -76,4 +116,4 @@ class MetricSaves:
         if self.meet():
             with self.as_at_top():
                 if not self._session.is_true_on_any_rank("save between steps", not self._is_unchanged()):
-                    self.save_now()
+                    self._save_between_steps()

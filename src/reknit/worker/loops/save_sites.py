@@ -6,10 +6,25 @@ import re
 import sys
 from types import CodeType, FrameType
 
-from reknit.worker.loops.control_flow import graph_of, instruction_at, instructions_of, reachable
+from reknit.worker.loops.control_flow import (
+    exception_entries,
+    graph_of,
+    instruction_at,
+    instructions_of,
+    reachable,
+)
+from reknit.worker.loops.fixed_loops import LOGGING
 from reknit.worker.loops.loop_code import increments_in
 from reknit.worker.loops.script_functions import Functions, callers_of, functions_of, names_in
-from reknit.worker.loops.script_loops import FramePosition, Line, Statement, header_of, line_of, lines_of
+from reknit.worker.loops.script_loops import (
+    FramePosition,
+    Line,
+    Statement,
+    header_of,
+    line_of,
+    lines_of,
+    statements_in,
+)
 
 _NAMES_A_RANK = re.compile(
     r"rank|chief|master|main_|_main|is_?main|primary|leader|_zero|process|gpu|device|worker", re.I
@@ -71,6 +86,45 @@ def saves_before_next_loop(positions: list[FramePosition]) -> bool:
                     return True
                 has_saved |= bool(_saves_among([line], code, functions))
     return False
+
+
+def goes_on_after(positions: list[FramePosition], entry: tuple[FrameType, int]) -> bool:
+    """Return whether the block may change the state when the outermost of these loops has ended."""
+    for position in positions[max(at for at, each in enumerate(positions) if each.loops) :]:
+        frame, code = position.frame, position.frame.f_code
+        last = position.loops[-1].last if position.loops else frame.f_lineno
+        rest = lines_of(code, last + 1, sys.maxsize)
+        if frame is entry[0] and _is_in_block(code, position.offset, entry[1]):
+            rest = [line for line in rest if any(_is_in_block(code, each.offset, entry[1]) for each in line)]
+        if any(_may_change(line) and LOGGING.isdisjoint(names_in(line)) for line in rest):
+            return True
+    return False
+
+
+def _may_change(line: Line) -> bool:
+    return any(each.opname.startswith(("CALL", "STORE_")) for each in line)
+
+
+def _is_in_block(code: CodeType, offset: int, line: int) -> bool:
+    """Return whether an exception there would come to the `with` statement in this line."""
+    for each in exception_entries(code):
+        if each.start <= offset < each.end:
+            return line_of(instruction_at(code, each.target)) == line or _is_in_block(code, each.target, line)
+    return False
+
+
+def saves_ahead(frames: list[FrameType]) -> list[tuple[FrameType, int]]:
+    """Return the lines that may save after those at which the frames stand, with the innermost frame first."""
+    found = []
+    for frame in frames:
+        code, line = frame.f_code, frame.f_lineno
+        ended = (each.last for each in statements_in(code) if each.header <= line < each.body)
+        lines = lines_of(code, max(ended, default=line - (frame is frames[0])) + 1, sys.maxsize)
+        found += [
+            (frame, each)
+            for each in sorted({line_of(one[0]) for one in _saves_among(lines, code, functions_of(frame))})
+        ]
+    return found
 
 
 def saves_after_advance(position: FramePosition) -> bool:

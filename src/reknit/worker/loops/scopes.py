@@ -25,10 +25,6 @@ class Scope(NamedTuple):
         is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
         return Scope("", frame, not is_function if is_module is None else is_module, _NONE_LIVE)
 
-    def with_names(self, names: Collection[str]) -> "Scope":
-        """Return a scope in which these variables count as live too."""
-        return self._replace(live=self.live._replace(names=self.live.names.union(names))) if names else self
-
     def read(self) -> dict[str, Any]:
         """Return the live variables, except those that an underscore marks as this process's own."""
         namespace = self.frame.f_globals if self.is_module else self.frame.f_locals

@@ -37,7 +37,7 @@ class StepVariables:
         self.follows_a_loop = False
         """Whether an earlier loop has ended, whose set-up a restart will run again."""
         self.ranges: Callable[[], Place] = dict
-        self.top = BlockUndo(session)
+        self.top = BlockUndo(session, may_skip)
         self._session = session
         self._is_replayed = is_replayed
         self._may_skip = may_skip
@@ -62,6 +62,7 @@ class StepVariables:
 
     def enter(self, state: State, script: FrameType) -> None:
         self.script = Variables(state, self._session.objects, self._is_put_back)
+        self.script.note = self._session.note
         self.script.enter_run(scopes_of([script]))
         self.script.entry = script, script.f_lineno
         self._is_entered = True
@@ -121,7 +122,13 @@ class StepVariables:
             if not (name in moved or (name in placed and may_be_placed and self._may_skip()))
         }
         is_resized = saved["ranks"] != self._session.world_size
-        self.script.report(self.script.put(self._harmless(records, scopes), scopes, is_resized=is_resized))
+        # An object that could not be saved is still looked for, so that its loss is not silent.
+        objects = {
+            name: each for name, each in self._unsavable(records).items() if each["kind"] != "iterator"
+        }
+        self.script.report(
+            self.script.put(self._harmless(records, scopes) | objects, scopes, is_resized=is_resized)
+        )
 
     def follow(self, loop: Callable[[], tuple[list[Scope], Place]]) -> None:
         """Record the scopes that `loop` returns from now on, beside its description of where they stand."""

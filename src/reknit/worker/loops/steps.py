@@ -58,7 +58,7 @@ class Steps:
         """Whether the steps are those of `run.batches`, which keeps its loader's place."""
         self.loaders = StrayLoaders(session, state, lambda: self.is_open and not self.is_in_batches)
         self.variables = StepVariables(session, self.loaders.is_replayed, self.loaders.may_skip)
-        self._saves = MetricSaves(session, self._remember, self._is_unchanged)
+        self._saves = MetricSaves(session, self._remember, self._is_unchanged, self._save_between_steps)
         self.on_advance = AdvanceLoops(session, self.variables, self.loaders, self._saves)
         self._work: tuple[FramePosition, int] | None = None
         """A loop on `steps` that may save before a step's work, and the line where that work begins."""
@@ -90,8 +90,6 @@ class Steps:
         if is_nested and self.is_open:
             self.variables.follow(lambda: (scopes, {"total": total}))
         self.settle(is_last=session.step + 1 == total)  # A `zip` leaves its last step open.
-        if self._left_steps_at == session.step and self._saves.meet():
-            self._save_after_loop()
         self.variables.come_to_loop(scopes)
         if self._is_passed(total):
             self.variables.pass_over(scopes)
@@ -138,6 +136,7 @@ class Steps:
             self.variables.leave_loop()
         session.end_loop()
         self._left_steps_at = session.step
+        self._saves.leave_loop()
 
     def advance(self) -> bool:
         self._session.check_running()
@@ -161,24 +160,17 @@ class Steps:
     def save_with_metrics(self, requests: StepRequests) -> None:
         """Save the last step with these requests if no other has begun, and else the present one."""
         session, saves = self._session, self._saves
-        positions = [] if self.is_open else self._positions()
-        is_after_loop = self._left_steps_at == session.step and not self.is_open
-        will_meet = (
-            is_after_loop
-            or (saves.top and saves.top.after_lines)
-            or (positions and self.on_advance.awaits_next_round)
-        )
         session.request(requests)
-        if saves.are_on_some_ranks and will_meet:
-            saves.has_asked = True
-        elif rest_of_round := self.on_advance.after_advance(positions):
+        if saves.are_on_some_ranks:  # With no meeting ahead, the step is open, and the save comes at its end.
+            saves.has_asked = saves.will_meet or self.on_advance.awaits_next_round
+        elif rest_of_round := self.on_advance.after_advance([] if self.is_open else self._positions()):
             session.meet_between_steps()
             self.on_advance.at_next_round(rest_of_round, lambda _: saves.save_now())
         elif not self.is_open or (self._work and self._work[0].frame.f_lineno < self._work[1]):
             with saves.as_at_top():
                 if self._is_unchanged():
                     session.meet_between_steps()
-                    (self._save_after_loop if is_after_loop else saves.save_now)()
+                    self._save_between_steps()
 
     def leave_open(self) -> None:
         """Note that the script has left its loop in the middle of a step."""
@@ -238,11 +230,12 @@ class Steps:
                 rewound.enter_context(each.without_last_batch())
             self.end(is_last=is_last, hold=lambda: is_last and holds_last)
 
-    def _save_after_loop(self) -> None:
-        if self._is_last_held:
+    def _save_between_steps(self) -> None:
+        is_after_loop = self._left_steps_at == self._session.step and not self.is_open
+        if is_after_loop and self._is_last_held:
             self._saves_at_next_loop = True
         else:
-            goes_on(self._session.save_now(is_after_loop=True))
+            goes_on(self._session.save_now(is_after_loop=is_after_loop))
 
     def _remember(self) -> list[Rewind]:
         return [self._session.values_as_now(), self.variables.as_now(), self.loaders.as_now()]

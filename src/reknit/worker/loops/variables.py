@@ -31,6 +31,7 @@ Record = dict[str, Any]
 Records = dict[str, Record]
 """The variables and the parts of them that have changed, by scope and name."""
 
+_OF_SCHEDULES = {"T_max", "T_0", "eta_min", "gamma", "step_size", "total_iters", "total_steps", "patience"}
 _AS_ENTERED = {"same_as": None, "is_as_entered": True}
 
 
@@ -50,8 +51,14 @@ class Variables:
         self.before_run: dict[object, int] = {}
         self.entry: tuple[FrameType, int] | None = None
         """The frame that has entered the run, and the line that did."""
-        self._derived: dict[str, frozenset[str]] = {}
-        """By scope, what the block has computed from the state. A dataset may hold it without its name."""
+        self._from_before: dict[int, object] = {}
+        """The datasets and samplers from before the run, which the state has no part in."""
+        self.note: Callable[[str], object] = lambda text: None
+        self._derived: set[str] = set()
+        """The variables that the block has computed from the state."""
+        self._analysed: set[object] = set()
+        self._kept: set[object] = set()
+        """The keys of the leaves that are saved only for that reason."""
         self._entered: set[str] = set()
         self._refilled: set[int] = set()
         self._instances: dict[int, object] = {}
@@ -64,7 +71,14 @@ class Variables:
 
     def enter_run(self, scopes: list[Scope]) -> None:
         """Note which variables the script has when it enters the run."""
-        self.before_run = {leaf.key: leaf.fingerprint for leaf in self._leaves(scopes)}
+        leaves = list(self._leaves(scopes))
+        self.before_run = {leaf.key: leaf.fingerprint for leaf in leaves}
+        self._from_before = {id(leaf.value): leaf.value for leaf in leaves if is_part_of_a_loader(leaf.value)}
+
+    def share_entry(self, other: "Variables") -> None:
+        """Take over what another has noted when the run was entered."""
+        self.before_run, self._from_before = other.before_run, other._from_before
+        self.entry, self.note = other.entry, other.note
 
     def forget_loop(self) -> None:
         self._entered, self._on_entry, self._paths = set(), {}, {}
@@ -73,18 +87,23 @@ class Variables:
         """Note what the script has before its loop. What stays so is not saved, and an edit takes effect."""
         new = {scope.name for scope in scopes} - self._entered
         self._entered |= new
-        derived = Derived(_frames_of(scopes), self.entry, self.in_state()) if self.entry and new else None
-        for scope in scopes:
-            if derived and scope.name in new:
-                self._derived[scope.name] = derived.tensors_in(scope)
+        derived, site = None, tuple((each.f_code, each.f_lasti) for each in _frames_of(scopes))
+        if self.entry and (new or site not in self._analysed):
+            derived = Derived(_frames_of(scopes), self.entry, self.in_state())
+            self._derived |= derived.variables
+            self._analysed.add(site)
         for leaf in self._leaves(scopes) if new else ():
             # With `best = evaluate(model)`, a restart would compute another value from the restored state.
             is_history = type(leaf.value) is list and leaf.key in self.before_run
             is_trained = is_history or leaf.variable in leaf.scope.live.assigned
             if leaf.scope.name in new:
                 is_from_block = self.before_run.get(leaf.key) != leaf.fingerprint
-                may_depend_on_state = is_from_block and (
-                    (is_trained and leaf.kind == "data") or (derived and derived.includes(leaf))
+                is_kept = is_from_block and not is_trained and derived and derived.includes(leaf)
+                self._kept.update([leaf.key] if is_kept else ())
+                may_depend_on_state = is_kept or (
+                    is_from_block
+                    and is_trained
+                    and (leaf.kind == "data" or (derived and derived.includes(leaf)))
                 )
                 fingerprint = None if may_depend_on_state else leaf.fingerprint
                 self._on_entry.setdefault(leaf.key, (id(leaf.value), fingerprint))
@@ -180,9 +199,14 @@ class Variables:
 
     def put(self, records: Records, scopes: list[Scope], *, is_resized: bool) -> Records:
         """Put records back. Return those that training needs, and that the script lacks."""
-        by_name = {scope.name: scope for scope in self._with_derived(scopes)}
+        by_name = {scope.name: scope for scope in scopes}
         models, lost = Models(self._objects), {}
         self._refilled.clear()
+        if kept := self._overridden(records, by_name):
+            self.note(
+                "These keep the checkpoint's values, since the block makes them from the state: "
+                f"{', '.join(kept)}. To edit one, set it before the `with` block."
+            )
         for name, record in records.items():
             is_of_one_rank = is_resized and record["kind"] == "generator"  # Each rank keeps its own.
             if is_of_one_rank or record["path"][0] not in by_name:
@@ -197,6 +221,21 @@ class Variables:
     def report(self, lost: Records) -> None:
         self._awaited = [each for each in lost.values() if each["is_vital"]]
         check_lost(lost)
+
+    def _overridden(self, records: Records, by_name: dict[str, Scope]) -> list[str]:
+        """Return the settings that the script may have edited, and that these records will replace."""
+        found = []
+        for name, record in records.items():
+            if record["path"][0] not in by_name or "content" not in record or record["homes"]:
+                continue
+            key, live, _ = _resolve(by_name[record["path"][0]], *record["path"][1:])
+            label, content = name.partition(":")[2], record["content"]
+            if key in self._kept and type(live) in (float, dict) and repr(live) != repr(content):
+                found.append(f"`{label}`")
+            elif record["kind"] == "state_dict" and hasattr(live, "optimizer"):
+                now = {each: vars(live).get(each) for each in _OF_SCHEDULES.intersection(content)}
+                found += [f"`{label}.{each}`" for each, value in now.items() if value != content[each]]
+        return found
 
     def _has_changed_data(self, leaf: Leaf) -> bool:
         return leaf.kind == "data" and self._on_entry.get(leaf.key, (None, None))[1] != leaf.fingerprint
@@ -237,10 +276,11 @@ class Variables:
         return {identity for identity, _ in self._on_entry.values()}
 
     def _leaves(self, scopes: list[Scope]) -> Iterator[Leaf]:
-        return Walk(self._state, enters_iterators=self._enters_iterators).leaves(self._with_derived(scopes))
+        walk = Walk(self._state, enters_iterators=self._enters_iterators, is_derived=self._is_derived)
+        return walk.leaves(scopes)
 
-    def _with_derived(self, scopes: list[Scope]) -> list[Scope]:
-        return [each.with_names(self._derived.get(each.name, ())) for each in scopes]
+    def _is_derived(self, variable: str, part: object) -> bool:
+        return variable in self._derived and id(part) not in self._from_before
 
     def _put(self, record: Record, by_name: dict[str, Scope], models: Models, is_resized: bool) -> bool:
         scope = by_name[record["path"][0]]
