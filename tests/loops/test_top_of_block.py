@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import reknit
@@ -140,6 +141,27 @@ def zips_its_input_first(enter, fault):
     return weights(state)
 
 
+def mines_its_data(enter, fault):
+    state, hard = new_state(), []
+    model = state["model"]
+    with enter(state) as run:
+        order = model(ROWS).cos().squeeze().argsort().tolist()
+        worst = int(model(ROWS).sin().argmax())
+        first = DataLoader(Subset(TensorDataset(ROWS, model(ROWS).detach() + 1), order[:4]), 2)
+        for _ in run.epochs(1):
+            for rows, labels in run.batches(first):
+                update(state, fault, labels + worst, rows)
+                hard.append(abs(model.bias.item()))
+        second = DataLoader(ROWS, 2, sampler=WeightedRandomSampler(hard * 4, 6))
+        third = DataLoader(TensorDataset(model(ROWS).detach()), 4)
+        for _ in run.epochs(2 if isinstance(run, reknit.Run) else 1):  # Only `Run` counts from its start.
+            for rows in run.batches(second):
+                update(state, fault, 1.0, rows)
+            for (rows,) in run.batches(third):
+                update(state, fault, 1.0, rows)
+    return weights(state)
+
+
 def holds_an_iterator(enter, fault):
     loader = StatefulDataLoader(ROWS, 3)
     with enter(state := new_state() | {"loader": loader}) as run:
@@ -158,6 +180,41 @@ def holds_an_iterator(enter, fault):
 )
 def test_other_shapes_resume_exactly(directory, train, how):
     assert interrupted(train, directory, how)[0] == undisturbed(train)
+
+
+def test_data_that_the_model_has_chosen_comes_back(directory):
+    assert interrupted(mines_its_data, directory, "preempt")[0] == undisturbed(mines_its_data)
+
+
+@pytest.mark.parametrize("loop", [on_steps, on_advance, on_epochs])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: prune.l1_unstructured(state["model"], "weight", 0.5),
+        lambda state: state["optimizer"].add_param_group({"params": torch.ones(1, requires_grad=True)}),
+    ],
+)
+def test_a_change_that_no_restore_would_find_is_refused_at_once(directory, change, loop):
+    steps = []
+    refusal = pytest.raises(reknit.ConfigError, match="Move that code above the block")
+    with refusal, reknit.Run(state := new_state(), directory=directory) as run:
+        change(state)
+        loop(run, lambda: steps.append(1))
+    assert not steps
+
+
+def test_the_user_hears_of_an_edit_that_cannot_take_effect(directory, capsys):
+    def train(total):
+        new_process(directory)
+        with reknit.Run(state := new_state(), directory=directory) as run:
+            optimizer = state["optimizer"]
+            lowest = optimizer.param_groups[0]["lr"] / total
+            schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total)
+            for _ in run.steps(total):
+                update(state, schedule.step, lowest)
+
+    train(1), train(2)
+    assert "from the state: `lowest`, `schedule.T_max`." in capsys.readouterr().err
 
 
 def test_a_setting_in_the_block_can_be_edited(directory):

@@ -94,9 +94,10 @@ class Derived:
         has_read = False
         for whole in _statements_in(instructions):
             statement = _without_target(whole)
-            if _COUNTING.intersection(names := set(names_in(statement))):
-                continue
             nested = [each.argval for each in statement if type(each.argval) is CodeType]
+            names = set(names_in(statement))
+            if _COUNTING & names.union(*(each.co_names for each in nested)):
+                continue
             called = [self._is_reading(each, frame, variables) for each in nested]
             called += [self._is_reading(each, frame, set()) for each in self._called_by(names)]
             derived = (variable_in([frame], each) for each in names & variables)

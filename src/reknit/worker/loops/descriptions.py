@@ -104,7 +104,7 @@ def remake(description: tuple[str, Any, Any], live: Any, older: Container[int]) 
 
 
 def _as_rows(items: Any, older: Container[int]) -> tuple[tuple[str, str], list[str], Any] | None:
-    """Return the class, the attributes and a plain tuple for each of many like records, as in a replay buffer."""
+    """Return the class, the attributes and a plain tuple for each item of a replay buffer or the like."""
     if len(items) <= _MANY_ROWS or len(kinds := set(map(type, items))) > 1:
         return None
     kind = kinds.pop()

@@ -114,7 +114,7 @@ def _is_in_block(code: CodeType, offset: int, line: int) -> bool:
 
 
 def saves_ahead(frames: list[FrameType]) -> list[tuple[FrameType, int]]:
-    """Return the lines that may save after those at which the frames stand, with the innermost frame first."""
+    """Return the lines that may save after those at which the frames stand, from the innermost on."""
     found = []
     for frame in frames:
         code, line = frame.f_code, frame.f_lineno

@@ -1,0 +1,89 @@
+"""The long lists of records that reinforcement learning keeps come back whole."""
+
+import dataclasses
+import random
+from collections import deque, namedtuple
+
+import numpy as np
+import pytest
+import torch
+
+import reknit
+from reknit.worker.loops import histories
+
+from support.interrupting import interrupted, undisturbed
+
+Transition = namedtuple("Transition", ["state", "following", "reward"])
+
+
+@dataclasses.dataclass
+class Experience:
+    state: object
+    following: object
+    reward: float
+
+
+def as_tuple(*fields):
+    return fields
+
+
+class Memory:
+    def __init__(self, items):
+        self.items = items
+
+
+@pytest.mark.parametrize(
+    ("record", "make", "per_step"),
+    [
+        (Transition, lambda: deque(maxlen=5), 2),
+        (Experience, deque, 2),
+        (Transition, lambda: deque(maxlen=5000), 2000),
+        (Experience, list, 2000),
+        (as_tuple, deque, 2000),
+    ],
+)
+def test_a_script_ends_as_without_reknit(directory, record, make, per_step):
+    def train(enter, fault):
+        memory, drawn = Memory(make()), []
+        with enter({}) as run:
+            for _ in run.steps(4):
+                fault()
+                for number, state in enumerate(torch.rand(per_step, 2)):
+                    memory.items.append(record(state, state + 1 if number % 3 else None, random.random()))
+                drawn += random.choices(memory.items, k=2)
+        return repr(drawn), repr(list(memory.items)[::97]), len(memory.items), type(memory.items)
+
+    assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
+
+
+def test_a_deque_that_cannot_be_saved_is_not_lost_in_silence(directory):
+    def train(enter, fault):
+        opponents = deque()
+        with enter({}) as run:
+            for _ in run.steps(3):
+                fault()
+                opponents.append(lambda: None)
+
+    with pytest.raises(reknit.StateError, match="`opponents`"):
+        interrupted(train, directory, "preempt")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_packing_keeps_each_item_and_its_type(seed):
+    rng = random.Random(seed)
+    kinds = [
+        rng.random,
+        lambda: rng.randrange(2 ** rng.choice([8, 70])),
+        lambda: rng.random() < 0.5,
+        lambda: np.float32(rng.random()),
+        lambda: np.full(2, rng.randrange(9)),
+        lambda: np.zeros(rng.randrange(3)),
+        lambda: rng.choice([None, 0.5]),
+        lambda: rng.choice(["a", 1]),
+    ]
+    columns = rng.sample(kinds, 3)
+    for value in (
+        [columns[0]() for _ in range(1001)],
+        deque(tuple(each() for each in columns) for _ in range(101)),
+    ):
+        assert repr(histories.unpack(histories.pack(value))) == repr(value)
