@@ -72,7 +72,9 @@ def test_a_save_goes_on_without_a_worker_that_has_just_died(launch, tmp_path):
 
 
 def test_an_iterator_that_is_not_in_the_state_is_refused_unless_it_is_marked(launch):
-    script = SCRIPT.replace(', "rows": rows', "")
+    script = SCRIPT.replace(', "rows": rows', "").replace(
+        "for step in", "print(run.step)\n        for step in"
+    )
 
     def run(directory, text):
         flags = ["--dir", directory, "--ps-per-host", 1, "--max-restarts", 0]

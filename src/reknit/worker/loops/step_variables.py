@@ -150,9 +150,9 @@ class StepVariables:
 
     def check_iterators(self) -> None:
         """Raise if the steps draw from an iterator whose place neither reknit nor the script knows."""
-        if self._loop and not (self._session.resumed_step or self._may_skip()):
+        if self._loop and not self._session.resumed_step:
             for leaf in self.script.iterators(self._loop()[0]):
-                check_place_is_kept(leaf, self._session.objects.values())
+                check_place_is_kept(leaf, self._session.objects.values(), may_skip=self._may_skip())
 
     def leave_loop(self) -> None:
         self._last, self._loop = self._place(), None

@@ -44,18 +44,21 @@ def check_iterator(leaf: Leaf, *, is_from_before: bool) -> None:
         )
 
 
-def check_place_is_kept(leaf: Leaf, of_state: Iterable[object]) -> None:
+def check_place_is_kept(leaf: Leaf, of_state: Iterable[object], *, may_skip: bool) -> None:
     """Raise if a loop on steps draws from this iterator, and it surely has a place that a restart loses."""
     saved = set(map(id, of_state))
 
     def holds(is_wanted: Callable[[Any], object]) -> bool:
         return bool(is_wanted(leaf.value)) or refers_to(leaf.value, lambda each: bool(is_wanted(each)), 4)
 
+    # The step does not say how far each worker has read, so no script can skip to there.
     if type(leaf.value).__name__ == "PerWorkerDistributedIterator":
         raise ConfigError(
             f"The workers read `{leaf.label}`, which would start anew after a restart. Put it in the state. "
             "If that does no harm, as with a shuffle that has no seed, begin its name with an underscore."
         )
+    if may_skip:
+        return
     reads_a_loader = holds(lambda each: is_iterator_of_a_loader(each) or input_of(each) or id(each) in saved)
     if not (leaf.steps or reads_a_loader) and holds(_has_a_place):
         raise ConfigError(
