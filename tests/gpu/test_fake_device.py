@@ -218,12 +218,13 @@ def test_a_driver_that_any_library_has_started_rules_out_a_fork(monkeypatch, sta
 def test_the_top_of_the_block_draws_the_same_numbers_on_a_gpu_again(cuda, directory):
     def train(folder, total):
         cuda.restart()
+        _rand = cuda.rand  # The stand-in must not be saved as one of the loop's variables.
         resume._runs_left.clear()
         cuda.rand(0)
         with reknit.Run({"w": cuda.tensor([1.0], 0)}, directory=folder) as run:
-            drawn = [noise := cuda.rand(0)]
+            drawn = [noise := _rand(0)]
             for _ in run.steps(total):
-                drawn.append(cuda.rand(0))
+                drawn.append(_rand(0))
         return noise, drawn
 
     train(directory / "resumed", 2)

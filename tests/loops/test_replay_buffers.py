@@ -56,16 +56,32 @@ def test_a_script_ends_as_without_reknit(directory, record, make, per_step):
     assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
 
 
-def test_a_deque_that_cannot_be_saved_is_not_lost_in_silence(directory):
+def test_a_deque_that_cannot_be_saved_is_refused_if_the_loop_reads_it(directory):
     def train(enter, fault):
         opponents = deque()
         with enter({}) as run:
             for _ in run.steps(3):
                 fault()
                 opponents.append(lambda: None)
+                random.choice(opponents)()
 
     with pytest.raises(reknit.StateError, match="`opponents`"):
         interrupted(train, directory, "preempt")
+
+
+def test_a_history_that_cannot_be_saved_is_named_and_does_not_stop_training(directory, caplog):
+    def train(enter, fault):
+        figures, by_step, total = [], {}, 0
+        with enter({}) as run:
+            for step in run.steps(3):
+                fault()
+                figures.append(lambda: None)
+                by_step[step] = lambda: None
+                total += step
+        return total
+
+    assert interrupted(train, directory, "preempt")[0] == 3
+    assert "`by_step`, `figures`, which could not be saved" in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -9,7 +9,7 @@ from typing import Any
 from reknit.worker.loops.control_flow import graph_of, instruction_at, instructions_of, reachable
 from reknit.worker.loops.loop_code import stored_in
 from reknit.worker.loops.script_functions import Functions, called_from, functions_of, names_in
-from reknit.worker.loops.script_loops import line_of, start_of
+from reknit.worker.loops.script_loops import line_of, lines_of, start_of, statements_in
 
 _STORES = "STORE_SUBSCR", "STORE_SLICE"
 _LOADS = "LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR"
@@ -17,12 +17,26 @@ _IN_PLACE = {"at", "put", "putmask", "put_along_axis", "place", "copyto", "fill"
 _IN_PLACE |= {"sort", "partition", "shuffle", "update", "reverse", "insert", "pop", "remove", "discard"}
 _READING = {"len", "iter", "list", "sorted", "print", "isinstance", "sum", "min", "max", "choice", "choices"}
 _READING |= {"sample", "array", "tensor", "as_tensor", "tqdm", "batches", "DataLoader", "TensorDataset"}
+_ADDING = {"append", "extend", "add"}
 _VIEWING = {"reshape", "ravel", "view", "transpose", "squeeze", "asarray", "from_numpy", "enumerate", "zip"}
 
 
 def assigned_from(frame: FrameType) -> frozenset[str]:
     """Return those of the code that a frame has yet to run, and of the script's functions that it names."""
     return _assigned_from(frame.f_code, getattr(frame, "f_lasti", 0), functions_of(frame))
+
+
+@functools.lru_cache(256)
+def is_only_added_to(code: CodeType, name: str) -> bool:
+    """Return whether the loops of this code fill a variable, as a history, and never read from it."""
+    in_loops = [each for loop in statements_in(code) for each in lines_of(code, loop.header, loop.last)]
+    for line in in_loops:
+        names = list(names_in(line))
+        adds = sum(pair[0] == name and pair[1] in _ADDING for pair in itertools.pairwise(names))
+        stores = sum(_container_of(line, each) == name for each in line if not any(map(_is_augmented, line)))
+        if names.count(name) > adds + stores:
+            return False
+    return True
 
 
 def called_ahead(frame: FrameType) -> Functions:

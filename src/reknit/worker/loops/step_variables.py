@@ -22,6 +22,8 @@ from reknit.worker.loops.unsaved import check_place_is_kept
 from reknit.worker.loops.variables import Record, Records, Variables
 from reknit.worker.session import Session
 
+_HISTORIES = "list", "dict", "deque"
+
 log = logging.getLogger("reknit")
 
 
@@ -123,9 +125,7 @@ class StepVariables:
         }
         is_resized = saved["ranks"] != self._session.world_size
         # An object that could not be saved is still looked for, so that its loss is not silent.
-        objects = {
-            name: each for name, each in self._unsavable(records).items() if each["kind"] != "iterator"
-        }
+        objects = {name: each for name, each in _lacking(records).items() if each["kind"] != "iterator"}
         self.script.report(
             self.script.put(self._harmless(records, scopes) | objects, scopes, is_resized=is_resized)
         )
@@ -180,7 +180,17 @@ class StepVariables:
 
     @staticmethod
     def _unsavable(records: Records) -> Records:
-        return {name: each for name, each in records.items() if each["is_needed"] and not _comes_back(each)}
+        """Return what the script may make again by itself. That is not so of the objects in a history."""
+        grown = tuple(
+            f"{name}["
+            for name, each in records.items()
+            if each["is_as_entered"] and each["type"] in _HISTORIES
+        )
+        return {
+            name: each
+            for name, each in _lacking(records).items()
+            if each["kind"] == "iterator" or not f"{name}[".startswith(grown)
+        }
 
     def _place(self) -> Place | None:
         if self.saved or not self._loop:
@@ -216,6 +226,10 @@ class StepVariables:
     def _restore(self, place: Place | None) -> None:
         if not self._is_entered:  # A later restore must not move the script's variables.
             self.saved = place
+
+
+def _lacking(records: Records) -> Records:
+    return {name: each for name, each in records.items() if each["is_needed"] and not _comes_back(each)}
 
 
 def _comes_back(record: Record) -> bool:

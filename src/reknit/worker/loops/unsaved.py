@@ -79,7 +79,7 @@ def check_lost(lost: Mapping[str, dict[str, Any]]) -> None:
 
     Of an attribute, liveness cannot say if it is read. To read a variable that has no value fails by itself.
     """
-    names = [name for name in lost if not any(name.startswith(f"{each}.") for each in lost)]
+    names = [name for name in lost if not any(name.startswith((f"{each}.", f"{each}[")) for each in lost)]
     for name in names:
         if name.isidentifier() and lost[name]["is_stale"] and not lost[name]["is_vital"]:
             raise StateError(

@@ -13,6 +13,7 @@ from reknit.state.inventory import State
 from reknit.worker.loops import contents
 from reknit.worker.loops.derived import Derived
 from reknit.worker.loops.descriptions import describe, is_simple, remake
+from reknit.worker.loops.item_assignments import is_only_added_to
 from reknit.worker.loops.leaves import Leaf, Path, Walk, generator_of
 from reknit.worker.loops.members import (
     ABSENT,
@@ -215,7 +216,15 @@ class Variables:
                 live = _find(record["path"], by_name)
                 # An object of the script's own class gets its attributes back one by one.
                 is_refilled = is_own(type(live)) and type(live).__qualname__ == record["type"]
-                lost[name.partition(":")[2]] = record | {"is_stale": live is not ABSENT and not is_refilled}
+                scope, variable = by_name[record["path"][0]], record["path"][1]
+                is_history = (
+                    record["is_as_entered"]
+                    and variable not in scope.live.shared
+                    and is_only_added_to(scope.frame.f_code, variable)
+                )
+                lost[name.partition(":")[2]] = record | {
+                    "is_stale": not (live is ABSENT or is_refilled or is_history)
+                }
         return lost
 
     def report(self, lost: Records) -> None:
