@@ -245,7 +245,17 @@ def every_other_step():
     return [callbacks.ModelCheckpoint(every_n_train_steps=2, save_last=True)]
 
 
+def pruning(**options):
+    return script(
+        callbacks=lambda: [callbacks.ModelPruning("l1_unstructured", amount=0.2, **options)],
+        gradient_clip_val=0.1,
+    )
+
+
 SCRIPTS = {
+    "pruning": pruning(),
+    "pruning with new weights": pruning(resample_parameters=True, make_pruning_permanent=False),
+    "pruning after validation": pruning(use_lottery_ticket_hypothesis=False, prune_on_train_epoch_end=False),
     "stock": script(callbacks=lambda: [callbacks.LearningRateMonitor(), Counting()], kind=OwnTrainer),
     "accumulation and a loss scale": script(
         OneCycle,
@@ -804,7 +814,6 @@ class Iterating(Classifier):
     ("train", "message"),
     [
         (script(strategy="ddp_spawn"), "ddp_spawn"),
-        (script(callbacks=lambda: [callbacks.ModelPruning("l1_unstructured")]), "ModelPruning"),
         (script(Iterating), "dataloader_iter"),
         (script(Replacing), "replaced an optimizer"),
     ],

@@ -100,13 +100,7 @@ class Library:
             )
 
     def check_training(self, trainer: Any) -> None:
-        """Check what is known only once the model has brought its callbacks."""
-        for callback in trainer.callbacks:
-            if self.is_a(callback, "callbacks", "ModelPruning"):
-                raise ConfigError(
-                    f"reknit does not support {type(callback).__name__}, which gives the model other "
-                    "parameters than a restarted script has."
-                )
+        """Check what is known only once the trainer has its model."""
         if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
             raise ConfigError(
                 "reknit does not support a `training_step` that takes `dataloader_iter`. Take a batch."

@@ -38,7 +38,10 @@ class TrainerObjects:
             model.__dict__ = vars(module)
         optimizers = [each for each in self._trainer.optimizers if type(each).__name__ != "_MockOptimizer"]
         schedulers = [] if self._is_averaging else self._live_schedulers()
-        return {"model": model} | _numbered("optimizer", optimizers) | _numbered("scheduler", schedulers)
+        state = {"model": model} | _numbered("optimizer", optimizers) | _numbered("scheduler", schedulers)
+        if tickets := self._lottery_tickets():
+            state["lottery_ticket"] = [first for first, _ in tickets]
+        return state
 
     def trained(self) -> list[Any]:
         return [*self._trainer.optimizers, *([] if self._is_averaging else self._live_schedulers())]
@@ -60,6 +63,8 @@ class TrainerObjects:
         for name, each in self._callbacks().items():
             if self._library.is_a(each, "callbacks", _AVERAGING):  # It sets itself up from its `state_dict`.
                 owners[name] = Owner(each, set(vars(each)))
+            elif self._library.is_a(each, "callbacks", "ModelPruning"):
+                owners[name] = Owner(each, {"_original_layers", "_parameters_to_prune", "_global_kwargs"})
             elif not self._library.is_a(each, "callbacks", *_OF_ONE_PROCESS):
                 owners[name] = Owner(each, {"_last_time_checked", "_restarting", "dirpath"})
         if not trainer.reload_dataloaders_every_n_epochs:  # Or else they are made again.
@@ -88,7 +93,9 @@ class TrainerObjects:
         content, devices = Models({}).detach(record)
         # After a forward pass without gradients, DDP's next one does not broadcast the buffers.
         syncs_buffers = getattr(trainer.strategy.model, "require_forward_param_sync", None)
-        return {"content": content, "devices": devices, "syncs_buffers": syncs_buffers}
+        # `ModelPruning` resets a weight by giving it the copy's memory, so training then changes both.
+        shared = [first.data_ptr() == live.data_ptr() for first, live in self._lottery_tickets()]
+        return {"content": content, "devices": devices, "syncs_buffers": syncs_buffers, "shared": shared}
 
     def put(self, saved: Place, *, is_resized: bool) -> None:
         record = Models({}).attach(saved["content"], saved["devices"], is_resized)
@@ -107,9 +114,26 @@ class TrainerObjects:
                 raise StateError(
                     f"The checkpoint has a {name}, which `ckpt_path` has dropped. Leave that out."
                 )
+        for is_shared, (first, weight) in zip(saved.get("shared", ()), self._lottery_tickets(), strict=False):
+            if is_shared:
+                first.data = weight.data
         model = self._trainer.strategy.model
         if saved["syncs_buffers"] is not None and hasattr(model, "require_forward_param_sync"):
             model.require_forward_param_sync = saved["syncs_buffers"]
+
+    def _lottery_tickets(self) -> list[tuple[Any, Any]]:
+        """Return the copies of the first weights that `ModelPruning` goes back to, each with its weight."""
+
+        def parameter(module: Any, name: str) -> Any:
+            return module._parameters.get(f"{name}_orig", getattr(module, name))
+
+        return [
+            (parameter(layer["data"], name), parameter(each._parameters_to_prune[index][0], name))
+            for each in self._trainer.callbacks
+            if self._library.is_a(each, "callbacks", "ModelPruning")
+            for layer in (each._original_layers or {}).values()
+            for index, name in layer["names"]
+        ]
 
     def _hooked(self) -> dict[str, Any]:
         """Return the attributes that `on_save_checkpoint` names, which `ckpt_path` may have set."""

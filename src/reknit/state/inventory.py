@@ -3,6 +3,7 @@
 import functools
 import random
 from collections.abc import Callable, Container, Mapping, MutableMapping
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import numpy as np
@@ -91,6 +92,7 @@ class Inventory:
                 f'The state must be a dict, such as {{"model": model}}, not a {type(state).__qualname__}.'
             )
         self.memo = memo
+        self.is_of_a_run = run_parts is not None
         self.tensors: dict[str, Tensor] = {}
         self.holders: dict[str, Holder] = {}
         self.dicts: dict[str, State] = {}
@@ -104,6 +106,11 @@ class Inventory:
         """Each PyTorch parameter, by its first name."""
         self.unshaped: dict[str, Callable[[str, Shape], Tensor]] = {}
         """Makes a tensor that gets its shape in training, for a dtype and a shape from the checkpoint."""
+        self.reshapers: list[Callable[[Container[str], Container[str], ExitStack], bool]] = []
+        """Each gives a part the form that training had given it, and returns whether it changed anything.
+
+        It takes the checkpoint's names, those among them that are wanted, and a stack for its undoing.
+        """
         self.variables: dict[str, Any] = {}
         """Each TensorFlow or Keras variable, by name, so that an optimizer can be built for it."""
         self.pending_steps: dict[int, PendingSteps] = {}

@@ -18,6 +18,7 @@ from reknit.state.tensor import Tensor
 from reknit.state.torch_generators import wrap_generator
 from reknit.state.torch_layout import layout_of, names_in, submodules, tensors_of
 from reknit.state.torch_optimizers import optimizer_holder
+from reknit.state.torch_pruning import add_pruning
 from reknit.state.torch_tensors import is_dtensor, wrap
 
 _DDP = torch.nn.parallel.DistributedDataParallel
@@ -120,6 +121,9 @@ def _add_module(inventory: Inventory, name: str, module: Any) -> dict[str, Any]:
             if isinstance(value, torch.nn.Parameter):
                 inventory.parameters.setdefault(inventory.names[id(value)], value)
     _add_unshaped(inventory, name, module, entries)
+    for path, owner in module.named_modules():
+        if owner._parameters and isinstance(owner._parameters, dict):  # TorchScript's cannot be pruned.
+            add_pruning(inventory, f"{name}/{_without_wrappers(module, f'{path}.' if path else '')}", owner)
     inner = module.module if isinstance(module, _DDP) else module
     if configs := getattr(inner, "peft_config", None):  # An export needs them to merge the adapter.
         texts = {key: json.dumps(each.to_dict(), default=_as_json) for key, each in configs.items()}

@@ -94,7 +94,13 @@ class _Flags:
         self._on_entry: dict[str, bool] = {}
 
     def holder(self, inventory: Inventory) -> Holder | None:
-        flags = {name: (each, "requires_grad") for name, each in inventory.parameters.items() if each.is_leaf}
+        # A parameter keeps its flag's history when pruning renames it.
+        known = inventory.parameters
+        leaves = {
+            name if (plain := name.removesuffix("_orig")) in known else plain: each
+            for name, each in known.items()
+        }
+        flags = {name: (each, "requires_grad") for name, each in leaves.items() if each.is_leaf}
         for name, root in inventory.objects.items():
             if isinstance(root, torch.nn.Module):
                 flags |= {f"{name}:{path}": (each, "training") for path, each in root.named_modules()}

@@ -14,7 +14,7 @@ from reknit.checkpoint.memory.layout import Label, SnapshotId
 from reknit.checkpoint.memory.source import SnapshotSource
 from reknit.checkpoint.memory.store import SnapshotStore
 from reknit.checkpoint.repository.repository import Repository
-from reknit.checkpoint.restore.planner import LoadPlan
+from reknit.checkpoint.restore.planner import LoadPlan, reshaped
 from reknit.checkpoint.restore.selection import Selection
 from reknit.cluster.group import ControlGroup, RoundType
 from reknit.errors import StateError
@@ -116,13 +116,14 @@ class SnapshotRestore:
         reader, group, plans = source.reader(), self._group, list[LoadPlan]()
 
         def prepare() -> None:
-            manifest, inventory = source.manifest, self._inventory()
-            plan = LoadPlan(manifest, reader, inventory, selection or self._selection, group.rank, group.size)
-            if refuses_nan:  # Not before the plan, which calls a `state_dict` that may need all ranks.
-                source.check_for_nan()
-            plan.check(source.location)
-            if plan.left_to_others or plan.generator_states():  # A checkpoint's restore decides about those.
-                raise StateError("it cannot be divided among these ranks")
+            manifest, chosen = source.manifest, selection or self._selection
+            with reshaped(self._inventory(), self._inventory, manifest, chosen, run=None) as inventory:
+                plan = LoadPlan(manifest, reader, inventory, chosen, group.rank, group.size)
+                if refuses_nan:  # Not before the plan, which calls a `state_dict` that may need all ranks.
+                    source.check_for_nan()
+                plan.check(source.location)
+                if plan.left_to_others or plan.generator_states():  # A checkpoint's restore decides on those.
+                    raise StateError("it cannot be divided among these ranks")
             plans.append(plan)
 
         if problem := self._together(group, "compare its state with a snapshot", prepare):

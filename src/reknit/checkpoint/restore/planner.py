@@ -1,7 +1,8 @@
 """Matches a checkpoint with a state, and finds every mismatch before anything is changed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import msgspec
 
@@ -204,6 +205,30 @@ class LoadPlan:
     def _generators(self) -> dict[str, Generator]:
         holders = self._inventory.holders
         return {name: each for name in self._loaded if isinstance(each := holders.get(name), Generator)}
+
+
+@contextmanager
+def reshaped(
+    inventory: Inventory,
+    walk: Callable[[], Inventory],
+    manifest: Manifest,
+    selection: Selection,
+    run: int | None,
+) -> Iterator[Inventory]:
+    """Give the state the form that training had given it, such as pruning's. An error takes that back.
+
+    What the script has changed since an earlier `run` of its own is no work of training, and stays.
+    """
+    origin = manifest.notes.origin
+    if not inventory.reshapers or (run is not None and origin and origin.run < run):
+        yield inventory
+        return
+    saved = set(map(selection.renamed, manifest.items))
+    wanted = set(filter(selection.wants, saved))
+    with ExitStack() as undo:
+        changes = [each(saved, wanted, undo) for each in inventory.reshapers]
+        yield walk() if any(changes) else inventory
+        undo.pop_all()
 
 
 def cannot_resize(manifest: Manifest, where: str, size: int, names: list[str], problem: str) -> StateError:

@@ -14,7 +14,7 @@ from reknit.checkpoint.ps.client import ParameterServerClient
 from reknit.checkpoint.repository.assembly import Assembly
 from reknit.checkpoint.repository.repository import Repository, Step
 from reknit.checkpoint.repository.retention import Summary
-from reknit.checkpoint.restore.planner import LoadPlan, cannot_resize
+from reknit.checkpoint.restore.planner import LoadPlan, cannot_resize, reshaped
 from reknit.checkpoint.restore.reader import Reader
 from reknit.checkpoint.restore.selection import Report, Selection
 from reknit.checkpoint.save.saver import not_shared
@@ -135,8 +135,9 @@ class Restore:
             rank, ranks, state = self._group.rank, self._group.size, inventory()
             manifest = assembly.read_for(rank, ranks)
             reader = Reader(repository.store, manifest)
-            plan = LoadPlan(manifest, reader, state, selection, rank, ranks, assembly.variants_of)
-            plan.check(repository.store.location)
+            with reshaped(state, inventory, manifest, selection, self._run) as state:
+                plan = LoadPlan(manifest, reader, state, selection, rank, ranks, assembly.variants_of)
+                plan.check(repository.store.location)
             assembly.cover(plan.targets.values())
             prepared.append((manifest, summary, reader, plan))
             return _Outcome(generators=plan.generator_states(), left_to_others=plan.left_to_others)
