@@ -9,8 +9,6 @@ import reknit
 
 from support.interrupting import interrupted, new_process, undisturbed
 
-slow = pytest.mark.slow
-
 
 def new_state():
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8, bias=False))
@@ -56,15 +54,16 @@ def script(*, before=None, top=(), bottom=(), after=None):
     return train
 
 
-@pytest.mark.parametrize("how", ["preempt", pytest.param("kill", marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["preempt", "kill"])
 @pytest.mark.parametrize(
     "train",
     [
         script(top={1: cut, 2: cut, 3: make_permanent}),
-        pytest.param(script(bottom={0: cut, 1: cut, 2: make_permanent}), marks=slow),
-        pytest.param(script(bottom=dict.fromkeys(range(4), cut), after=make_permanent), marks=slow),
-        pytest.param(script(before=cut, top={1: cut, 2: make_permanent}), marks=slow),
-        pytest.param(script(top=dict.fromkeys(range(1, 4), cut_for_good)), marks=slow),
+        script(bottom={0: cut, 1: cut, 2: make_permanent}),
+        script(bottom=dict.fromkeys(range(4), cut), after=make_permanent),
+        script(before=cut, top={1: cut, 2: make_permanent}),
+        script(top=dict.fromkeys(range(1, 4), cut_for_good)),
     ],
 )
 def test_it_ends_as_without_reknit(directory, train, how):

@@ -4,7 +4,7 @@ import inspect
 import time
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import CodeType, FrameType, SimpleNamespace
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 
 from reknit.state.inventory import State
@@ -36,6 +36,14 @@ class _AnyName(frozenset[str]):
 
     def __contains__(self, name: object) -> bool:
         return True
+
+
+class _MethodFrame:
+    """Stands in for the frame of a method that is not running."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.f_code, self.f_lasti = code, 0
+        self.f_locals: dict[str, Any] = {}
 
 
 class _Unwatched:
@@ -84,7 +92,7 @@ class TrainerVariables:
         self._script = scopes_of([caller])
         # These have no variables. They tell the walk which attributes of a model or a dataset get assigned.
         self._methods = [
-            Scope("", cast(FrameType, SimpleNamespace(f_code=code, f_locals={})), False, _NO_NAMES)
+            Scope("", cast(FrameType, _MethodFrame(code)), False, _NO_NAMES)
             for each in owners.values()
             for code in _methods_of(type(each.instance))
         ]
