@@ -69,10 +69,12 @@ class Library:
         results = self.module(_RESULTS)
         result = results._ResultMetric(results._Metadata("", ""), True)
         combined = iter(self.module("utilities").CombinedLoader([()], "max_size_cycle"))
+        pruning = self.module("callbacks").ModelPruning("l1_unstructured")
         return [
             (result, "value cumulated_batch_size has_reset _forward_cache _update_count _reductions"),
             (combined, "_state_dicts _iterator._consumed"),
             (self.module("callbacks").ModelCheckpoint, "_last_time_checked"),
+            (pruning, "_original_layers _parameters_to_prune"),
             (self.module("core.mixins").HyperparametersMixin, "_hparams"),
             (self.module("loggers").CSVLogger(""), "_version _experiment"),
             (self.module("strategies").DDPStrategy(), "_start_method"),

@@ -9,6 +9,7 @@ import torch
 from reknit.errors import StateError
 from reknit.lightning.library import Library
 from reknit.state.inventory import State
+from reknit.state.torch_pruning import parameter_of
 from reknit.worker.loops import contents
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.saved_values import Models
@@ -64,7 +65,7 @@ class TrainerObjects:
             if self._library.is_a(each, "callbacks", _AVERAGING):  # It sets itself up from its `state_dict`.
                 owners[name] = Owner(each, set(vars(each)))
             elif self._library.is_a(each, "callbacks", "ModelPruning"):
-                owners[name] = Owner(each, {"_original_layers", "_parameters_to_prune", "_global_kwargs"})
+                owners[name] = Owner(each, {"_original_layers", "_parameters_to_prune"})
             elif not self._library.is_a(each, "callbacks", *_OF_ONE_PROCESS):
                 owners[name] = Owner(each, {"_last_time_checked", "_restarting", "dirpath"})
         if not trainer.reload_dataloaders_every_n_epochs:  # Or else they are made again.
@@ -123,12 +124,8 @@ class TrainerObjects:
 
     def _lottery_tickets(self) -> list[tuple[Any, Any]]:
         """Return the copies of the first weights that `ModelPruning` goes back to, each with its weight."""
-
-        def parameter(module: Any, name: str) -> Any:
-            return module._parameters.get(f"{name}_orig", getattr(module, name))
-
         return [
-            (parameter(layer["data"], name), parameter(each._parameters_to_prune[index][0], name))
+            (parameter_of(layer["data"], name), parameter_of(each._parameters_to_prune[index][0], name))
             for each in self._trainer.callbacks
             if self._library.is_a(each, "callbacks", "ModelPruning")
             for layer in (each._original_layers or {}).values()
