@@ -66,21 +66,18 @@ def test_a_tensor_of_one_rank_must_find_a_rank_at_another_size(directory):
     assert np.array_equal(both["expert1"], noise(1))
 
 
-@pytest.mark.parametrize("name", "abc")
-def test_one_drifted_number_is_named_within_three_saves_and_never_mixed(directory, monkeypatch, caplog, name):
-    monkeypatch.setattr("reknit.checkpoint.save.drift._SMALL", 0)
-
+def test_one_drifted_number_of_a_large_state_is_named_at_once_and_never_mixed(directory, caplog):
     def work(rank):
-        arrays = {each: noise(0, 100) for each in "abc"}
+        arrays = {"small": np.zeros(100), "large": np.zeros(9_000_000)}
         with Checkpoints(directory) as checkpoints:
-            for step in range(4):
-                arrays[name][77] += step == 1 and rank == 2
+            for step in range(3):
+                arrays["small"][77] += step == 1 and rank == 2
                 checkpoints.save(step, {n: ArrayTensor(array, "replicated") for n, array in arrays.items()})
-        restore(directory, restored := {each: noise(1, 100) for each in "abc"})
-        return np.array_equal(restored[name], arrays[name])
+        restore(directory, restored := {"small": np.ones(100)}, step=1, only="small")
+        return np.array_equal(restored["small"], arrays["small"])
 
     assert on_ranks(3, work) == [True] * 3
-    assert caplog.text.count(f"drifted apart: {name} on rank 2 differs from ranks 0, 1.") == 1
+    assert caplog.text.count("drifted apart: small on rank 2 differs from ranks 0, 1.") == 1
 
 
 def test_every_rank_gets_the_same_kind_of_storage_error(directory, monkeypatch):

@@ -262,6 +262,19 @@ def test_a_kill_and_a_hang_count_although_a_pipeline_hides_them(launch, director
 
 
 @pytest.mark.slow
+def test_a_kill_counts_although_the_program_goes_on_to_its_next_stage(launch, directory):
+    stages = '"$0" "$1" --at 7 "restarts or die()"; "$0" "$2"'
+    second = launch.script("""
+        import reknit
+        with reknit.Run({}, directory="second") as run:
+            pass
+    """)
+    line = ["--dir", directory, "--no-python", "sh", "-c", stages, sys.executable]
+    output = launch.run(*line, SCRIPTS / "counter.py", second).finish()
+    assert (output.count("Restarting"), "ended at 30" in output) == (1, True)
+
+
+@pytest.mark.slow
 def test_workers_are_bound_to_the_cores_that_pytorch_picks(launch, tmp_path):
     cores = sorted(os.sched_getaffinity(0))
     launch.script(

@@ -278,6 +278,9 @@ def test_code_that_secrets_cannot_carry_comes_through_the_bucket(
     assert f"uploaded to {bucket}/package" in command("submit", file, "--on", "kubernetes", "--dry-run")
     command("submit", file, "--on", "kubernetes", "--detach")
     assert set(store.list("package")) == {"package/demo.0", "package/demo.1"}
+    uploaded = b"".join(store.read(f"package/demo.{n}", 0, 9_000_000) for n in range(2))
+    names = zipfile.ZipFile(io.BytesIO(uploaded)).namelist()
+    assert ("code/noise" in names, [name for name in names if name.endswith(".yaml")]) == (True, [])
     secrets = json.loads((tmp_path / "created").read_text().strip().splitlines()[0])["items"]
     parts = [base64.b64decode(data) for each in secrets for data in each.get("data", {}).values()]
     (tmp_path / "job.zip").write_bytes(b"".join(parts))

@@ -83,6 +83,7 @@ class CheckpointManager:
         self.context = context
         self.stage: int | None = None
         """With a stage, it restores only that stage's commits from this directory."""
+        self.add_to_saves: Callable[[Inventory], object] = lambda inventory: None
         self.repository = placement.repository_type(self.store, expects_scores=context.expects_scores)
         self._placement = placement
         self._keep = keep if isinstance(keep, Keep | None) else Keep(keep)
@@ -144,7 +145,6 @@ class CheckpointManager:
         *,
         stopped: bool = False,
         origin: Origin | None = None,
-        is_last: bool = False,
         only_if_changed: bool = False,
     ) -> Future[Saved]:
         """Copy the state, and return the save, which goes on in the background."""
@@ -152,11 +152,12 @@ class CheckpointManager:
         metadata.metrics, metadata.stopped = metrics, stopped
         step = whole_step(step)
         self.claim()
-        options = {"is_last": is_last, "only_if_changed": only_if_changed}
         if not self.servers:
-            return self.saver.start(step, lambda: self.collect(state), metadata, **options)
+            return self.saver.start(
+                step, lambda: self.collect(state), metadata, only_if_changed=only_if_changed
+            )
         try:
-            return self._copy(step, state, metadata, **options)()
+            return self._copy(step, state, metadata, only_if_changed=only_if_changed)()
         except _NotExported as error:  # Like any fault of storage, it fails the save and not the step.
             failed: Future[Saved] = Future()
             failed.set_exception(StorageError(str(error)))
@@ -171,16 +172,18 @@ class CheckpointManager:
         return None
 
     def _copy(
-        self, step: int, state: State, notes: CommitMetadata, **options: bool
+        self, step: int, state: State, notes: CommitMetadata, *, only_if_changed: bool = False
     ) -> Callable[[], Future[Saved]]:
         if not (servers := self.servers):
-            return self.saver.snapshot(step, lambda: self.collect(state), notes, **options)
+            return self.saver.snapshot(
+                step, lambda: self.collect(state), notes, only_if_changed=only_if_changed
+            )
         try:
             rest = servers.hand_over(step, self.collect(state))
         except StorageError as error:
             servers.tidy()
             raise _NotExported(str(error)) from None
-        save_own = self.saver.snapshot(step, lambda: rest, notes, **options)
+        save_own = self.saver.snapshot(step, lambda: rest, notes, only_if_changed=only_if_changed)
 
         def save() -> Future[Saved]:
             servers.save_copy()
@@ -271,4 +274,5 @@ class CheckpointManager:
         inventory = self.inventory_of(state, memo)
         for pending in inventory.pending_steps.values():
             pending.drain()
+        self.add_to_saves(inventory)
         return collect(inventory)

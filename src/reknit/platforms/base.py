@@ -58,6 +58,7 @@ class Submission:
     code: Path
     mounts: tuple[str, ...] | None = None
     """The folders that a container gets from outside. None for hosts that are not containers."""
+    file: Path | None = None
 
     @classmethod
     def of(cls, file: Path, settings: dict[str, Any], platform: str) -> "Submission":
@@ -81,7 +82,8 @@ class Submission:
             settings.setdefault("workers_per_host", settings["gpus_per_host"])
         settings.pop("host_index", None)
         code = Path(settings.get("code", folder))
-        made = cls(settings, spec, settings.get("name") or _default_name(code, folder / file.stem), code)
+        name = settings.get("name") or _default_name(code, folder / file.stem)
+        made = cls(settings, spec, name, code, file=folder / file.name)
         refuse(made.job.size_problems(made.host_count))
         return made
 

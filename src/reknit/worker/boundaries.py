@@ -127,7 +127,7 @@ class Boundaries:
             self._snapshots.put_off()
             self._held = requests
             return NOTHING
-        return self._serve(step, requests, is_last=is_last, may_be_last=may_be_last)
+        return self._serve(step, requests, may_be_last=may_be_last)
 
     def _is_owed(self, requests: StepRequests) -> bool:
         """Return whether they ask for a save that a restart from a later step would not ask for again."""
@@ -171,7 +171,6 @@ class Boundaries:
         step: int,
         requests: StepRequests,
         *,
-        is_last: bool = False,
         may_be_last: bool = False,
         resume_from: Order | None = None,
     ) -> StepRequests:
@@ -184,7 +183,7 @@ class Boundaries:
             saves.save_last(step, requests, origin)
             return requests
         if requests.periodic or requests.must_save:
-            saves.save(step, requests, origin, is_last=is_last or requests.stop)
+            saves.save(step, requests, origin)
         elif requests.provisional and not snapshots.is_on:  # Or a snapshot is that copy.
             saves.save_provisionally(step, origin)
         if requests and not snapshots.is_on:

@@ -17,10 +17,10 @@ from reknit.checkpoint.save.messages import Saved
 from reknit.cluster.discovery import is_evaluator
 from reknit.errors import EXIT_FAILED, ReknitError
 from reknit.ipc.context import current_context
-from reknit.state.inventory import State
+from reknit.state.inventory import Inventory, State
 from reknit.state.scalars import finite_metrics
 from reknit.storage import DEFAULT_TIMEOUT, Location
-from reknit.worker import following
+from reknit.worker import following, model_attributes
 from reknit.worker.directory import disks_of_all_hosts, open_manager
 
 log = logging.getLogger("reknit")
@@ -44,6 +44,7 @@ class Checkpoints:
         self.report: Report | None = None
         """What the last `restore` loaded, and what it did not."""
         self._manager = open_manager(directory, keep, timeout, current_context(), solo=solo)
+        self._manager.add_to_saves = model_attributes.add_for_saving
         self._pending: Future[Saved] | None = None
         self._followed: Commit | None = None
         self._pid = os.getpid()
@@ -89,9 +90,17 @@ class Checkpoints:
         self.wait()
         if is_evaluator():  # It only scores, so rank 0's tensors will do.
             broadcast = "*"
-        manager, selection = self._manager, Selection(only, skip, rename, broadcast)
+        manager = self._manager
+        selection = Selection(only, skip, rename, broadcast, always=model_attributes.ATTRIBUTES)
+
+        def inventory() -> Inventory:
+            model_attributes.add_for_restoring(found := manager.inventory_of(state), selection)
+            return found
+
         with disks_of_all_hosts(manager.store, manager) as joined:
-            restored = manager.restore(lambda: manager.inventory_of(state), step, selection, other=joined)
+            restored = manager.restore(inventory, step, selection, other=joined)
+        if not restored:
+            model_attributes.note_untrained(state)
         self.report = restored.report if restored else None
         return self.report.step if self.report else None
 

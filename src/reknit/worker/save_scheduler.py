@@ -82,7 +82,6 @@ class SaveScheduler:
         requests: StepRequests,
         origin: Origin,
         *,
-        is_last: bool,
         only_if_changed: bool = False,
     ) -> None:
         """Copy the state, and save it in the background. All ranks call this with the same arguments."""
@@ -100,7 +99,6 @@ class SaveScheduler:
                 requests.metrics,
                 stopped=requests.stop,
                 origin=origin,
-                is_last=is_last,
                 only_if_changed=only_if_changed,
             )
             self._resume_from = origin.resume_from
@@ -196,13 +194,7 @@ class SaveScheduler:
         store, started, pause = self._manager.store, time.monotonic(), _FIRST_PAUSE
         patience = max(store.timeout, started - self._unsaved_since)
         while True:
-            self.save(
-                step,
-                requests | StepRequests(save=True),
-                origin,
-                is_last=True,
-                only_if_changed=only_if_changed,
-            )
+            self.save(step, requests | StepRequests(save=True), origin, only_if_changed=only_if_changed)
             self.settle(fail_fast=False)
             if not self._failure:
                 break

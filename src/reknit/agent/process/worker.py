@@ -17,7 +17,7 @@ from reknit.errors import EXIT_DONE, EXIT_FAILED, EXIT_PREEMPTED
 from reknit.events.types import Entered, Event, Left
 from reknit.ipc import runtime_dir
 from reknit.ipc.context import WorkerContext
-from reknit.ipc.messages import Imported, WorkerCommand
+from reknit.ipc.messages import Imported, ImportsReknit, WorkerCommand
 from reknit.ipc.progress import ProgressCounter
 from reknit.text import printable
 
@@ -53,6 +53,7 @@ class WorkerProcess(Child):
         self._streams = streams
         self._is_program = False
         self._status_of_run = EXIT_DONE
+        self._has_next_python = self._has_lost_a_run = False
         self._logs, self._log_name = logs, f"{name.replace(' ', '-')}.log"
         self._activity = ActivityMeter()
         self.log(f"--- reknit: started {time.ctime()}, restart {context.restarts}\n".encode())
@@ -93,9 +94,15 @@ class WorkerProcess(Child):
         return bool(left)
 
     def note_report(self, report: Event) -> None:
-        if isinstance(report, Entered):
+        if isinstance(report, ImportsReknit):
+            self._has_next_python = self._is_program and self._status_of_run == EXIT_FAILED
+        elif isinstance(report, Entered):
             self._status_of_run = EXIT_FAILED
-        elif isinstance(report, Left):
+            if self._has_next_python:  # The program's next stage would build on one that has not finished.
+                self._has_lost_a_run = True
+                self.kill()
+        elif isinstance(report, Left) and not self._has_lost_a_run:
+            self._has_next_python = False
             self._status_of_run = EXIT_PREEMPTED if report.ending == "preempted" else EXIT_DONE
 
     def exit_status(self) -> int:

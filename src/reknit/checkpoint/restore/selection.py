@@ -19,7 +19,11 @@ class Selection:
         skip: Patterns = (),
         rename: Mapping[str, str] | None = None,
         broadcast: Patterns = (),
+        *,
+        always: str | None = None,
     ):
+        """What is under `always` is wanted whatever the patterns say, and applies them itself."""
+        self._always = always
         self._only = None if only is None else _patterns(only, "only")
         self._skip = _patterns(skip or (), "skip")
         self._rename = {old.rstrip("/."): new.rstrip("/.") for old, new in (rename or {}).items()}
@@ -29,7 +33,7 @@ class Selection:
         self.is_everything = self._only is None and not self._skip and not self._rename
 
     def wants(self, name: str) -> bool:
-        if self.is_everything:
+        if self.is_everything or (self._always and is_under(name, self._always)):
             return True
         is_chosen = self._only is None or any(_matches(name, pattern) for pattern in self._only)
         return is_chosen and not any(_matches(name, pattern) for pattern in self._skip)

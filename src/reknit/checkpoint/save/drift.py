@@ -12,9 +12,6 @@ from reknit.state.tensor import Tensor
 from reknit.threads import map_all
 from reknit.units import MIB
 
-_TURNS = 3
-"""A large state is compared in so many saves. With the default `keep`, a sound checkpoint is still there."""
-_SMALL = 64 * MIB
 _MOST_NAMED = 3
 
 
@@ -24,13 +21,9 @@ def fingerprint(sources: dict[str, WriteItem]) -> str:
     return digest(msgspec.json.encode(found))
 
 
-def checksums(sources: dict[str, WriteItem], turn: int | None) -> dict[str, int]:
-    """Return the checksums of the replicated tensors whose `turn` it is, or with None of all."""
-    tensors = _replicated(sources)
-    if turn is not None and sum(tensor.nbytes for tensor in tensors.values()) > _SMALL:
-        by_size = sorted(tensors, key=lambda name: tensors[name].nbytes)
-        tensors = {name: tensors[name] for name in by_size[turn % _TURNS :: _TURNS]}
-    return checksums_of(tensors)
+def checksums(sources: dict[str, WriteItem]) -> dict[str, int]:
+    """Return those of all replicated tensors. One that is left out could be saved as a mix of the ranks'."""
+    return checksums_of(_replicated(sources))
 
 
 def checksums_of(tensors: dict[str, Tensor]) -> dict[str, int]:

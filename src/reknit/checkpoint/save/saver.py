@@ -88,7 +88,6 @@ class Saver:
         self.attempt = 0
         self.sequence = 0
         """How many saves the attempt has begun."""
-        self._comparisons = 0
         self._has_drifted = False
         self._is_closed = False
 
@@ -125,12 +124,11 @@ class Saver:
         gather: Gather,
         notes: CommitMetadata,
         *,
-        is_last: bool = False,
         only_if_changed: bool = False,
     ) -> Future[Saved]:
         """Take the snapshot, and do the rest of the save in the background. `claim` must have been called."""
         with gc_paused():  # With many tensors, full collections would take much of the time.
-            sources, sharers = self._compare_replicas(step, gather, is_last)
+            sources, sharers = self._compare_replicas(step, gather)
             writer = self._next_writer(step, () if only_if_changed else self._predictor.likely)
             try:
                 snapshot = Snapshot(sources, self._arena, self._group.rank, sharers, writer.early.offer)
@@ -147,12 +145,11 @@ class Saver:
         gather: Gather,
         notes: CommitMetadata,
         *,
-        is_last: bool = False,
         only_if_changed: bool = False,
     ) -> Callable[[], Future[Saved]]:
         """Take a snapshot. Return a function that saves it in the background, until the next is taken."""
         with gc_paused():
-            sources, sharers = self._compare_replicas(step, gather, is_last)
+            sources, sharers = self._compare_replicas(step, gather)
             snapshot = Snapshot(sources, self._arena, self._group.rank, sharers)
 
         def save() -> Future[Saved]:
@@ -199,18 +196,16 @@ class Saver:
         name = self._placement.writer_name(self._group.rank, self._tree.place.number)
         return PackWriter(self._store, name, Commit(self.attempt, self.sequence, step), likely)
 
-    def _compare_replicas(self, step: int, gather: Gather, is_last: bool) -> tuple[dict[str, WriteItem], int]:
+    def _compare_replicas(self, step: int, gather: Gather) -> tuple[dict[str, WriteItem], int]:
         """Return the state, and among how many ranks what is replicated may be split."""
         if self._group.size == 1:
             return gather(), 1
         sources: dict[str, WriteItem] = {}
         sums: dict[str, int] = {}
-        turn = None if is_last or self._has_drifted or not self._comparisons else self._comparisons
-        self._comparisons += 1
 
         def look() -> tuple[str, str]:
             sources.update(gather())
-            sums.update(drift.checksums(sources, turn))
+            sums.update(drift.checksums(sources))
             return drift.fingerprint(sources), digest(msgspec.json.encode(sums))
 
         def compare(reports: list[tuple[str, str]]) -> tuple[bool, bool]:

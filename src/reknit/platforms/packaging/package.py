@@ -69,7 +69,11 @@ class Package:
     def split(self) -> tuple[bytes, UploadedCode]:
         """Return a runnable zip file without the user's files, and those files for the run's bucket."""
         members, job_file = self._runnable_members(""), f"{bootstrap.CODE}/{bootstrap.JOB}"
-        names = [name for name in members if name.startswith(f"{bootstrap.CODE}/") and name != job_file]
+        names = [  # The user's own job file has the values of `env` too, which may be secret.
+            name
+            for name, content in members.items()
+            if name.startswith(f"{bootstrap.CODE}/") and name != job_file and content != self._submission.file
+        ]
         code = _zip({name: members.pop(name) for name in names})
         uploaded = UploadedCode(self._submission.job, self._submission.name, code)
         return _zip(members | {bootstrap.RECEIPT: uploaded.receipt}), uploaded
