@@ -43,7 +43,8 @@ def train(model, steps):
     for _ in range(steps):
         model.zero_grad()
         (model.layers(torch.ones(2)).square().sum() * model.scale / model.temperature).backward()
-        torch.optim.SGD(model.parameters(), 0.001).step()
+        for each in model.parameters():
+            each.data -= each.grad / 1000
         model.temperature *= 0.9
     return model.layers[0].weight.tolist()
 

@@ -38,16 +38,18 @@ def test_a_servers_host_is_lost_with_its_disk_and_no_bit_changes(network, lost):
 
 
 @pytest.mark.slow
-def test_servers_start_from_another_run_that_is_spread_over_their_disks(network):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_servers_start_from_another_run_that_is_spread_over_their_disks(network, directory, is_shared):
     machines = [network.boot(index) for index in range(2)]
 
-    def train(name, *arguments):
-        flags = [hosts_flag(machines), "--dir", network.disk / name, "--ps-per-host", 1, "--replicas", 1]
+    def train(folder, *arguments):
+        flags = [hosts_flag(machines), "--dir", folder, "--ps-per-host", 1, "--replicas", 1]
         agents = [machine.reknit("run", *flags, LOOP, "--steps", 5, *arguments) for machine in machines]
         return "".join(agent.finish() for agent in agents)
 
-    trained = re.search(r"ended at 5 (with 5 completed and \w+)", train("base"))[1]
-    assert f"from 0 {trained}" in train("tuned", "--init-from", network.disk / "base")
+    trained = re.search(r"ended at 5 (with 5 completed and \w+)", train(network.disk / "base"))[1]
+    tuned = directory if is_shared else network.disk / "tuned"
+    assert f"from 0 {trained}" in train(tuned, "--init-from", network.disk / "base")
 
 
 @pytest.mark.slow

@@ -253,6 +253,19 @@ def test_another_runs_disks_are_read_without_gathering(hosts, launch, tmp_path, 
     assert {file: file.read_bytes() for file in tmp_path.glob("disk*/**/*") if file.is_file()} == before
 
 
+@pytest.mark.slow
+def test_damage_in_another_run_is_read_from_the_other_disk(hosts, launch, tmp_path):
+    hosts.train(*EVERY_SAVE, flags=["--replicas", 3])
+    packs = [file for file in tmp_path.glob("disk1/packs/**/*") if file.is_file()]
+    assert packs
+    for pack in packs:
+        pack.write_bytes(bytes(byte ^ 1 for byte in pack.read_bytes()))
+    script = launch.script(STARTS_FROM_ANOTHER_RUN)
+    agents = [hosts.reknit(index, ["run"], ["--dir", f"new{index}", script]) for index in range(3)]
+    for rank, agent in enumerate(agents):
+        assert final_weight(rank, 30) in agent.finish()
+
+
 def test_hosts_come_from_tf_config(hosts):
     cluster = {"chief": [0], "worker": [1]}
     agents = [hosts.task(cluster, role, 0, SCRIPTS / "counter.py") for role in cluster]

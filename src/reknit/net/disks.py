@@ -18,8 +18,3 @@ class Disks(msgspec.Struct, frozen=True):
     secret: str
     tier: str | None = None
     """This host's folder, if the disks are a local tier before the directory and not the directory itself."""
-
-    @property
-    def own_ip(self) -> str:
-        assert self.own is not None
-        return self.all[self.own].ip

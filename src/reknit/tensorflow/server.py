@@ -70,6 +70,8 @@ def main() -> None:
             disks=context.disks,
             heartbeat=lambda: counter.set(0, next(heartbeats), 0),
             snapshots=context.snapshots,
+            ip=context.ip,
+            secret=context.kvstore.secret,
         )
         serve_requests(own, Path(runtime_dir))
     server.join()

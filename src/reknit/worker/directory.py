@@ -63,8 +63,8 @@ def disks_of_all_hosts(
     worker, location = current_context(), store.location
     if not (worker and worker.ip) or is_bucket(location) or worker.is_at(location):
         return nullcontext()
-    if manager.servers and worker.disks:
-        return manager.servers.reading_jointly(store, worker.disks)
+    if manager.servers:
+        return manager.servers.reading_jointly(store, worker.ip, worker.kvstore.secret)
     if manager.group.size == 1:
         return nullcontext()
     return read_jointly(store, manager.group, worker.ip, worker.kvstore.secret)

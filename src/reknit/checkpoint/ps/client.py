@@ -43,7 +43,6 @@ from reknit.checkpoint.replication.joint_reading import read_jointly
 from reknit.checkpoint.save.items import WriteItem
 from reknit.cluster.group import ControlGroup
 from reknit.cluster.kvstore import KVStore
-from reknit.net.disks import Disks
 from reknit.state.tensor import ServedTensor, Tensor
 from reknit.storage import RetryingStore
 
@@ -85,11 +84,11 @@ class ParameterServerClient:
         self._send([SaveCopy(self._channel)] * self.count)
 
     @contextmanager
-    def reading_jointly(self, own: RetryingStore, disks: Disks) -> Iterator[RetryingStore | None]:
+    def reading_jointly(self, own: RetryingStore, ip: str, secret: str) -> Iterator[RetryingStore | None]:
         """Do what `read_jointly` does, with the servers in place of the ranks."""
         self._send([JoinDisks(self._channel, own.location)] * self.count)
         try:
-            with read_jointly(own, self._turns, disks.own_ip, disks.secret) as joined:
+            with read_jointly(own, self._turns, ip, secret) as joined:
                 yield joined
         finally:
             self._send([JoinDisks(self._channel, None)] * self.count)

@@ -48,6 +48,9 @@ class ServerContext(NamedTuple):
     heartbeat: Callable[[], object]
     """Shows that the chief, which waits for this server, does not wait in vain."""
     snapshots: SnapshotHomes | None
+    ip: str | None = None
+    """Where the other hosts reach this one, with the `secret`. None in a job of one host."""
+    secret: str = ""
 
     def open(self, directory: str | None, timeout: float) -> Placement:
         return open_placement(directory or self.job_directory, timeout, None if directory else self.disks)
@@ -121,10 +124,10 @@ class _Directory:
     def _join(self, directory: str | None) -> None:
         self._joining.close()
         self._joined = None
-        if directory and (disks := self._context.disks):
+        if directory and (ip := self._context.ip):
             own = open_store(directory, timeout=self._store.timeout)
             self._joined = self._joining.enter_context(
-                read_jointly(own, self._turns, disks.own_ip, disks.secret)
+                read_jointly(own, self._turns, ip, self._context.secret)
             )
 
     def _copy(self, step: int, gather: Gather) -> None:

@@ -10,7 +10,7 @@ from reknit.checkpoint.format.keys import Commit
 from reknit.checkpoint.replication import histories
 from reknit.checkpoint.replication.peer import DiskService
 from reknit.checkpoint.replication.store import SpreadStore
-from reknit.checkpoint.repository.pack_index import PackIndex, seats_in
+from reknit.checkpoint.repository.pack_index import seats_in
 from reknit.checkpoint.repository.repository import Repository
 from reknit.cluster.group import ControlGroup, RoundType
 from reknit.net.channel import derive
@@ -24,7 +24,8 @@ class _View(msgspec.Struct):
 
     disk: str
     newest: Commit | None
-    lacks_packs: bool
+    is_spread: bool
+    """Other disks may then have packs that this one lacks, or good copies of damaged ones."""
 
 
 _COMPARE: RoundType[_View, list[int] | None] = RoundType(_View, list[int] | None)
@@ -42,15 +43,12 @@ def read_jointly(
     repository, name = Repository(own), f"{group.host.name or ip}:{own.location}"
 
     def look() -> _View:
-        commits = repository.commits()
-        spread = repository.summaries(commits) if seats_in(own) else []
-        lacks_packs = bool(spread) and any(map(PackIndex(own).on_offline_disks, spread))
-        return _View(name, max(commits, default=None), lacks_packs)
+        return _View(name, max(repository.commits(), default=None), bool(seats_in(own)))
 
     def choose_servers(views: list[_View]) -> list[int] | None:
         """Return for each rank the rank that serves its disk."""
         first = {view.disk: rank for rank, view in reversed(list(enumerate(views)))}
-        if len(first) == 1 or all(view.newest == views[0].newest and not view.lacks_packs for view in views):
+        if len(first) == 1 or all(view.newest == views[0].newest and not view.is_spread for view in views):
             return None
         return [first[view.disk] for view in views]
 
