@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from reknit import Checkpoints
 from reknit.cli.command_line import misplaced_flags, take_torchrun_flags
 from reknit.cluster.nodes import MeetingPoint
 from reknit.config.torchrun import SWITCHES, TORCHRUN_FLAGS, flags_from_variables, translate
@@ -225,7 +226,18 @@ def test_a_program_gets_torchruns_variables(either):
     assert "Broken pipe" not in output
 
 
-@pytest.mark.parametrize("prefix", ["", pytest.param("timeout 600", marks=pytest.mark.slow)])
+def test_a_run_in_a_program_saves_at_a_signal_that_is_named(launch, directory):
+    line = ["--dir", directory, "--signals-to-handle", "SIGUSR2", "--no-python", "sh", "-c", '"$0" "$@"; :']
+    line += [sys.executable, SCRIPTS / "counter.py", "--steps", 10**6, "--save-every", 10**6]
+    job = launch.run(*line, "--at", 3, "print('training')")
+    job.expect(r"\] training")
+    job.signal(signal.SIGUSR2)
+    assert "Got SIGUSR2" in job.finish(75)
+    assert Checkpoints(directory).committed()[-1] >= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prefix", ["", "timeout 600"])
 def test_a_run_in_a_shell_script_is_restarted_and_saves_at_a_signal(launch, directory, tmp_path, prefix):
     wrapper = launch.script(
         f'#!/bin/sh\nset -e\n{prefix} {sys.executable} "$@" | tee log\ntouch after', "train.sh"
