@@ -322,7 +322,9 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", ["arrays", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("dataset", "PyDataset"))]
+)
 def test_a_restart_with_another_split_is_refused_and_a_new_run_may_take_it(keras3, tmp_path, kind):
     def arguments():
         rows = np.random.default_rng().permutation(len(X))[:50]
@@ -336,11 +338,13 @@ def test_a_restart_with_another_split_is_refused_and_a_new_run_may_take_it(keras
     assert int(model.optimizer.iterations) in (1 + 5, 2 + 5)  # The crash may have overtaken a save.
 
 
-def test_arrays_that_a_restart_shuffles_anew_train_in_their_first_order(keras3, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["arrays", "PyDataset"])
+def test_arrays_that_a_restart_shuffles_anew_train_in_their_first_order(keras3, tmp_path, kind):
     def trained(name, seeds, crashes):
         def arguments():
             rows = np.random.default_rng(next(seeds)).permutation(np.arange(80) % len(X))
-            return KINDS["arrays"]((X[rows], Y[rows])) | {"epochs": 2}
+            return KINDS[kind]((X[rows], Y[rows])) | {"epochs": 2}
 
         return train(keras3, tmp_path / name, arguments, crashes)
 

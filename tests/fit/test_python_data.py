@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import itertools
 import pathlib
 import random
+import re
 import signal
 
 import numpy as np
@@ -62,6 +64,17 @@ def counting_epochs(keras, folder):
         epoch += 1
         for index in np.random.default_rng(epoch).permutation(16):
             yield X[index], Y[index]
+
+    return from_generator(rows)
+
+
+def counting_epochs_apart(keras, folder):
+    passes = 0
+
+    def rows():
+        nonlocal passes
+        passes += 1
+        yield from zip(X + passes, Y, strict=True)
 
     return from_generator(rows)
 
@@ -160,7 +173,7 @@ def trained(keras, make, folder, fit, preempt_at=None, **options):
 
     data, held_out = make(keras, folder), make(keras, folder)
     options |= {"verbose": 0, "callbacks": [keras.callbacks.LambdaCallback(on_train_batch_end=count)]}
-    if make in (py_dataset, global_generator):
+    if make in (py_dataset, global_generator, counting_batches, counting_epochs_apart):
         options["validation_data"] = held_out
     histories = [fit(model, data, initial_epoch=at, epochs=at + 3, **options).history for at in (0, 3)]
     return [each.tolist() for each in model.get_weights()], histories
@@ -180,6 +193,8 @@ def trained(keras, make, folder, fit, preempt_at=None, **options):
                 ("tf_keras", counting_epochs, {}),
                 ("keras", object_in_py_function, {}),
                 ("keras", parsed_records, {}),
+                ("keras", counting_batches, {}),
+                ("keras", counting_epochs_apart, {}),
             ]
         ),
     ],
@@ -315,3 +330,129 @@ def test_a_change_that_cannot_be_saved_is_refused_unless_it_is_marked(make):
     taken(calm := begun("_cache"), 7)
     resumed = begun("_cache", calm.state_dict())
     assert taken(resumed, 6) == taken(calm, 6)
+
+
+class Files:
+    """Holds one file at a time, which is too large to save."""
+
+    def __init__(self):
+        self.number, self.rows, self.reads, self.scale = None, None, 0, 1
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        if index // 3 != self.number:
+            self.number, self.rows = index // 3, np.full([2**17, 4], index // 3, "float32")
+        self.reads += 1
+        return self.rows[:4] * self.scale + self.reads, Y[:4]
+
+    def on_epoch_end(self):
+        pass
+
+
+class Images(Files):
+    """Loads each batch once, into memory that may hold anything."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = np.random.default_rng().random([6, 2**17, 4], "float32")
+        self.is_loaded = np.zeros(6, bool)
+
+    def __getitem__(self, index):
+        if not self.is_loaded[index]:
+            self.rows[index], self.is_loaded[index] = index, True
+        self.reads += 1
+        return self.rows[index, :4] * self.scale + self.reads, Y[:4]
+
+
+def begun_with(data, state=None, **options):
+    feed = feed_of(data, Peers(None), None, **options)
+    feed.begin_training(0, 0)
+    if state:
+        feed.load_state_dict(state)
+    return feed
+
+
+@pytest.mark.parametrize("kind", [Files, Images])
+def test_a_py_dataset_loads_again_what_is_too_large_to_save(kind):
+    taken(calm := begun_with(data := kind()), 4)
+    data.scale = 3  # As a callback would.
+    resumed = begun_with(kind(), calm.state_dict())
+    assert taken(resumed, 6) == taken(calm, 6)
+
+
+def test_a_py_dataset_that_shuffles_its_files_without_a_seed_gets_its_first_order():
+    class Shuffled(Files):
+        def __init__(self):
+            self.names = [str(each) for each in np.random.default_rng().permutation(24)]
+            self.labels = np.array(self.names, "float32")
+
+        def __getitem__(self, index):
+            return np.array(self.names[index::6], "float32"), self.labels[index::6]
+
+        def on_epoch_end(self):
+            self.names.reverse()
+
+    tf.random.set_seed(None)
+    taken(calm := begun_with(Shuffled()), 9)
+    resumed = begun_with(Shuffled(), calm.state_dict())
+    assert taken(resumed, 9) == taken(calm, 9)
+
+
+def test_an_object_that_is_loaded_on_first_use_is_not_refused():
+    class Tokens:
+        tokenizer = None
+
+        def __iter__(self):
+            self.tokenizer = self.tokenizer or re.compile("a")
+            yield from zip(np.split(X, 4), np.split(Y, 4), strict=True)
+
+    taken(calm := begun_with(Tokens(), resume="skip"), 7)
+    resumed = begun_with(Tokens(), calm.state_dict(), resume="skip")
+    assert taken(resumed, 6) == taken(calm, 6)
+
+
+def test_a_counter_of_validation_data_comes_back_unless_training_shares_it():
+    def begun():
+        training, held_out = Files(), Files()
+        training.shared = held_out.shared = []
+        return held_out, begun_with(training), begun_with(held_out)
+
+    data, training, validation = begun()
+    taken(validation, 7)
+    data.shared.append(1)
+    state = validation.validation_state(training)
+    data, _, resumed = begun()
+    resumed.load_validation_state(state, None)
+    assert (data.reads, data.shared) == (6, [])
+
+
+def endless_records(folder):
+    def parse(lines):
+        index = tf.strings.to_number(lines, tf.int32)
+        return tf.gather(X, index), tf.gather(Y, index)
+
+    (folder / "held-out.txt").write_text("\n".join(map(str, range(16))))
+    return reknit.Records(folder / "held-out.txt", global_batch_size=2, epochs=None).to_tf_dataset(parse)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [lambda _: ((X + count, Y) for count in itertools.count()), endless_records],
+    ids=["generator", "records"],
+)
+def test_endless_validation_data_goes_on_after_a_restart(tmp_path, make):
+    def history(name, preempt_at=None):
+        held_out = make(tmp_path)
+        fit = functools.partial(reknit.tensorflow.fit, directory=tmp_path / name, resume="skip")
+        keras, options = (
+            importlib.import_module("keras"),
+            {"validation_data": held_out, "validation_steps": 3},
+        )
+        return trained(keras, counting_epochs, tmp_path, fit, preempt_at, **options)
+
+    with pytest.raises(SystemExit, match="75"):
+        history("stopped", 18)
+    assert history("stopped") == history("calm")

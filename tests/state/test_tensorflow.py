@@ -64,6 +64,28 @@ def test_a_fresh_model_and_optimizer_train_on_identically(directory, tf, keras, 
     assert_same_weights(train(tf, original, 2)["model"], train(tf, resumed, 2)["model"])
 
 
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (1, 2), (3, 1)])
+def test_the_slots_of_a_legacy_optimizer_restore_into_other_partitions(directory, tf, before, after):
+    sharded = importlib.import_module("tensorflow.python.distribute.sharded_variable").ShardedVariable
+
+    def state(count):
+        parts = [
+            tf.Variable(each, name=f"table/part_{at}") for at, each in enumerate(np.split(INPUTS[:6], count))
+        ]
+        optimizer = importlib.import_module("tf_keras").optimizers.legacy.Adam(0.1)
+        table = sharded(parts) if count > 1 else parts[0]
+        return {"table": table, "bias": tf.Variable(1.0), "optimizer": optimizer}
+
+    def stepped(state):
+        variables = [*getattr(state["table"], "variables", [state["table"]]), state["bias"]]
+        state["optimizer"].apply_gradients([(each**2, each) for each in variables])
+        return np.concatenate([each.numpy().ravel() for each in variables])
+
+    stepped(original := state(before))
+    resumed = round_trip(directory, original, state(after))
+    np.testing.assert_allclose(stepped(resumed), stepped(original), rtol=1e-6)
+
+
 def test_a_compiled_model_brings_its_optimizer(directory, keras):
     original, fresh = build(keras, 0), build(keras, 1)
     for model in original, fresh:

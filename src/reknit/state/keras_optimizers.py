@@ -41,6 +41,10 @@ def _unlisted(optimizer: Any) -> dict[str, Any]:
     return {key: each for key, each in found.items() if isinstance(each, tf.Variable)}
 
 
+def _is_one_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable) and parts_of(value)[0] is value
+
+
 def _is_legacy(optimizer: Any) -> bool:
     return hasattr(optimizer, "_create_all_weights")
 
@@ -54,7 +58,9 @@ class KerasOptimizerHolder(Holder):
         self._inventory = inventory
 
     def dump(self) -> tuple[Json, dict[str, Tensor]]:
-        return {"class": type(self._inner).__name__, "built_for": self._built_for()}, self._tensors()
+        described: Json = {"class": type(self._inner).__name__, "built_for": self._built_for()}
+        joins = {"joins_parts": True} if _is_legacy(self._inner) else {}
+        return described | joins, self._tensors(joins_parts=bool(joins))
 
     def load(self, saved: Json, wanted: Wanted) -> Load:
         kind = type(self._inner).__name__
@@ -62,7 +68,8 @@ class KerasOptimizerHolder(Holder):
             saved_kind = saved.get("class", "no optimizer")
             raise StateError(f"it is {kind} in the state, {saved_kind} in the checkpoint.")
         theirs = [name and self._inventory.rename(name) for name in saved["built_for"]]
-        ours = self._built_for()
+        joins_parts = saved.get("joins_parts", False)  # An older checkpoint has each partition's slots apart.
+        ours = self._built_for(joins_parts=joins_parts)
         if theirs and not ours:
             self._build(theirs)
         elif ours and not theirs:
@@ -72,22 +79,33 @@ class KerasOptimizerHolder(Holder):
         for own, other in zip(ours, theirs, strict=False):
             if own and other and own != other:
                 raise StateError(f"it trains {own} in the state, {other} in the checkpoint.")
-        return Load(self._tensors(), lambda: None)
+        return Load(self._tensors(joins_parts=joins_parts), lambda: None)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _tensors(self, *, joins_parts: bool) -> dict[str, Tensor]:
         owners = [self._inventory.tensors.get(name or "") for name in self._built_for()]
         replicated = bool(owners) and all(owner and owner.placement == "replicated" for owner in owners)
-        variables = _listed(self._optimizer)
+        variables = self._joined_slots() if joins_parts else list(map(parts_of, _listed(self._optimizer)))
         placement: Placement = "replicated" if replicated else "per-rank"
-        tensors = {str(index): wrap_parts(parts_of(each), placement) for index, each in enumerate(variables)}
+        tensors = {str(index): wrap_parts(each, placement) for index, each in enumerate(variables)}
         return tensors | {key: wrap(each) for key, each in _unlisted(self._optimizer).items()}
 
-    def _built_for(self) -> list[str | None]:
+    def _joined_slots(self) -> list[list[Any]]:
+        """Return the parts of each of a legacy optimizer's variables, which has a slot for each partition."""
+        joined = {id(each): [each] for each in _listed(self._optimizer)}
+        for variable in self._inventory.variables.values():
+            slots = [self._inner._slots.get(self._key(part), {}) for part in parts_of(variable)]
+            for name, first in slots[0].items():
+                joined[id(first)] += [joined.pop(id(each[name]))[0] for each in slots[1:]]
+        return list(joined.values())
+
+    def _built_for(self, *, joins_parts: bool = True) -> list[str | None]:
         """Return the names of its variables, with None for those that are not in the state."""
         if hasattr(self._inner, "_trainable_variables_indices"):
             variables = self._inner._trainable_variables
             return [self._inventory.names.get(id(backing(variable))) for variable in variables]
         keys = self._inner._slots if _is_legacy(self._inner) else getattr(self._inner, "_index_dict", {})
+        if joins_parts and _is_legacy(self._inner):  # It lists a partitioned variable beside its parts.
+            keys = [key for key, slots in keys.items() if all(map(_is_one_variable, slots.values()))]
         names = {
             self._key(part): None if index else name
             for name, variable in self._inventory.variables.items()

@@ -5,7 +5,7 @@ import itertools
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from tensorflow.python.ops import script_ops
 
 from reknit.errors import ConfigError, StateError
 from reknit.state import values
-from reknit.state.function_variables import assign_variable, variables_of
+from reknit.state.function_variables import assign_variable, cells_of, variables_of
 from reknit.state.generators import Generator, standard_generator
 from reknit.state.keras_kinds import is_a
 from reknit.state.keras_optimizers import backing
@@ -68,16 +68,20 @@ class DataCode:
         for path in draws.keys() & self.generators.keys():
             self.generators[path].load(draws[path], bool).apply()
 
-    def changes(self) -> bytes:
+    def outlines(self) -> dict[str, object]:
+        """Return, by its path, something that changes when a value does."""
+        return {path: self._outline_of(value) for path, (_, _, value) in self._walk().items()}
+
+    def changes(self, without: "DataCode | None" = None) -> bytes:
         """Return the values that have changed, and the paths of those that cannot be saved."""
         places, changed, encoded, room = self._walk(), {}, {}, self._most_bytes
-        for path, (_, _, value) in places.items():
+        theirs = {_identity_of(*each) for each in without._walk().values()} if without else ()
+        for path, (owner, name, value) in places.items():
             initial = self._initial.get(path, _Initial(None))
-            if initial.outline != self._outline_of(value):
+            if _identity_of(owner, name, value) not in theirs and initial.outline != self._outline_of(value):
                 order = _order_of(value, initial.items)
                 changed[path] = value is initial.value, order is not None, value if order is None else order
-        # Those that a checkpoint lacked stay lost, unless the script has renamed them since.
-        unsaved = {path: reason for path, reason in self._unsaved.items() if path in places}
+        unsaved = {}
         for path in sorted(changed, key=lambda path: _size_of(changed[path][-1])):
             if (room := room - _size_of(changed[path][-1])) < 0:
                 unsaved[path] = f"a checkpoint holds at most {self._most_bytes >> 20} MiB of such values"
@@ -86,8 +90,20 @@ class DataCode:
                 encoded[path] = values.encode(changed[path], _encode_array)
             except StateError:
                 unsaved[path] = "only pickle could save it"
-        self._unsaved = {path: reason for path, reason in unsaved.items() if not _may_start_anew(path)}
-        return msgspec.json.encode([encoded, self._unsaved]) if encoded or self._unsaved else b""
+        # A flag may say that a value has been loaded, which after a restart it has not.
+        owners = set(map(_parent_of, unsaved))
+        for path in [path for path in encoded if _parent_of(path) in owners and _may_start_anew(path)]:
+            if _is_flags(places[path][2]):
+                del encoded[path]
+        lazy = {path for path in unsaved if self._is_loaded_lazily(path, places[path][2], encoded)}
+        # Those that a checkpoint lacked stay lost, unless the script has renamed them since.
+        self._unsaved = {path: reason for path, reason in self._unsaved.items() if path in places} | {
+            path: reason
+            for path, reason in unsaved.items()
+            if not (_may_start_anew(path) or any(f"{path}/".startswith(f"{each}/") for each in lazy))
+        }
+        is_needed = encoded or unsaved or self._unsaved
+        return msgspec.json.encode([encoded, self._unsaved, sorted(unsaved)]) if is_needed else b""
 
     def check_changes(self) -> None:
         """Raise if the last `changes` have left out a value."""
@@ -96,14 +112,15 @@ class DataCode:
                 f"The data's Python code has changed `{path.rpartition('/')[2]}`, which a restart would not "
                 f"get back, since {self._unsaved[path]}. Shuffle indexes in place of the data, and keep "
                 "plain values or arrays. If the batches do not depend on it, as with a cache or an open "
-                "file, begin its name with an underscore."
+                "file, begin its name with an underscore, and that of any flag that says it is loaded."
             )
 
-    def apply(self, changes: bytes) -> None:
+    def apply(self, changes: bytes, only: Container[str] | None = None) -> None:
         if not changes:
             return
-        places, (encoded, self._unsaved) = self._walk(), msgspec.json.decode(changes)
-        saved = {path: values.decode(each, _decode_array) for path, each in encoded.items()}
+        places, (encoded, self._unsaved, *_) = self._walk(), msgspec.json.decode(changes)
+        wanted = (path for path in encoded if only is None or path in only)
+        saved = {path: values.decode(encoded[path], _decode_array) for path in wanted}
         owners = {path.rpartition("/")[0]: owner for path, (owner, _, _) in places.items()}
         for path, (is_in_place, is_order, value) in saved.items():
             (parent, _, name), initial = path.rpartition("/"), self._initial.get(path, _Initial(None))
@@ -114,6 +131,22 @@ class DataCode:
             if parent in owners and not (is_in_place and _fill(initial.value, value)):
                 _assign(owners[parent], places[path][1] if path in places else name, value)
         self._walk()
+
+    def numbers(self) -> set[str]:
+        return {path for path, (_, _, value) in self._walk().items() if type(value) in (int, float)}
+
+    def undo_counting(self, paths: Container[str]) -> None:
+        """Give the numbers among these their first values."""
+        for path, (owner, name, value) in self._walk().items():
+            if path in paths and type(value) in (int, float):
+                initial = self._initial.get(path)
+                _assign(owner, name, initial.value if initial else getattr(type(owner), str(name), value))
+
+    def _is_loaded_lazily(self, path: str, value: Any, saved: Iterable[str]) -> bool:
+        """Return whether the code fills it when it finds it empty, as far as that can be told."""
+        was_empty = self._initial.get(path, _Initial("None")).outline in ("None", (0, []))
+        has_position = isinstance(value, Iterator | list | deque) or _generator_of(value)
+        return was_empty and not has_position and _parent_of(path) not in map(_parent_of, saved)
 
     def _outline_of(self, value: Any) -> object:
         if isinstance(value, np.ndarray) and value.nbytes <= self._most_bytes:
@@ -147,6 +180,30 @@ def python_functions_in(graphs: Iterable[Any]) -> list[Any]:
     """Return the functions that `py_function`, `numpy_function` and `from_generator` call in these graphs."""
     ops = (op for graph in graphs for op in ops_under(graph) if "PyFunc" in op.type)
     return [script_ops._py_funcs.get(op.get_attr("token").decode()) for op in ops]
+
+
+def is_partial(changes: bytes) -> bool:
+    """Return whether these changes have left out a value."""
+    return bool(changes) and any(msgspec.json.decode(changes)[1:])
+
+
+def _parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _identity_of(owner: Any, name: Any, value: Any) -> object:
+    """Return what is equal for all paths to one container or one variable."""
+    if isinstance(value, dict | list | set | deque | np.ndarray):
+        return id(value)
+    if isinstance(owner, FunctionType):
+        owner = cells_of(owner).get(name, owner.__globals__)
+    return id(owner), name
+
+
+def _is_flags(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], bool)
+    return value.dtype == bool if isinstance(value, np.ndarray) else isinstance(value, bool | set)
 
 
 def _may_start_anew(path: str) -> bool:

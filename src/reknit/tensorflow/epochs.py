@@ -84,6 +84,8 @@ class FitLoop:
         """The epoch's, from its last step until it is closed."""
         self._validation_passes = 0
         self._validation_calls = validation.hook_calls() if validation else None
+        self._before_validation: dict[str, Any] | None = None
+        """The state of the data that is being validated on, since a restart validates again."""
         self._extra: State = {}
         self._save_every: object = None
 
@@ -110,6 +112,9 @@ class FitLoop:
         with running(session):
             self._after_restore()
             self._callback_states.mark_restored()
+            if self._validation and self._validation.to_skip:
+                with session.working("skipping batches") as beat:
+                    self._validation.catch_up(beat)
             model.stop_training = session.is_stopped
             if per_epoch := self._steps_per_epoch:
                 session.expect(
@@ -132,6 +137,7 @@ class FitLoop:
             "validation_passes": self._validation_passes,
             "validation_calls": self._validation_calls,
             "validation_draws": self._validation.code.draws() if self._validation else {},
+            "validation_code": self._before_validation or self._validation_state(),
             "history": history.history,
             "epochs": history.epoch,
         }
@@ -142,16 +148,20 @@ class FitLoop:
         self._validation_passes = state.get("validation_passes", 0)
         self._validation_calls = state.get("validation_calls")
         if self._validation:
-            self._validation.replay(self._validation_calls)
+            self._validation.load_validation_state(state.get("validation_code", {}), self._validation_calls)
             self._validation.code.set_draws(state.get("validation_draws", {}))
         self._model.history.history, self._model.history.epoch = state["history"], state["epochs"]
         self._stepper.load_states(states)
+
+    def _validation_state(self) -> dict[str, Any]:
+        return self._validation.validation_state(self._training) if self._validation else {}
 
     def _after_restore(self) -> None:
         if any(map(keras_preprocessing.derives_state, self._model._flatten_layers())):
             self._stepper.forget_traces()
         if self._validation:
-            self._validation.skip_to(self._validation_passes)
+            steps = None if is_evaluator() else self._schedule.validation_steps
+            self._validation.skip_to(self._validation_passes, steps)
 
     def _train_one_epoch(self, session: Session, best: str | None) -> None:
         self._begin_epoch()
@@ -165,8 +175,12 @@ class FitLoop:
                 goes_on(session.before_long_work(can_save=lambda: True))
         logs = dict(self._results)
         if self._validation and self._schedule.validates_after(self._epoch):
+            self._before_validation = self._validation_state()
+            if not self._training.restarts_epoch:
+                self._validation.check_changes()
             with session.working("validation") as beat, self._interruptible(session, beat) as between:
                 logs |= self._validate(between)
+            self._before_validation = None
             self._validation_passes = self._validation.passes
             self._validation_calls = self._validation.hook_calls()
         with session.phase("callbacks"):

@@ -92,11 +92,19 @@ class Feed(ABC):
         """Do the same for data that is read once after each epoch."""
 
     def hook_calls(self) -> list[Call] | None:
-        """Return the calls of the data's epoch hooks so far, if a restart must `replay` them."""
+        """Return the calls of the data's epoch hooks so far, if a restart must make them again."""
         return None
 
-    def replay(self, calls: list[Call] | None) -> None:  # noqa: B027
-        """Make those of the calls that this process has not made."""
+    def validation_state(self, training: "Feed") -> dict[str, Any]:
+        """Return what its Python code has changed, except for what `training` shares and saves."""
+        return {"changes": self.code.changes(without=training.code)}
+
+    def load_validation_state(self, state: dict[str, Any], calls: list[Call] | None) -> None:
+        self.code.apply(state.get("changes", b""))
+
+    def check_changes(self) -> None:
+        """Raise if the last state has left out something that the batches may depend on."""
+        self.code.check_changes()
 
     def take(self) -> Any:
         """Return the next batch, or None at the end of a pass. The next call begins another."""
@@ -129,8 +137,8 @@ class Feed(ABC):
         self.passes, self._taken, self._batches = self.passes + 1, 0, None
         self._agreement.begin_pass()
 
-    def skip_to(self, passes: int) -> None:
-        """Go on as if there had been that many passes."""
+    def skip_to(self, passes: int, steps: int | None) -> None:
+        """Go on as if there had been that many passes, of that many steps."""
         if passes > self.passes:
             self.passes, self._taken, self._batches = passes, 0, None
 

@@ -48,7 +48,7 @@ def feed_of(
     if hasattr(data, "to_tf_dataset"):
         data = data.to_tf_dataset()
     if isinstance(data, RecordsDataset) and not data.counts:
-        return RecordsFeed(data, peers)
+        return RecordsFeed(data, peers, resume)
     if isinstance(data, tf.data.Dataset):
         return (BufferedRecordsFeed if records_under(data) else DatasetFeed)(data, peers, resume, seed)
     if hasattr(data, "on_epoch_end"):

@@ -26,6 +26,11 @@ class EpochHooks:
         self.calls: list[Call] = []
         self.seeded_calls = 0 if is_keras3(source) else 1
         """Even ones end a pass and odd ones begin one. Keras 3 also ends one before the first."""
+        self._first_seeded_call = self.seeded_calls
+
+    @property
+    def have_run(self) -> bool:
+        return bool(self.calls) or self.seeded_calls > self._first_seeded_call
 
     def call(self, source: Any, name: str, code: DataCode, peers: Peers) -> None:
         """Let the hook draw from the chief's generators as they are, and note their states."""

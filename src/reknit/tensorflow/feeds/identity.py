@@ -1,7 +1,7 @@
 """Tells whether a restart, or another worker, has the same training data."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,12 @@ class RowHashes:
         is_small = len(arrays[0]) <= _MOST_ROWS and sum(each.nbytes for each in arrays) <= _MOST_BYTES
         return cls(arrays) if is_small else None
 
+    @classmethod
+    def of_columns(cls, columns: Sequence[Any]) -> "RowHashes | None":
+        """Return None unless all are arrays in memory, or lists of names and numbers."""
+        arrays = [np.fromiter(each, object) if _is_plain_list(each) else each for each in columns]
+        return cls.of(arrays) if arrays and all(type(each) is np.ndarray for each in arrays) else None
+
     def ranks(self) -> bytes:
         return np.argsort(self._sorted).astype("<u4").tobytes()
 
@@ -68,6 +74,25 @@ def fingerprint_of_arrays(arrays: Sequence[Any]) -> str:
 
     # A fingerprint leaves out columns that are shorter than what holds them.
     return fingerprint_of({f"array_{number}": sample(each) for number, each in enumerate(arrays[:_SAMPLE])})
+
+
+def columns_of(dataset: Any, without: Container[str]) -> dict[str, Any]:
+    """Return the dataset's longest lists, arrays and tables."""
+    found = {
+        name: each
+        for name, each in vars(dataset).items()
+        if name not in without and (isinstance(each, list | tuple) or getattr(each, "ndim", 0) > 0)
+    }
+    lengths = {
+        name: len(each) if isinstance(each, list | tuple) else each.shape[0] for name, each in found.items()
+    }
+    return {name: found[name] for name in found if 0 < lengths[name] == max(lengths.values())}
+
+
+def _is_plain_list(value: Any) -> bool:
+    first = value[0] if type(value) is list else None
+    items = first if isinstance(first, list | tuple) else [first]
+    return all(isinstance(each, str | int | float | os.PathLike | np.generic) for each in items)
 
 
 def _as_text(row: Any) -> bytes:

@@ -71,9 +71,8 @@ class IterableFeed(Feed):
         if not self.to_skip:
             if self._batches is None and not self._taken:
                 self._first_changes, self._first_draws = self.code.changes(), self._draws()
-                if (
-                    self._must_repeat
-                ):  # Not in a save, which may be the last, or one that holds a whole epoch.
+                # Not in a save, which may be the last, or one that holds a whole epoch.
+                if self._must_repeat:
                     self.code.check_changes()
             return super().catch_up()
         if self._batches is None:  # A pipeline may have been reading ahead during the restore.
@@ -96,6 +95,11 @@ class IterableFeed(Feed):
             }
         self._set_draws(restored)
         return batches
+
+    def skip_to(self, passes: int, steps: int | None) -> None:
+        if isinstance(self._source, Iterator):  # Each pass has gone on where the one before ended.
+            self.to_skip += max(passes - self.passes, 0) * (steps or 0)
+        super().skip_to(passes, steps)
 
     def _open(self) -> Iterator[Any]:
         return iter(self._source)

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-from reknit.errors import ConfigError
+from reknit.cluster.discovery import is_evaluator
+from reknit.errors import ConfigError, StateError
 from reknit.records.ordering.batching import Position
 from reknit.records.resumable import cursor_of
 from reknit.records.tf_data import RecordsDataset
 from reknit.state.inputs import input_of
 from reknit.tensorflow.feeds import pipelines
 from reknit.tensorflow.feeds.base import Feed, Resume
+from reknit.tensorflow.feeds.epoch_hooks import Call
 from reknit.tensorflow.feeds.iterated import DatasetFeed
 from reknit.tensorflow.feeds.tensors import has_known_ranks, without_rows
 from reknit.tensorflow.peers import Peers
@@ -23,9 +25,9 @@ _ENDED = [2**62, 0]
 class RecordsFeed(Feed):
     """A dataset that holds nothing back, so that the position of its records is its own."""
 
-    def __init__(self, dataset: RecordsDataset, peers: Peers) -> None:
+    def __init__(self, dataset: RecordsDataset, peers: Peers, resume: Resume) -> None:
         super().__init__(peers, dataset.element_spec, pipelines.code_of(dataset))
-        self._dataset = dataset
+        self._dataset, self._must_repeat = dataset, resume != "restart"
         self.records = dataset.records
         self._cursor = cursor_of(self.records)
         plan = self._cursor.plan
@@ -62,6 +64,15 @@ class RecordsFeed(Feed):
         while self._position() < state.get("reached", []) and self._cursor.take():
             pass
 
+    def validation_state(self, training: Feed) -> dict[str, Any]:
+        return super().validation_state(training) | {"records": self.records.state_dict()}
+
+    def load_validation_state(self, state: dict[str, Any], calls: list[Call] | None) -> None:
+        super().load_validation_state(state, calls)
+        if "records" in state and not is_evaluator():
+            with suppress(StateError):  # A restart may validate on other records, from their start.
+                self.records.load_state_dict(state["records"])
+
     def take(self) -> Any:
         batch = super().take()
         self._stop = self._cursor.stop
@@ -72,7 +83,8 @@ class RecordsFeed(Feed):
         self._ahead = None
 
     def _open(self) -> Iterator[Any]:
-        self.code.check_changes()
+        if self._must_repeat:
+            self.check_changes()
         # A save after a pass's last batch has the next pass's position.
         is_over = self._taken and self._stop and self._cursor.position.epoch >= self._stop
         return iter(() if is_over else self._dataset)
