@@ -35,6 +35,24 @@ class OwnSum(torchmetrics.Metric):
         return self.total.sum()
 
 
+class Masks(torchmetrics.Metric):
+    """Keeps tuples beside tensors, and gathers them itself, as `MeanAveragePrecision` does."""
+
+    def __init__(self):
+        super().__init__(sync_on_compute=False)
+        self.add_state("masks", [], None), self.add_state("labels", [], None)
+
+    def update(self, values):
+        self.masks += [(((1, each), b"\0" * each),) for each in values.tolist()]
+        self.labels += list(values)
+
+    def compute(self):
+        pairs = zip(self.masks, self.labels, strict=True)
+        total = sum(len(counts) * size[1] * label for ((size, counts),), label in pairs)
+        torch.distributed.all_reduce(total)
+        return total
+
+
 class Model(pl.LightningModule):
     def __init__(self, faults):
         super().__init__()
@@ -42,6 +60,7 @@ class Model(pl.LightningModule):
         self.total, self.all = torchmetrics.SumMetric(), torchmetrics.CatMetric()
         self.own, self.large = OwnSum(), torchmetrics.CatMetric()
         self.correlation = torchmetrics.PearsonCorrCoef()
+        self.masks = Masks()
         self.epochs = []
         between = [torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.1)] if kind == "ddp" else []
         self.net = torch.nn.Sequential(torch.nn.Linear(8, 8), *between, torch.nn.Linear(8, 8))
@@ -82,6 +101,7 @@ class Model(pl.LightningModule):
         self.own.update(indices), self.large.update(indices.repeat(8000))
         if kind == "correlation":
             self.correlation.update(indices.float(), indices.float() % 5)
+            self.masks.update(indices)
         return loss
 
     def on_train_epoch_end(self):
@@ -89,8 +109,8 @@ class Model(pl.LightningModule):
         sums = self.total.compute(), self.all.compute().sum(), self.own.compute()
         self.epochs.append([float(each) for each in (*logged, *sums, self.large.compute().sum() / 8000)])
         if kind == "correlation":
-            self.epochs[-1].append(float(self.correlation.compute()))
-        for each in self.total, self.all, self.own, self.large, self.correlation:
+            self.epochs[-1].extend([float(self.correlation.compute()), float(self.masks.compute())])
+        for each in self.total, self.all, self.own, self.large, self.correlation, self.masks:
             each.reset()
 
     def validation_step(self, indices, index):

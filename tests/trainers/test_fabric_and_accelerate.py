@@ -287,7 +287,8 @@ KEPT = """
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     settings = accelerate.DataLoaderConfiguration(
-        use_seedable_sampler=kind == "seedable", split_batches=kind == "split"
+        use_seedable_sampler=kind == "seedable", split_batches=kind == "split",
+        use_stateful_dataloader=kind == "stateful", even_batches=kind not in ("dropping", "uneven"),
     )
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings, gradient_accumulation_steps=2)
     options = {
@@ -323,7 +324,7 @@ KEPT = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["shuffled", "seedable", "split", "dropping", "own generator"])
+@pytest.mark.parametrize("kind", ["shuffled", "seedable", "split", "dropping", "own generator", "stateful"])
 def test_min_hosts_keeps_accelerates_batches_and_schedule(launch, directory, kind):
     def run(size, leaves_at):
         flags = ("--min-hosts", 1) * bool(leaves_at)
@@ -337,6 +338,12 @@ def test_min_hosts_keeps_accelerates_batches_and_schedule(launch, directory, kin
     for size, leaves_at in (2, 1), (3, 3), (1, 7):
         run(size, leaves_at).finish(75)
     assert weights(run(3, -1)) == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.slow
+def test_min_hosts_refuses_ranks_that_end_an_epoch_unevenly(launch, directory):
+    flags = "--dir", directory, "--cold", "--min-hosts", 1, "-n", 2
+    assert "Pass drop_last=True" in launch.run(*flags, launch.script(KEPT), "uneven", -1).finish(2)
 
 
 @given(st.integers(1, 30), st.integers(2, 4), st.integers(1, 5), st.integers(1, 4), st.booleans())

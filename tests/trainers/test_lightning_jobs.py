@@ -112,7 +112,7 @@ def test_a_metric_without_a_reduction_serves_more_ranks_and_is_refused_on_fewer(
 
 
 @pytest.mark.slow
-def test_a_correlation_counts_every_batch_through_changes_of_size(launch, directory):
+def test_a_correlation_and_a_list_of_masks_count_every_batch_through_changes_of_size(launch, directory):
     flags = "--min-hosts", 1, "--dir", directory, "--cold", "--max-restarts", 0
     launch.run(*flags, "-n", 3, JOB, "correlation", "preempt step 1").finish(75)
     launch.run(*flags, "-n", 2, JOB, "correlation", "preempt step 5").finish(75)

@@ -332,6 +332,7 @@ def test_the_loss_that_spans_a_change_of_size_counts_all_ranks(tmp_path):
 
 def lacking_hosts(attachment):
     (run := trainer_run.TrainerRun(attachment)).full_world_size = 3
+    run.world_sizes = 1, 2, 3
     return run
 
 
@@ -374,6 +375,25 @@ def test_a_job_that_lacks_hosts_trains_on_the_same_batches(tmp_path, monkeypatch
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     with pytest.raises(reknit.ConfigError, match="cannot share out this loader"):
         train(make, tmp_path, options={}, arguments={"accelerator_config": {"use_seedable_sampler": False}})
+
+
+@slow
+def test_a_stream_keeps_its_batches_on_fewer_ranks_or_is_refused_at_once(tmp_path, monkeypatch):
+    def make(script):
+        model = gpt().double().eval()
+        model.train = lambda mode=True: model  # No dropout.
+        return transformers.Trainer(model, script.args(), train_dataset=scripts.stream(36))
+
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "optim": "sgd"}
+    arguments |= {"max_steps": 5}
+    [expected, *_] = train_on(3, make, tmp_path / "plain", arguments=arguments)
+    monkeypatch.setattr(attaching, "TrainerRun", lacking_hosts)
+    with pytest.raises(reknit.ConfigError, match=r"2 ranks cannot share .* a multiple of 2"):
+        train(make, tmp_path, options={}, arguments=arguments | {"gradient_accumulation_steps": 1})
+    train_on(2, make, tmp_path, at("step_begin", 1, "preempt"), options={}, arguments=arguments)
+    found = train(make, tmp_path, options={}, arguments=arguments)
+    for name, each in expected.weights.items():
+        torch.testing.assert_close(torch.tensor(found.weights[name]), torch.tensor(each), atol=1e-6, rtol=0)
 
 
 class OwnLoop(transformers.Trainer):

@@ -256,6 +256,11 @@ class Job:
         """Return how many ranks train when all `hosts` are there, or None if the size is fixed."""
         return (hosts - self.spares) * self.workers_per_host if self.min_hosts else None
 
+    def world_sizes(self, hosts: int) -> tuple[int, ...]:
+        """Return each number of ranks that may train under `min_hosts`."""
+        counts = range(self.min_hosts, hosts - self.spares + 1) if self.min_hosts else ()
+        return tuple(each * self.workers_per_host for each in counts)
+
     def size_problems(self, hosts: int) -> list[str]:
         """Return why `spares` and `min_hosts` do not fit a job of that many hosts, spares included."""
         has = f"The job has {count(hosts, 'host')}"

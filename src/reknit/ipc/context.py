@@ -60,6 +60,8 @@ class WorkerContext(msgspec.Struct, frozen=True):
     snapshots: SnapshotHomes | None = None
     full_world_size: int | None = None
     """The ranks of a job with `--min-hosts` when it lacks no host. None if the size is fixed."""
+    world_sizes: tuple[int, ...] = ()
+    """Each number of ranks that such a job may have."""
     ip: str | None = None
     """Where the other hosts reach this one. None in a job of one host."""
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 import torchmetrics
 
 from reknit.errors import ConfigError, StateError
 from reknit.lightning.moments import is_moment, joined
+from reknit.state import values
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
 from reknit.worker.trainers.sums import Reduction, Sums
 
@@ -18,6 +20,8 @@ _REDUCTIONS: dict[str, Reduction] = {
     "dim_zero_max": "max",
     "dim_zero_min": "min",
 }
+_AS_JSON = np.dtype("S1")
+"""Marks the array for a list's item that is no tensor, such as an encoded mask or a sentence."""
 
 
 class _State(NamedTuple):
@@ -39,7 +43,8 @@ class _State(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return all(type(each) is torch.Tensor for each in self.tensors)
+        is_list = isinstance(self.value, list)
+        return all(type(each) is torch.Tensor or (is_list and values.is_plain(each)) for each in self.tensors)
 
     @property
     def can_merge(self) -> bool:
@@ -74,7 +79,7 @@ class EpochSums:
             if len(arrays) == len(parts) and all(map(_is_equal, arrays, parts)):
                 continue
             if isinstance(live, list):
-                live[:] = [torch.tensor(part, device=device) for part in parts]
+                live[:] = [_as_item(part, device) for part in parts]
                 continue
             setattr(each.owner, each.attribute, _merged(each, sums))
 
@@ -136,11 +141,19 @@ def _has_no_reduction(state: _State) -> str:
 
 
 def _is_equal(one: Any, other: Any) -> bool:
-    return np.array_equal(one, other, equal_nan=True)
+    return np.array_equal(one, other, equal_nan=_AS_JSON not in (one.dtype, other.dtype))
+
+
+def _as_item(array: Any, device: Any) -> Any:
+    if array.dtype != _AS_JSON:
+        return torch.tensor(array, device=device)
+    return values.decode(msgspec.json.decode(array.tobytes()))
 
 
 def _as_arrays(tensors: list[Any]) -> list[Any]:
     """Wait for a GPU once, and not for each of a long list."""
+    if any(type(each) is not torch.Tensor for each in tensors):
+        return list(map(_as_array, tensors))
     if len({(each.dtype, each.device) for each in tensors}) != 1 or len(tensors) == 1:
         return list(map(_as_array, tensors))
     flat = _as_array(torch.cat([each.reshape(-1) for each in tensors]))
@@ -149,4 +162,6 @@ def _as_arrays(tensors: list[Any]) -> list[Any]:
 
 
 def _as_array(tensor: Any) -> Any:
+    if type(tensor) is not torch.Tensor:
+        return np.frombuffer(msgspec.json.encode(values.encode(tensor)), _AS_JSON)
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -1,6 +1,7 @@
 """Keeps a `Trainer`'s global batch in a job that may go on without some of its hosts."""
 
-import logging
+import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,10 +12,10 @@ from reknit.worker.loops.accelerate_batches import has_plain_batches
 from reknit.worker.loops.accelerate_passes import has_one_order, splits_batches
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
 
-log = logging.getLogger("reknit")
 
-
-def accumulation_for(trainer: Any, loader: Any, full_world_size: int, patches: ExitStack) -> int:
+def accumulation_for(
+    trainer: Any, loader: Any, full_world_size: int, world_sizes: Sequence[int], patches: ExitStack
+) -> int:
     """Return the batches for a step that keep the global batch of a job that may lack some of its hosts."""
     args = trainer.args
     steps: int = args.gradient_accumulation_steps
@@ -26,15 +27,17 @@ def accumulation_for(trainer: Any, loader: Any, full_world_size: int, patches: E
             "with its usual sampler, a stream with `dispatch_batches` and at most one worker, or "
             "reknit.torch.Batches. To keep one size, give --spares in place of --min-hosts."
         )
-    if splits_batches(loader) or full_world_size == args.world_size:
+    if splits_batches(loader):
         return steps
-    if has_plain_batches(loader):
-        return FullSteps(trainer, loader, full_world_size).install(patches)
-    kept: int = max(1, round(steps * full_world_size / args.world_size))
-    if kept * args.world_size != steps * full_world_size and not args.process_index:
-        log.warning(
-            "A step has %d batches on all ranks together, and would have %d with all hosts. To keep that "
-            "number, make gradient_accumulation_steps a multiple of %d.",
-            *(kept * args.world_size, steps * full_world_size, args.world_size),
+    if has_plain_batches(loader) and trainer.accelerator.even_batches and not loader.use_stateful_dataloader:
+        is_full = full_world_size == args.world_size
+        return steps if is_full else FullSteps(trainer, loader, full_world_size).install(patches)
+    batches = steps * full_world_size
+    if odd := [size for size in (args.world_size, *world_sizes) if batches % size]:
+        multiple = math.lcm(full_world_size, args.world_size, *world_sizes) // full_world_size
+        raise ConfigError(
+            f"{WITH_MIN_HOSTS}, and {odd[0]} ranks cannot share a step's {batches} batches of this loader, "
+            "since Accelerate deals them out one to each rank. Make gradient_accumulation_steps a multiple "
+            f"of {multiple}, raise --min-hosts, or use reknit.torch.Batches."
         )
-    return kept
+    return batches // int(args.world_size)

@@ -51,7 +51,7 @@ class Training:
         from reknit.transformers.accumulation import accumulation_for
 
         if full_size := self._run.full_world_size:
-            steps = accumulation_for(self._trainer, loader, full_size, self._patches)
+            steps = accumulation_for(self._trainer, loader, full_size, self._run.world_sizes, self._patches)
             self._patches.enter_context(mock.patch.object(args, "gradient_accumulation_steps", steps))
         values = original(args, loader)
         self._plan = values[1], values[5]

@@ -34,6 +34,7 @@ def kv_secret(spec: WorkerSpec, generation: str) -> str:
 
 def context_of(spec: WorkerSpec, rank: int, start: Start, services: HostServices) -> WorkerContext:
     ranks, membership = spec.ranks, start.membership
+    hosts = spec.nodes.meeting.size if spec.nodes.meeting else spec.nodes.size
     return WorkerContext(
         job_id=start.job_id,
         restarts=start.restarts,
@@ -52,9 +53,8 @@ def context_of(spec: WorkerSpec, rank: int, start: Start, services: HostServices
         history=start.history,
         grace=spec.job.real_grace,
         snapshots=None if ranks.is_auxiliary(rank) else services.snapshots,
-        full_world_size=spec.job.full_world_size(
-            spec.nodes.meeting.size if spec.nodes.meeting else spec.nodes.size
-        ),
+        full_world_size=spec.job.full_world_size(hosts),
+        world_sizes=spec.job.world_sizes(hosts),
         ip=membership.members[spec.nodes.own_id].ip if len(membership.members) > 1 else None,
     )
 

@@ -74,6 +74,11 @@ class PreparedBatchSampler:
         total = size if self.layout.ranks > 1 else min(size, self._samples() - number * size)
         return Share(len(self._part_of(total)), total, self.given.ranks)
 
+    def fills_last_batch(self) -> bool:
+        """Return whether the layout's ranks need repeated samples to end an epoch together."""
+        is_odd = len(self.batch_sampler.sampler) % self.layout.global_batch_size
+        return bool(is_odd and self.layout.ranks > 1 and not self.batch_sampler.drop_last)
+
     def _part_of(self, total: int) -> range:
         rank, ranks = self.own["rank"], self.given.ranks
         return range(total * rank // ranks, total * (rank + 1) // ranks)
@@ -83,10 +88,10 @@ class PreparedBatchSampler:
 
 
 def has_plain_batches(loader: Any) -> bool:
-    """Return whether a prepared loader cuts one order into batches, and fills the last from its start."""
-    batches = getattr(outer := loader.batch_sampler, "batch_sampler", outer)
-    is_plain = getattr(outer, "even_batches", True) and not loader.use_stateful_dataloader
-    return is_plain and can_skip(loader) and iterates_like(batches, BatchSampler)
+    """Return whether a prepared loader cuts one order into batches, and has not yet begun to."""
+    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+    has_begun = loader.use_stateful_dataloader and loader.num_workers  # Its workers start in `prepare`.
+    return not has_begun and can_skip(loader) and iterates_like(batches, BatchSampler)
 
 
 def can_keep(loader: Any) -> bool:

@@ -90,12 +90,18 @@ class KeptBatches:
         if not can_keep(loader):
             raise ConfigError(
                 f"{WITH_MIN_HOSTS}, and reknit cannot share out this prepared loader anew. Give it a dataset "
-                "with indices, a batch_size and one of PyTorch's own samplers, and leave even_batches, "
-                "dispatch_batches and use_stateful_dataloader as they are by default. Or use "
+                "with indices, a batch_size and one of PyTorch's own samplers, leave out dispatch_batches, "
+                "and with loader workers use_stateful_dataloader too. Or use "
                 "reknit.torch.Batches, or give --spares in place of --min-hosts."
             )
+        may_fill = getattr(loader.batch_sampler, "even_batches", True)
         length, batches = len(loader), stand_in(loader, PreparedBatchSampler)
         behave_as_on(follow_edit(*self._before(key, batches.given), batches.given), batches)
+        if batches.fills_last_batch() and not may_fill:
+            raise ConfigError(
+                f"{WITH_MIN_HOSTS}, and with even_batches=False this loader's ranks end an epoch with unlike "
+                "batches, which other ranks cannot repeat. Pass drop_last=True, or leave out even_batches."
+            )
         self._layouts[key] = [list(batches.layout), list(batches.given)]
         self._check_once(loader, length, objects)
 

@@ -61,6 +61,7 @@ class TrainerRun:
         self.stage = finished_stages[self.location]
         self.full_world_size = worker.full_world_size if worker else None
         """The ranks that the job has with all its hosts, if it may go on without some."""
+        self.world_sizes = worker.world_sizes if worker else ()
         self.kept_batches = kept_batches(worker)
         self._as_opened: list[Any] = []
         self._requests = StepRequests()
