@@ -298,6 +298,13 @@ KEPT = """
     model, rows = torch.nn.Linear(2, 1), torch.randn(35, 2)
     size = 6 if kind == "split" else 4
     loader = torch.utils.data.DataLoader(rows, size, shuffle=kind != "split", **options.get(kind, {}))
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(rows)
+
+    if kind == "stream":
+        loader = torch.utils.data.DataLoader(Stream(), 3, drop_last=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.3, 0.5)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
@@ -324,7 +331,9 @@ KEPT = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["shuffled", "seedable", "split", "dropping", "own generator", "stateful"])
+@pytest.mark.parametrize(
+    "kind", ["shuffled", "seedable", "split", "dropping", "own generator", "stateful", "stream"]
+)
 def test_min_hosts_keeps_accelerates_batches_and_schedule(launch, directory, kind):
     def run(size, leaves_at):
         flags = ("--min-hosts", 1) * bool(leaves_at)

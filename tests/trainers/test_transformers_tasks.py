@@ -382,7 +382,7 @@ def test_a_stream_keeps_its_batches_on_fewer_ranks_or_is_refused_at_once(tmp_pat
     def make(script):
         model = gpt().double().eval()
         model.train = lambda mode=True: model  # No dropout.
-        return transformers.Trainer(model, script.args(), train_dataset=scripts.stream(36))
+        return transformers.Trainer(model, script.args(), train_dataset=scripts.stream(24))
 
     arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "optim": "sgd"}
     arguments |= {"max_steps": 5}

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import weakref
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -14,9 +15,11 @@ from reknit.state.inputs import Share
 from reknit.worker.loops.global_batch import Layout, iterates_like
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.shuffles import can_shuffle_again
-from reknit.worker.loops.torch_passes import can_skip
+from reknit.worker.loops.torch_passes import can_skip, is_stream
 
 Kind = TypeVar("Kind", bound="PreparedBatchSampler")
+
+_as_given: weakref.WeakKeyDictionary[Any, Layout] = weakref.WeakKeyDictionary()
 
 
 class PreparedBatchSampler:
@@ -120,7 +123,28 @@ def behave_as_on(layout: Layout, batches: PreparedBatchSampler) -> None:
     if layout.ranks > 1 and can_shuffle_again(sampler) and sampler.generator is None:
         with torch.random.fork_rng(devices=[]):  # Accelerate makes a generator only for several ranks.
             sampler.generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+    _step_schedulers_as_on(layout, batches.given)
+
+
+def dispatched_layout(loader: Any) -> Layout | None:
+    """Return what the script has asked for, if rank 0 reads a stream for all, in whole batches only."""
+    if not (hasattr(loader, "slice_fn") and is_stream(loader) and loader.batch_size and loader.drop_last):
+        return None
+    if loader.num_workers > 1 or loader.use_stateful_dataloader:
+        return None
+    given = Layout(1 if loader.split_batches else rank_and_size()[1], loader.batch_size)
+    return _as_given.setdefault(loader, given)
+
+
+def dispatch_as_on(layout: Layout, loader: Any) -> None:
+    """Have rank 0 read the layout's global batches, which the number of ranks must divide."""
+    given, base = _as_given[loader], loader.base_dataloader
+    vars(base)["batch_size"] = base.batch_sampler.batch_size = layout.global_batch_size // given.ranks
+    _step_schedulers_as_on(layout, given)
+
+
+def _step_schedulers_as_on(layout: Layout, given: Layout) -> None:
     # A prepared scheduler takes one step for each process, and asks this name for their number.
-    processes = rank_and_size()[1] * layout.ranks // batches.given.ranks
+    processes = rank_and_size()[1] * layout.ranks // given.ranks
     state = SimpleNamespace(num_processes=processes)
     vars(sys.modules["accelerate.scheduler"])["AcceleratorState"] = lambda: state
