@@ -136,7 +136,10 @@ def train(name, faults):
         max_epochs=3,
         default_root_dir=name,
         logger=pl.loggers.CSVLogger(name),
-        callbacks=pl.callbacks.ModelCheckpoint(monitor="val_loss", mode="max" if loses_best else "min"),
+        callbacks=[
+            pl.callbacks.ModelCheckpoint(monitor="val_loss", mode="max" if loses_best else "min"),
+            *[pl.callbacks.ModelPruning("l1_unstructured", amount=0.2)] * (kind == "pruning"),
+        ],
         **{"accumulate_grad_batches": 2, "val_check_interval": 3} if loses_best else {},
         enable_progress_bar=False,
         enable_model_summary=False,

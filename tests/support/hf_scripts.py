@@ -10,6 +10,7 @@ import peft
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.utils import prune
 
 from reknit.torch import Batches
 
@@ -140,6 +141,19 @@ class Annealing(transformers.Trainer):
 def stateful_callback_and_subclass(script):
     args = script.args(include_num_input_tokens_seen=True, neftune_noise_alpha=1)
     return Annealing(gpt(), args, train_dataset=rows(), callbacks=[Averaging()])
+
+
+class Pruning(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **others):
+        if state.global_step % 2 == 0:
+            prune.l1_unstructured(model.transformer.h[0].mlp.c_fc, "weight", 0.3)
+
+    def on_train_end(self, args, state, control, model, **others):
+        prune.remove(model.transformer.h[0].mlp.c_fc, "weight")
+
+
+def pruning(script):
+    return transformers.Trainer(gpt(), script.args(), train_dataset=rows(), callbacks=[Pruning()])
 
 
 def loss_scaling(script):

@@ -21,7 +21,9 @@ def result(output, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("tensor", 2)])
+@pytest.mark.parametrize(
+    ("kind", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("tensor", 2), ("pruning", 2)]
+)
 def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks):
     output = launch.run("--dir", directory, "-n", ranks, JOB, kind, "step 6", "validation 8").finish()
     assert result(output, "attached") == result(output, "plain")

@@ -47,6 +47,7 @@ def options_for(faults):
     (scripts.stream_in_persistent_workers, preempt_always),
     (scripts.evaluation_with_its_own_generator, preempt_always),
     (scripts.model_init, None),
+    (scripts.pruning, None),
     (scripts.seq2seq, kill_often),
     (scripts.sft, kill_often),
     (scripts.dpo, None),
