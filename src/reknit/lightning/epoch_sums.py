@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import torch
 import torchmetrics
 
 from reknit.errors import ConfigError, StateError
 from reknit.lightning.moments import is_moment, joined
-from reknit.state import values
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
-from reknit.worker.trainers.sums import Reduction, Sums
+from reknit.worker.trainers.sums import AS_JSON, Reduction, Sums, array_for, is_plain_value, value_in
 
 _REDUCTIONS: dict[str, Reduction] = {
     "dim_zero_sum": "sum",
@@ -20,8 +18,6 @@ _REDUCTIONS: dict[str, Reduction] = {
     "dim_zero_max": "max",
     "dim_zero_min": "min",
 }
-_AS_JSON = np.dtype("S1")
-"""Marks the array for a list's item that is no tensor, such as an encoded mask or a sentence."""
 
 
 class _State(NamedTuple):
@@ -44,7 +40,7 @@ class _State(NamedTuple):
     @property
     def is_plain(self) -> bool:
         is_list = isinstance(self.value, list)
-        return all(type(each) is torch.Tensor or (is_list and values.is_plain(each)) for each in self.tensors)
+        return all(type(each) is torch.Tensor or (is_list and is_plain_value(each)) for each in self.tensors)
 
     @property
     def can_merge(self) -> bool:
@@ -141,13 +137,13 @@ def _has_no_reduction(state: _State) -> str:
 
 
 def _is_equal(one: Any, other: Any) -> bool:
-    return np.array_equal(one, other, equal_nan=_AS_JSON not in (one.dtype, other.dtype))
+    return np.array_equal(one, other, equal_nan=AS_JSON not in (one.dtype, other.dtype))
 
 
 def _as_item(array: Any, device: Any) -> Any:
-    if array.dtype != _AS_JSON:
+    if array.dtype != AS_JSON:
         return torch.tensor(array, device=device)
-    return values.decode(msgspec.json.decode(array.tobytes()))
+    return value_in(array)
 
 
 def _as_arrays(tensors: list[Any]) -> list[Any]:
@@ -163,5 +159,5 @@ def _as_arrays(tensors: list[Any]) -> list[Any]:
 
 def _as_array(tensor: Any) -> Any:
     if type(tensor) is not torch.Tensor:
-        return np.frombuffer(msgspec.json.encode(values.encode(tensor)), _AS_JSON)
+        return array_for(tensor)
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

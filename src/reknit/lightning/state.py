@@ -9,10 +9,10 @@ import torch
 from reknit.errors import StateError
 from reknit.lightning.library import Library
 from reknit.state.inventory import State
-from reknit.state.torch_pruning import parameter_of
 from reknit.worker.loops import contents
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.saved_values import Models
+from reknit.worker.trainers.pruning import parameter_of
 from reknit.worker.trainers.variables import Owner, TrainerVariables, settings_in
 
 _OF_ONE_PROCESS = "ProgressBar", "ModelSummary", "Timer", "ThroughputMonitor"

@@ -35,11 +35,6 @@ def add_pruning(inventory: Inventory, prefix: str, module: Any) -> None:
     inventory.reshapers.append(functools.partial(_reshape, module, prefix, history, inventory.is_of_a_run))
 
 
-def parameter_of(module: Any, name: str) -> Any:
-    """Return the parameter that had this name before any pruning."""
-    return module._parameters.get(f"{name}_orig", getattr(module, name))
-
-
 class _History(Tree):
     """Saves the parameters' order, in which a norm is summed, and the pruned weights of the last `forward`.
 

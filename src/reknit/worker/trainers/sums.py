@@ -17,6 +17,9 @@ Reduction = Literal["sum", "mean", "max", "min", "cat"]
 Sums = dict[str, tuple[Reduction, Any]]
 """How the ranks' parts make the whole, and this rank's: an array, or for "cat" a list of them."""
 
+AS_JSON = np.dtype("S1")
+"""Marks the array for a list's item that is a plain value, such as an encoded mask or a sentence."""
+
 _MOST_IN_A_VALUE = 65536
 
 
@@ -60,6 +63,18 @@ def share_out(of_ranks: list[Sums], rank: int, size: int) -> Sums:
         name: (how, _part_of(how, [each[name][1] for each in of_ranks if name in each], rank, size))
         for name, how in reductions.items()
     }
+
+
+def is_plain_value(item: Any) -> bool:
+    return values.is_plain(item)
+
+
+def array_for(value: Any) -> Any:
+    return np.frombuffer(msgspec.json.encode(values.encode(value)), AS_JSON)
+
+
+def value_in(array: Any) -> Any:
+    return values.decode(msgspec.json.decode(array.tobytes()))
 
 
 def _part_of(how: Reduction, parts: list[Any], rank: int, size: int) -> Any:
