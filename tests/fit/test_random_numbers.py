@@ -242,7 +242,7 @@ def test_groups_of_steps_run_in_few_calls_and_resume_from_any_save(directory, mo
         assert checkpoints.committed()[:3] == [7, 11, 14]
 
 
-def validated(keras, is_split, steps, fit, preempt_at=None):
+def validated(keras, is_split, steps, fit, preempt_at=None, steps_per_epoch=None):
     """Return what two stages score, and the order that the script gets after them."""
     table.as_in_a_new_process()
     keras.utils.set_random_seed(3)
@@ -251,6 +251,7 @@ def validated(keras, is_split, steps, fit, preempt_at=None):
     data = rows().shuffle(22)
     held_out = (data if is_split else rows().shuffle(22)).skip(12).batch(4)
     options = {"validation_data": held_out, "validation_steps": steps, "verbose": 0}
+    options["steps_per_epoch"], epochs = steps_per_epoch, 4 if steps_per_epoch else 2
     options["callbacks"] = [
         keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda *_, **__: (
@@ -258,8 +259,32 @@ def validated(keras, is_split, steps, fit, preempt_at=None):
             )
         )
     ]
-    stages = [fit(model, data.take(12).batch(4), initial_epoch=at, epochs=at + 2, **options) for at in (0, 2)]
+    stages = [
+        fit(model, data.take(12).batch(4), initial_epoch=at, epochs=at + epochs, **options)
+        for at in (0, epochs)
+    ]
     return [each.history for each in stages], next(iter(held_out))[1].numpy().tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+@pytest.mark.parametrize(
+    ("package", "steps", "resume"),
+    [("keras", 1, "skip"), ("keras", 2, "exact"), ("keras", 3, "exact"), ("tf_keras", 3, "exact")],
+)
+def test_a_shuffle_that_validation_shares_has_the_orders_of_model_fit_in_short_epochs(
+    directory, package, steps, resume
+):
+    keras, fit = (
+        importlib.import_module(package),
+        functools.partial(reknit.tensorflow.fit, directory=directory, resume=resume),
+    )
+    for count in 2, 3:
+        with pytest.raises(SystemExit, match="75"):
+            validated(keras, True, None, fit, count, steps)
+    assert validated(keras, True, None, fit, None, steps) == validated(
+        keras, True, None, keras.Model.fit, None, steps
+    )
 
 
 @pytest.mark.slow

@@ -149,6 +149,8 @@ class DatasetFeed(IterableFeed):
         self._is_as_keras = self._opens_ahead = self._is_a_pass_an_epoch = self._is_for_validation = False
         self._other_reader: DatasetFeed | None = None
         """The feed whose iterators advance the same shuffles, as after a split by `take` and `skip`."""
+        self._others_before: dict[int, int] = {}
+        """How many iterators that feed had made before that of a pass, if a pass may outlast an epoch."""
         self._counts: list[Any] = []
         """Variables with the draws that the last iterator has made before a `repeat`."""
         self._has_opened = False
@@ -183,7 +185,7 @@ class DatasetFeed(IterableFeed):
             self._iterators = (1, 2) if steps in (None, self.length) else (0, 1)
         if (
             isinstance(training, DatasetFeed)
-            and training._is_a_pass_an_epoch
+            and (training._is_a_pass_an_epoch or training.length not in (None, math.inf))
             and shuffle_counts.have_the_same_shuffles(self._original, training._original)
         ):
             self._other_reader, training._other_reader = training, self
@@ -191,6 +193,7 @@ class DatasetFeed(IterableFeed):
     def state_dict(self) -> dict[str, Any]:
         before = self._iterators_before if self._is_as_keras else None
         state = super().state_dict() | {"is_copy": self._is_copy, "iterators_before": before}
+        state["others_before"] = {at: count for at, count in self._others_before.items() if at >= self.passes}
         return state | (self._position() if self._is_exact and self._batches else {})
 
     def _position(self) -> dict[str, Any]:
@@ -212,12 +215,18 @@ class DatasetFeed(IterableFeed):
         self._is_copy = self._can_copy and (state.get("is_copy", False) or not self._taken)
         self._iterators_before = state.get("iterators_before")
         self._is_as_keras = self._iterators_before is not None
+        self._others_before = dict(state.get("others_before", {}))
         if self._is_exact and "iterator" in state:
             self._batches, self.to_skip = self._open(), 0
             for variable, counts in zip(self._counts, state.get("counts", ()), strict=False):
                 variable.assign(counts)
             read_opaque(self._batches, state["iterator"])  # It also puts back the counts of the shuffles.
             self._iterators_made = 0 if self._is_copy else self._number
+
+    def mark_epoch(self) -> None:
+        super().mark_epoch()
+        if self._has_opened_next():  # Keras 3 does that before it validates.
+            self._iterators_of_other(self.passes + bool(self._taken))
 
     def finish(self) -> None:
         if self._is_copy and self.passes and not self._has_opened:  # A later stage must find them as filled.
@@ -239,7 +248,16 @@ class DatasetFeed(IterableFeed):
     def _iterators_so_far(self) -> int:
         if self._is_for_validation and self._is_as_keras:
             return self._iterators[1] * self.passes
-        return self._number - (not self._taken) + (self._opens_ahead and self._taken == self.length)
+        return self._number - (not self._taken) + self._has_opened_next()
+
+    def _has_opened_next(self) -> bool:
+        has_run_out = bool(self.length and self.passes) and not (self._taken or self._is_a_pass_an_epoch)
+        return self._opens_ahead and (self._taken == self.length or has_run_out)
+
+    def _iterators_of_other(self, passes: int) -> int:
+        """Return how many the other reader had made when Keras would make the iterator after those passes."""
+        count = self._other_reader._iterators_so_far() if self._other_reader else 0
+        return count if self._is_a_pass_an_epoch else self._others_before.setdefault(passes, count)
 
     @property
     def _number(self) -> int:
@@ -276,8 +294,7 @@ class DatasetFeed(IterableFeed):
         if self._is_copy:
             earlier = self._iterators[0] + self._iterators[1] * self.order_number
             if self._is_as_keras:
-                others = self._other_reader._iterators_so_far() if self._other_reader else 0
-                earlier = (self._iterators_before or 0) + others + number - 1
+                earlier = (self._iterators_before or 0) + self._iterators_of_other(self.passes) + number - 1
             self._open_as_keras()
             self._counts = []
             copy = pipelines.with_repeatable_order(self._source, 0, earlier + 1, counts=self._counts)
