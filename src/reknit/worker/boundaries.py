@@ -62,7 +62,10 @@ class Boundaries:
             self._plan_copies(step, may_be_last=may_be_last, is_postponed=bool(postpone))
         if pace := snapshots.end_step():
             consensus.request(StepRequests(pace=pace))
+        own_metrics = consensus.unsent_metrics
         requests = self._without_snapshots(step, consensus.at_step_boundary(step))
+        if requests.save:  # A rank that was slow to get here may have asked too.
+            requests = self._merged(step, StepRequests(metrics=own_metrics)) | requests
         if is_last:
             requests |= StepRequests(save=True)
         elif self._every_steps and step % self._every_steps == 0:
@@ -76,6 +79,11 @@ class Boundaries:
             postpone()
             return NOTHING
         return self._serve_unless_held(step, requests, hold, is_last=is_last, may_be_last=may_be_last)
+
+    def share_saves(self, step: int) -> None:
+        """Have any rank's `save` served after this step, though the others have come to its end first."""
+        if (agreed := self._merged(step, self._consensus.take_save())).save:
+            self._held = agreed | self._held
 
     def after_postponing(self, step: int, *, can_go_on: bool, hold: Callable[[], bool]) -> StepRequests:
         if not (can_go_on or self._held.save):
@@ -149,10 +157,12 @@ class Boundaries:
             self._held | self._consensus.take_unsent() | StepRequests(snapshot=self._snapshots.is_overdue())
         )
         self._held = NOTHING
-        agreed = self._saves.turns.gather_broadcast(
+        return self._without_snapshots(None, self._merged(step, own))
+
+    def _merged(self, step: int, own: StepRequests) -> StepRequests:
+        return self._saves.turns.gather_broadcast(
             _PAUSE, f"pause after step {step}", lambda: own, StepRequests.merged, self._timeout
         )
-        return self._without_snapshots(None, agreed)
 
     def _without_snapshots(self, step: int | None, agreed: StepRequests) -> StepRequests:
         """Pass on what the ranks have agreed about snapshots, and return the rest."""

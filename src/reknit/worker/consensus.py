@@ -106,16 +106,29 @@ class StepConsensus:
         """Return what all ranks do after this step. Wait only if a vote may choose this boundary."""
         if self._requests is not NOTHING:
             with self._changed:
+                self._await_votes(step)
+                if self._decided.get(step, NOTHING).save:  # A further vote would save the next step too.
+                    self.take_save()
                 self._cast, self._requests = self._requests, NOTHING
             self._group.kvstore.set({self._wakeup_key(0): b""})
         with self._changed:
-            while not self._error and (self._cast is not NOTHING or self._promised == step):
-                if not self._changed.wait(3 * self._timeout):
-                    raise PeerError(f"Rank 0 did not answer at step {step}. Has it left the run?")
+            self._await_votes(step)
             if self._error:
                 raise self._error
             self._next_boundary = step + 1
             return self._decided.pop(step, NOTHING)
+
+    @property
+    def unsent_metrics(self) -> dict[str, float]:
+        return self._requests.metrics
+
+    def take_save(self) -> StepRequests:
+        """Return the request to save that no vote has seen yet, for a caller that serves it itself."""
+        with self._changed:
+            if not (own := self._requests).save:
+                return NOTHING
+            self._requests = msgspec.structs.replace(own, save=False, metrics={})
+        return StepRequests(save=True, metrics=own.metrics)
 
     def take_unsent(self) -> StepRequests:
         """Return the requests that no vote has seen yet, for a caller that serves them itself."""
@@ -133,6 +146,11 @@ class StepConsensus:
         self._is_closed = True
         with suppress(PeerError):
             self._group.kvstore.set({self._wakeup_key(self._group.rank): b""})
+
+    def _await_votes(self, step: int) -> None:
+        while not self._error and (self._cast is not NOTHING or self._promised == step):
+            if not self._changed.wait(3 * self._timeout):
+                raise PeerError(f"Rank 0 did not answer at step {step}. Has it left the run?")
 
     def _serve(self) -> None:
         group = self._group

@@ -278,6 +278,10 @@ class Session:
                 "If another rank only takes longer, put its work in `run.phase`."
             )
 
+    def share_saves(self) -> None:
+        """Wait for all ranks at the end of this step, so that one rank's `save` is served there."""
+        self._parts.boundaries.share_saves(self.step + 1)
+
     def is_true_on_any_rank(self, activity: str, own: bool) -> bool:
         return self._parts.boundaries.is_any(activity, lambda: own)
 

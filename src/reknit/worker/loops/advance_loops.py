@@ -18,7 +18,7 @@ from reknit.worker.loops.metric_saves import MetricSaves
 from reknit.worker.loops.next_round import NextRound, Stop
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.ranges import Ranges
-from reknit.worker.loops.save_sites import goes_on_after, saves_after_advance, saves_before_next_loop
+from reknit.worker.loops.save_sites import goes_on_after, saves_before_next_loop, saves_from
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_loops import (
     FramePosition,
@@ -212,7 +212,10 @@ class AdvanceLoops:
             # The next launch begins a finished loop over a fixed range anew, from the final state.
             at_end = self.is_followed and not fixed and goes_on_after(positions, self._entry)
             self._sites[site] = _Saves(
-                at_top, saves_after_advance(positions[0]), saves_before_next_loop(positions), at_end
+                at_top,
+                saves_from(positions[0], positions[0].frame.f_lineno),
+                saves_before_next_loop(positions),
+                at_end,
             )
         self._saves = self._sites[site]
 

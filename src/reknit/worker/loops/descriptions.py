@@ -31,7 +31,7 @@ _MANY_ROWS = 100
 
 def describe(value: Any, older: Container[int], depth: int = _DEEPEST) -> tuple[str, Any, Any]:
     """Return its form, its class and its content. Raise if it is or holds one of the `older` instances."""
-    kind, name = type(value), (type(value).__module__, type(value).__qualname__)
+    kind, name = type(value), _name_of(type(value))
 
     def each_of(items: Any) -> list[Any]:
         if not depth or len(items) > _WIDEST:
@@ -108,7 +108,7 @@ def _as_rows(items: Any, older: Container[int]) -> tuple[tuple[str, str], list[s
     if len(items) <= _MANY_ROWS or len(kinds := set(map(type, items))) > 1:
         return None
     kind = kinds.pop()
-    if _class_named(*(name := (kind.__module__, kind.__qualname__))) is not kind:
+    if _class_named(*(name := _name_of(kind))) is not kind:
         return None
     fields: list[str] = []
     if issubclass(kind, tuple):
@@ -134,6 +134,14 @@ def _from_row(kind: Any, fields: list[str], row: tuple[Any, ...]) -> Any:
 
 def _like(container: Any, items: Iterable[Any]) -> Any:
     return deque(items, container.maxlen) if type(container) is deque else list(items)
+
+
+def _name_of(kind: type) -> tuple[str, str]:
+    """Return its module and its name there, which for a `namedtuple` is that of a variable."""
+    if issubclass(kind, tuple) and members.is_own(kind):
+        found = getattr(sys.modules.get(kind.__module__), "__dict__", {}).items()
+        return kind.__module__, next((name for name, each in found if each is kind), kind.__qualname__)
+    return kind.__module__, kind.__qualname__
 
 
 def _class_named(module: str, qualname: str) -> Any:

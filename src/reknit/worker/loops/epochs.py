@@ -214,6 +214,8 @@ class Epochs:
                 raise
             self._steps.is_open = False
             current.taken += 1
+            if current.taken == per_step and not (self._session.step or self._is_validating()):
+                self._steps.check_no_read_ahead()
             if current.taken % per_step == 0 and not self._steps.end(hold=hold):
                 return
         set_counters(read_ahead)

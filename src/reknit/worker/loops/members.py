@@ -204,7 +204,10 @@ def _members_of_module(module: Any, assigned: Container[str]) -> dict[Step, Any]
         is_kept = (
             type(each) is float or name in assigned or (is_open and not (has_cache and type(each) is int))
         )
-        if is_kept and (is_metric or not name.startswith("_")) and not _is_from_a_batch(each):
+        is_trained = getattr(each, "requires_grad", None) is True and contents.is_tensor(each)
+        if (is_trained or (is_kept and (is_metric or not name.startswith("_")))) and not _is_from_a_batch(
+            each
+        ):
             found["attribute", name] = each
     return found
 

@@ -9,9 +9,9 @@ from types import CodeType, FrameType
 
 from reknit.worker.loops.passing import PassedLines
 from reknit.worker.loops.round_top import Rewind, RoundTop
-from reknit.worker.loops.save_sites import lines_before_save, saves_ahead, saves_on_some_ranks
+from reknit.worker.loops.save_sites import lines_before_save, saves_ahead, saves_from, saves_on_some_ranks
 from reknit.worker.loops.scopes import script_frames
-from reknit.worker.loops.script_loops import FramePosition, Statement
+from reknit.worker.loops.script_loops import FramePosition, Statement, positions_from
 from reknit.worker.script_session import goes_on
 from reknit.worker.session import Session
 
@@ -36,10 +36,12 @@ class MetricSaves:
         self._is_unchanged = is_unchanged
         self._save_between_steps = save_between_steps
         self._ahead: PassedLines | None = None
+        self._loop: object = None
+        self._meets_in_loop = False
         self._lines: dict[tuple[CodeType, Statement, int], frozenset[int]] = {}
 
     def enter(self, script: FrameType) -> None:
-        self._script = script
+        self._script, self._entry_line = script, script.f_lineno
         if (
             self._session.world_size > 1
         ):  # A rank that alone has imported that code could not meet the others.
@@ -99,6 +101,20 @@ class MetricSaves:
     def as_at_top(self) -> AbstractContextManager[None]:
         """Put back what this round has changed, as in a validation, since a restart will do it again."""
         return self.top.rewound() if self.top else nullcontext()
+
+    def end_step(self) -> None:
+        """Meet before the step is counted, if some ranks may have called `save` in it."""
+        if not self.are_on_some_ranks or self._session.is_over:
+            return
+        found = positions_from(script_frames([self._script])[-1], self._script, self._entry_line)[:1]
+        if (loop := [(each.frame.f_code, each.loops[0]) for each in found]) != self._loop:
+            may_save = all(saves_from(each, each.loops[0].header) for each in found)
+            self._loop, self._meets_in_loop = (
+                loop,
+                self._session.is_true_on_any_rank("end its step", may_save),
+            )
+        if self._meets_in_loop:
+            self._session.share_saves()
 
     def save_now(self) -> None:
         goes_on(self._session.save_now(is_after_loop=False))

@@ -60,10 +60,9 @@ class ReadingFrames:
         return any(each.argval == "advance" for loop in loops for each in loop)
 
     def line(self) -> str:
-        """Return the text of the line that reads, which tells two loaders of one kind apart."""
-        return "".join(
-            linecache.getline(each.f_code.co_filename, each.f_lineno).strip() for each in self.callers[:1]
-        )
+        """Return the text of the lines that lead to the read, which tells two loaders of one kind apart."""
+        lines = (linecache.getline(each.f_code.co_filename, each.f_lineno) for each in self.callers)
+        return " ".join(each.partition("#")[0].strip() for each in lines)
 
     def epoch(self, *, is_in_step: bool) -> dict[str, int]:
         """Return the counters of the loops that begin one pass after another, with the outermost first."""

@@ -57,6 +57,8 @@ class Replays:
         self._is_in_step = is_in_step
         self._may_skip = may_skip
         self._followed: dict[ScriptPass, _Followed] = {}
+        self._lines: list[tuple[str, str, Callable[[], Any]]] = []
+        """The name and the line of each loader that a step has read."""
         self._pending: list[Record] = []
         self._awaited: set[str] = set()
         self._at_loop_end: OlderIterators | None = None
@@ -185,13 +187,32 @@ class Replays:
         if counters is None or not (is_plain and reader.is_unwrapped(current.iterator(), self.older)):
             del self._followed[current]
             return False
-        how.line, how.counted_in, how.frames = reader.line(), counters, set(map(id, reader.between))
+        how.line, how.counted_in, how.frames = (
+            self._line_of(current, reader),
+            counters,
+            set(map(id, reader.between)),
+        )
         if (key := (current.name, how.line)) not in self._strides:
             self._reads.setdefault(key, 1)  # A later pass's first read stands for the one that found the end.
         awaited = [each for each in self._pending if each["name"] == current.name and not how.is_from_loop]
         if awaited:
             self._replay(current, how, min(awaited, key=lambda each: _distance(each, current, how)))
         return key in self._reads
+
+    def _line_of(self, current: "ScriptPass", reader: ReadingFrames) -> str:
+        """Return where a step first read this loader, with a mark for each other one that is read there."""
+        for name, line, loader in self._lines:
+            if name == current.name and loader() is current.loader() is not None:
+                return line
+        self._lines = [each for each in self._lines if each[2]() is not None]
+        taken = {
+            how.line for each, how in self._followed.items() if each.name == current.name and each.is_open()
+        }
+        line = reader.line()
+        while line in taken and any((name, other) == (current.name, line) for name, other, _ in self._lines):
+            line += "'"
+        self._lines.append((current.name, line, current.loader))
+        return line
 
     def _replay(self, current: "ScriptPass", how: _Followed, saved: Record) -> None:
         if current.epoch != saved["epoch"]:
@@ -226,5 +247,9 @@ class Replays:
         return refusal(self._session.resumed_step, taken, current, problem)
 
 
-def _distance(saved: Record, current: "ScriptPass", how: _Followed) -> tuple[bool, bool]:
-    return saved["line"] != how.line, not (saved["start"] or current.is_from_before)
+def _distance(saved: Record, current: "ScriptPass", how: _Followed) -> tuple[bool, ...]:
+    return (
+        saved["line"] != how.line,
+        saved["length"] != current.length,
+        not (saved["start"] or current.is_from_before),
+    )

@@ -127,11 +127,12 @@ def saves_ahead(frames: list[FrameType]) -> list[tuple[FrameType, int]]:
     return found
 
 
-def saves_after_advance(position: FramePosition) -> bool:
-    """Return whether the rest of the innermost loop's round may save."""
+def saves_from(position: FramePosition, line: int) -> bool:
+    """Return whether a round of the innermost loop may save in that line or a later one."""
     code = position.frame.f_code
-    lines = lines_of(code, line_of(instruction_at(code, position.offset)), position.loops[0].last)
-    return bool(_saves_among(lines, code, functions_of(position.frame)))
+    return bool(
+        _saves_among(lines_of(code, line, position.loops[0].last), code, functions_of(position.frame))
+    )
 
 
 def saves_on_some_ranks(frame: FrameType) -> bool:

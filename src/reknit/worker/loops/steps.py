@@ -16,6 +16,7 @@ from reknit.worker.loops.intervals import intervals_in
 from reknit.worker.loops.metric_saves import MetricSaves
 from reknit.worker.loops.open_graphs import has_open_graph
 from reknit.worker.loops.probes import Probes
+from reknit.worker.loops.readers import ReadingFrames
 from reknit.worker.loops.round_top import Rewind
 from reknit.worker.loops.save_sites import first_line_of_work
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
@@ -172,6 +173,19 @@ class Steps:
                     session.meet_between_steps()
                     self._save_between_steps()
 
+    def check_no_read_ahead(self) -> None:
+        """Raise if `run.batches` is asked for a new run's second batch before the first was trained on."""
+        modules = (each for each in self._session.objects.values() if hasattr(each, "named_parameters"))
+        has_gradients = any(one.grad is not None for each in modules for one in each.parameters())
+        is_idle = self._probes and self._probes.is_unchanged() and not has_gradients
+        frames = ReadingFrames(self._entry[0], self._entry[0].f_lasti)
+        if self._entry[0] not in frames.callers or (is_idle and not frames.is_a_for):
+            raise ConfigError(
+                "Something reads ahead of training from `run.batches`, which counts a step for each batch "
+                "that it has given. Put the prefetcher inside, as in run.batches(Prefetcher(loader)). "
+                "If a step takes several batches, pass `per_step`."
+            )
+
     def leave_open(self) -> None:
         """Note that the script has left its loop in the middle of a step."""
         if self._probes:
@@ -199,6 +213,7 @@ class Steps:
                 self.variables.check_iterators()
         for each in self.after_step:
             each()
+        self._saves.end_step()
         action = self._session.end_step(
             is_last=is_last,
             may_be_last=may_be_last,

@@ -40,7 +40,7 @@ def enumerates_around(loop: Iterator[Any]) -> list[Iterator[Any]]:
             raise ConfigError(
                 f"`{type(each).__name__}` would start anew when `run.batches` resumes in mid-epoch. Only "
                 "`enumerate` may count its batches, directly or around one progress bar. "
-                "To end it early, use `break`."
+                "To end it early, use `break`. To read two loaders, write run.batches(zip(a, b))."
             )
     return found
 
