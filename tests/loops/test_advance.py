@@ -672,6 +672,15 @@ def test_a_resume_from_a_save_between_steps_validates_once(directory, script):
     assert set(measured[1:]) <= labelled <= set(measured)
 
 
+def test_a_save_after_the_work_and_before_advance_holds_that_work(directory):
+    with reknit.Run(state := {"trained": 0}, directory=directory, keep=reknit.Keep(1, best="loss")) as run:
+        while run.step < 5:
+            state["trained"] += 1
+            run.save(metrics={"loss": abs(state["trained"] - 3)})
+            run.advance()
+    assert (reknit.Checkpoints(directory).restore(state, step="best"), state) == (3, {"trained": 3})
+
+
 class Curriculum(Dataset):
     def __init__(self):
         self.level = self.reads = 0

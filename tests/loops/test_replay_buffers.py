@@ -13,7 +13,7 @@ from reknit.worker.loops import histories
 
 from support.interrupting import interrupted, undisturbed
 
-Transition = namedtuple("Transition", ["state", "following", "reward"])
+Transition = namedtuple("transition", ["state", "following", "reward"])
 
 
 @dataclasses.dataclass

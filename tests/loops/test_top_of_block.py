@@ -141,6 +141,18 @@ def zips_its_input_first(enter, fault):
     return weights(state)
 
 
+def trains_a_private_tensor(enter, fault):
+    state = new_state()
+    model = state["model"]
+    model._alphas = torch.zeros(1, requires_grad=True)
+    state["search"] = torch.optim.Adam([model._alphas])
+    with enter(state) as run:
+        for _ in run.steps(TOTAL):
+            update(state, fault, 1.0, ROWS + model._alphas)
+            state["search"].step()
+    return weights(state)
+
+
 def mines_its_data(enter, fault):
     state, hard = new_state(), []
     model = state["model"]
@@ -176,7 +188,14 @@ def holds_an_iterator(enter, fault):
 
 @pytest.mark.parametrize("how", ["preempt", "kill"])
 @pytest.mark.parametrize(
-    "train", [passes_what_it_computes, skips_a_finished_stage, zips_its_input_first, holds_an_iterator]
+    "train",
+    [
+        passes_what_it_computes,
+        skips_a_finished_stage,
+        zips_its_input_first,
+        trains_a_private_tensor,
+        holds_an_iterator,
+    ],
 )
 def test_other_shapes_resume_exactly(directory, train, how):
     assert interrupted(train, directory, how)[0] == undisturbed(train)

@@ -23,6 +23,7 @@ def play(seed):
     lead = chance.choice([0, 1, 5])  # A collective lets a rank get this far ahead of the slowest.
     victim = chance.randrange(size) if chance.random() < 0.2 else None
     done, acted, asked, unserved = [0] * size, [{} for _ in range(size)], {}, {}
+    joined = set()
 
     def train(rank):
         own = StepConsensus(group.ControlGroup(kvstore, rank, size, "steps"), 0, itertools.repeat(4), 60)
@@ -33,7 +34,8 @@ def play(seed):
             if chance.random() < 0.08:
                 asked[name := f"{rank}/{step}"] = step
                 own.request(StepRequests(save=True, metrics={name: 0.0}))
-            acted[rank][step] = own.at_step_boundary(step)
+            unsent, acted[rank][step] = own.unsent_metrics, own.at_step_boundary(step)
+            joined.update(unsent if acted[rank][step].save else ())  # The ranks exchange these as they save.
             done[rank] = step
         unserved[rank] = own.unserved()
 
@@ -60,7 +62,8 @@ def play(seed):
         errors
     )
     if victim is None:
-        served = [(name, step) for step, each in acted[0].items() for name in each.metrics]
+        served = {(name, step) for step, each in acted[0].items() for name in each.metrics}
+        served |= {(name, step) for name, step in asked.items() if name in joined}
         assert all(step >= asked[name] for name, step in served)
         late = {name for each in unserved.values() for name in each.metrics}
         assert sorted([*(name for name, _ in served), *late]) == sorted(asked), "Each request is served once."

@@ -12,7 +12,7 @@ from reknit.storage import open_store
 from reknit.worker.loops.save_sites import saves_on_some_ranks
 
 SCRIPT = """
-    import sys, torch, torch.distributed as dist, reknit
+    import sys, time, torch, torch.distributed as dist, reknit
 
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -26,6 +26,7 @@ SCRIPT = """
         if rank != 0:
             return
         state["validated"] += 1
+        time.sleep(0.05)  # A validation takes so long that the other rank gets to the end of the step first.
         run.save(metrics={"loss": abs(state["trained"] - 4)})
 
     def after_advance(run, state):
@@ -71,6 +72,23 @@ SCRIPT = """
                 train(state)
             validate(run, state)
 
+    def within_steps(run, state):
+        for step in run.steps(6):
+            train(state)
+            validate(run, state)
+
+    def within_batches(run, state):
+        for epoch in run.epochs(2):
+            for batch in run.batches(range(3)):
+                train(state)
+                validate(run, state)
+
+    def before_advance(run, state):
+        while run.step < 6:
+            train(state)
+            validate(run, state)
+            run.advance()
+
     def after_steps(run, state):
         for step in run.steps(4):
             train(state)
@@ -92,6 +110,19 @@ SCRIPT = """
     dist.destroy_process_group()
 """
 LOOPS = re.findall(r"def (\w+)\(run, state\)", SCRIPT)[1:]
+
+ON_ALL_RANKS = """
+    import time, torch.distributed as dist, reknit
+
+    dist.init_process_group("gloo")
+    with reknit.Run({}, keep=None) as run:
+        for step in run.steps(7):
+            dist.barrier()
+            if step in (1, 4):
+                time.sleep(0.2 * (dist.get_rank() == step % 2))
+                run.save(metrics={"loss": 10 * step + dist.get_rank()})
+    dist.destroy_process_group()
+"""
 
 UNNAMED = """
     import sys, torch.distributed as dist, reknit
@@ -116,6 +147,13 @@ def test_the_best_checkpoint_has_the_step_that_was_measured(launch, directory):
         step = reknit.Checkpoints(directory / name).restore(state, step="best", only="trained")
         found[name] = step, state["trained"]
     assert found == dict.fromkeys(LOOPS, (4, 4))
+
+
+def test_ranks_that_all_save_at_different_times_make_one_checkpoint(launch, directory):
+    launch.run("--dir", directory, "-n", 2, launch.script(ON_ALL_RANKS)).finish()
+    repository = Repository(open_store(directory))
+    found = [(each.commit.step, each.notes.metrics) for each in repository.summaries(repository.commits())]
+    assert found == [(2, {"loss": 10}), (5, {"loss": 40}), (7, {})]
 
 
 def test_a_save_that_the_other_ranks_cannot_foresee_is_refused(launch, directory):

@@ -50,7 +50,20 @@ class _Gradients(Holder):
     """Saves the gradients that training will still read, as in the middle of an accumulation."""
 
     def holder(self, inventory: Inventory) -> Holder | None:
-        self._parameters = inventory.parameters
+        optimizers = (
+            (name, each)
+            for name, each in inventory.objects.items()
+            if isinstance(each, torch.optim.Optimizer)
+        )
+        # An optimizer may train a tensor that belongs to no model, such as a temperature.
+        loose = {
+            f"{name}[{number}][{place}]": each
+            for name, optimizer in optimizers
+            for number, group in enumerate(optimizer.param_groups)
+            for place, each in enumerate(group["params"])
+            if id(each) not in inventory.names
+        }
+        self._parameters = inventory.parameters | loose
         return self if self._parameters else None
 
     def dump(self) -> tuple[Json, dict[str, Tensor]]:

@@ -103,7 +103,10 @@ class StepConsensus:
         self._group.kvstore.set({self._wakeup_key(0): b""})
 
     def at_step_boundary(self, step: int) -> StepRequests:
-        """Return what all ranks do after this step. Wait only if a vote may choose this boundary."""
+        """Return what all ranks do after this step. Wait only if a vote may choose this boundary.
+
+        If they save, the caller must add the `unsent_metrics` that each had before this call.
+        """
         if self._requests is not NOTHING:
             with self._changed:
                 self._await_votes(step)
@@ -127,7 +130,8 @@ class StepConsensus:
         with self._changed:
             if not (own := self._requests).save:
                 return NOTHING
-            self._requests = msgspec.structs.replace(own, save=False, metrics={})
+            rest = msgspec.structs.replace(own, save=False, metrics={})
+            self._requests = NOTHING if rest == NOTHING else rest
         return StepRequests(save=True, metrics=own.metrics)
 
     def take_unsent(self) -> StepRequests:

@@ -113,8 +113,8 @@ class BlockUndo:
                 shapes[name] = len(each.param_groups)
             elif hasattr(each, "named_modules"):
                 own = (
-                    {*one._parameters, *one._buffers} - one._non_persistent_buffers_set
-                    for one in each.modules()
+                    {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
+                    for module in each.modules()
                 )
                 shapes[name] = Counter(key for keys in own for key in keys)
         return shapes

@@ -3,8 +3,9 @@
 If only some ranks may call it, all meet after each place where they can, and hear there whether one has.
 """
 
+import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from types import CodeType, FrameType
 
 from reknit.worker.loops.passing import PassedLines
@@ -23,10 +24,10 @@ class MetricSaves:
         self,
         session: Session,
         remember: Callable[[], list[Rewind]],
-        is_unchanged: Callable[[], bool],
+        is_unchanged: Callable[[bool], bool],
         save_between_steps: Callable[[], object],
     ) -> None:
-        """`is_unchanged` says whether the state is as the last step has left it."""
+        """`is_unchanged` says whether the state, with or without its inputs, is as the last step left it."""
         self.are_on_some_ranks = False
         self.has_asked = False
         """Whether this rank has called `save` since the last meeting."""
@@ -98,9 +99,13 @@ class MetricSaves:
                 each.cancel()
         self._ahead = self.top = None
 
-    def as_at_top(self) -> AbstractContextManager[None]:
-        """Put back what this round has changed, as in a validation, since a restart will do it again."""
-        return self.top.rewound() if self.top else nullcontext()
+    def save_if_unchanged(self, agree: Callable[[bool], bool]) -> None:
+        """Save the last step, if all ranks `agree` that the work of the next has not begun."""
+        is_untrained = self._is_unchanged(False)
+        # A restart does again what this round has done so far, such as reading a batch and validating.
+        with self.top.rewound() if self.top and is_untrained else nullcontext():
+            if agree(is_untrained and self._is_unchanged(True)):
+                self._save_between_steps()
 
     def end_step(self) -> None:
         """Meet before the step is counted, if some ranks may have called `save` in it."""
@@ -130,6 +135,5 @@ class MetricSaves:
 
     def _meet_at_top(self) -> None:
         if self.meet():
-            with self.as_at_top():
-                if not self._session.is_true_on_any_rank("save between steps", not self._is_unchanged()):
-                    self._save_between_steps()
+            is_true_on_any = functools.partial(self._session.is_true_on_any_rank, "save between steps")
+            self.save_if_unchanged(lambda is_unchanged: not is_true_on_any(not is_unchanged))

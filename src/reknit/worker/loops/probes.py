@@ -27,7 +27,8 @@ _AWAITED_STEPS = 16
 
 class Probes:
     def __init__(self, state: State, inputs: Iterable[ResumableInput]) -> None:
-        self._readings = _read([*(each.position for each in inputs), *_find(state, _DEEPEST)])
+        self._of_inputs = [each.position for each in inputs]
+        self._readings = _read([*self._of_inputs, *_find(state, _DEEPEST)])
         self._last: dict[Probe, object] | None = None
         self._steps = 0
 
@@ -44,11 +45,12 @@ class Probes:
         ]
         self._readings = dict(changed[:: 1 + len(changed) // _MOST])
 
-    def is_unchanged(self) -> bool:
+    def is_unchanged(self, *, with_inputs: bool = True) -> bool:
         # Until a step has shown which values belong to it, one that changes may be a validation's best score.
         of_tensors = {each: one for each, one in self._readings.items() if not _is_of_an_entry(each)}
         readings = self._readings if self._steps or not of_tensors else of_tensors
-        return bool(readings) and _read(readings) == readings
+        wanted = {each: one for each, one in readings.items() if with_inputs or each not in self._of_inputs}
+        return bool(readings) and _read(wanted) == wanted
 
     def freeze(self) -> None:
         """Take the last readings, before the code that follows the loop changes the state."""

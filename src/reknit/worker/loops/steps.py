@@ -1,6 +1,7 @@
 """Counts the steps of a loop, also the one in which the script leaves it."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from types import FrameType
@@ -65,7 +66,7 @@ class Steps:
         """A loop on `steps` that may save before a step's work, and the line where that work begins."""
 
     def enter(self, script: FrameType) -> None:
-        self._entry = script, script.f_lineno
+        self._entry, self._thread = (script, script.f_lineno), threading.current_thread()
         self.variables.enter(self._state, script)
         self._saves.enter(script)
 
@@ -168,18 +169,15 @@ class Steps:
             session.meet_between_steps()
             self.on_advance.at_next_round(rest_of_round, lambda _: saves.save_now())
         elif not self.is_open or (self._work and self._work[0].frame.f_lineno < self._work[1]):
-            with saves.as_at_top():
-                if self._is_unchanged():
-                    session.meet_between_steps()
-                    self._save_between_steps()
+            saves.save_if_unchanged(self._meet_if)
 
     def check_no_read_ahead(self) -> None:
         """Raise if `run.batches` is asked for a new run's second batch before the first was trained on."""
         modules = (each for each in self._session.objects.values() if hasattr(each, "named_parameters"))
         has_gradients = any(one.grad is not None for each in modules for one in each.parameters())
         is_idle = self._probes and self._probes.is_unchanged() and not has_gradients
-        frames = ReadingFrames(self._entry[0], self._entry[0].f_lasti)
-        if self._entry[0] not in frames.callers or (is_idle and not frames.is_a_for):
+        is_in_thread = threading.current_thread() is not self._thread
+        if is_idle and (is_in_thread or not ReadingFrames(self._entry[0], self._entry[0].f_lasti).is_a_for):
             raise ConfigError(
                 "Something reads ahead of training from `run.batches`, which counts a step for each batch "
                 "that it has given. Put the prefetcher inside, as in run.batches(Prefetcher(loader)). "
@@ -252,6 +250,11 @@ class Steps:
         else:
             goes_on(self._session.save_now(is_after_loop=is_after_loop))
 
+    def _meet_if(self, is_unchanged: bool) -> bool:
+        if is_unchanged:
+            self._session.meet_between_steps()
+        return is_unchanged
+
     def _remember(self) -> list[Rewind]:
         return [self._session.values_as_now(), self.variables.as_now(), self.loaders.as_now()]
 
@@ -288,12 +291,17 @@ class Steps:
     def _positions(self) -> list[FramePosition]:
         return positions_from(sys._getframe(3), *self._entry)
 
-    def _is_unchanged(self) -> bool:
+    def _is_unchanged(self, with_inputs: bool) -> bool:
         """Return whether the state is surely as the last step left it."""
         is_after_loop = self._left_steps_at == self._session.step and not self.is_open
         if is_after_loop and not self._counted:
             return True  # A resumed script has found nothing left of that loop.
         is_seen = self.on_advance.is_followed or self._work
         has_stepped = self._counted or (self._session.resumed_step and is_seen)
-        is_in_place = is_after_loop or not self.loaders.has_moved
-        return bool(has_stepped and is_in_place and self._probes and self._probes.is_unchanged())
+        is_in_place = is_after_loop or not (with_inputs and self.loaders.has_moved)
+        return bool(
+            has_stepped
+            and is_in_place
+            and self._probes
+            and self._probes.is_unchanged(with_inputs=with_inputs)
+        )
