@@ -64,8 +64,17 @@ def test_a_fresh_model_and_optimizer_train_on_identically(directory, tf, keras, 
     assert_same_weights(train(tf, original, 2)["model"], train(tf, resumed, 2)["model"])
 
 
-@pytest.mark.parametrize(("before", "after"), [(2, 3), (1, 2), (3, 1)])
-def test_the_slots_of_a_legacy_optimizer_restore_into_other_partitions(directory, tf, before, after):
+def dump_as_format_1(holder):
+    described = {"class": type(holder._inner).__name__, "built_for": holder._built_for(joins_parts=False)}
+    return described, holder._tensors(joins_parts=False)
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (1, 2), (3, 1), (2, 2)])
+def test_the_slots_of_a_legacy_optimizer_restore_into_other_partitions(
+    directory, tf, monkeypatch, before, after
+):
+    if before == after:  # The previous release has stored each partition's slots apart.
+        monkeypatch.setattr("reknit.state.keras_optimizers.KerasOptimizerHolder.dump", dump_as_format_1)
     sharded = importlib.import_module("tensorflow.python.distribute.sharded_variable").ShardedVariable
 
     def state(count):

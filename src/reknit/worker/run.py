@@ -19,6 +19,7 @@ from reknit.worker.evaluator import Evaluate
 from reknit.worker.loops.epochs import Epochs
 from reknit.worker.loops.resizing import kept_batches
 from reknit.worker.loops.script_loops import entering_frame
+from reknit.worker.loops.splits import Splits
 from reknit.worker.loops.steps import Steps
 from reknit.worker.options import DEFAULT_SAVE_EVERY, Hyperparameters, Options
 from reknit.worker.script_session import running
@@ -78,6 +79,7 @@ class Run:
         self._session.run_parts["variables"] = self._steps.variables
         self._session.run_parts["loaders"] = self._steps.loaders
         self._session.run_parts["block_start"] = self._steps.loaders.block_start
+        self._splits = self._session.run_parts["splits"] = Splits(self._session)
         self._steps.loaders.may_resize = bool(kept)
         self._steps.loaders.is_repeating = lambda: self._epochs.is_replaying
         self._state = state
@@ -143,6 +145,8 @@ class Run:
     def __enter__(self) -> Self:
         self._exit.enter_context(running(self._session, self._leave_loops))
         script = entering_frame(sys._getframe(1))
+        if "torch" in sys.modules:
+            self._splits.enter(self._state, script)
         self._steps.enter(script)
         self._epochs.enter(self._state, script)
         self._exit.enter_context(self._steps.loaders.following(script))

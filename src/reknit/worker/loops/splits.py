@@ -1,0 +1,50 @@
+"""Gives a resumed script the split of its data that the run began with, also if it has no seed.
+
+Another draw of `random_split` would move validation samples into training.
+"""
+
+import sys
+from types import FrameType
+
+import numpy as np
+
+from reknit.state.holder import Holder
+from reknit.state.inventory import Inventory, State
+from reknit.worker.loops.passes import Place
+from reknit.worker.loops.saved_place import SavedPlace
+from reknit.worker.loops.scopes import scopes_of
+from reknit.worker.loops.variables import Variables
+from reknit.worker.session import Session
+
+
+class Splits:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._place: Place | None = None
+        self._is_entered = False
+
+    def holder(self, inventory: Inventory) -> Holder:
+        return SavedPlace(lambda: self._place, self._restore)
+
+    def enter(self, state: State, script: FrameType) -> None:
+        """Note each `Subset` among the script's values, and put its saved indices back."""
+        session, kind = self._session, getattr(sys.modules.get("torch.utils.data"), "Subset", ())
+        variables = Variables(state, session.objects).values(scopes_of([script]))
+        subsets = {name: each for name, each in variables.items() if issubclass(type(each), kind)}
+        now = {name: np.array(each.indices) for name, each in subsets.items() if type(each.indices) is list}
+        now = {name: each for name, each in now.items() if each.dtype.kind == "i"}
+        # On another number of ranks, a subset may be that rank's share.
+        if (saved := self._place) and session.is_resumed and saved["ranks"] == session.world_size:
+            then = {name: each for name, each in saved["indices"].items() if name in now}
+            is_edited = any(each.shape != now[name].shape for name, each in then.items())
+            if not is_edited and any((each != now[name]).any() for name, each in then.items()):
+                session.note(
+                    "The script has split its data anew. The run goes on with the split that it had."
+                )
+                for name, each in then.items():
+                    subsets[name].indices[:], now[name] = each.tolist(), each
+        self._place, self._is_entered = {"indices": now, "ranks": session.world_size} if now else None, True
+
+    def _restore(self, place: Place | None) -> None:
+        if not self._is_entered:
+            self._place = place
