@@ -4,6 +4,7 @@ The checkpoint already has that code's effect, as of `ema.load_state_dict(model.
 """
 
 import gc
+import itertools
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from reknit.worker.loops.loader_refusals import may_hold_a_loader
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import script_states, set_global_states
 from reknit.worker.loops.script_functions import names_in
-from reknit.worker.loops.script_loops import line_of, lines_of, statements_in
+from reknit.worker.loops.script_loops import header_of, line_of, lines_of, statements_in
 from reknit.worker.loops.tracing import Tracer
 from reknit.worker.session import Session
 from reknit.worker.undo import UndoPoint
@@ -151,7 +152,5 @@ def _begins_with_loop(script: FrameType) -> bool:
     loop = next((each for each in statements_in(code) if each.header == first), None)
     if not loop:
         return False
-    header, whole = lines_of(code, first, max(first, loop.body - 1)), lines_of(code, first, loop.last)
-    return any("steps" in names_in(each) for each in header) or any(
-        "advance" in names_in(each) for each in whole
-    )
+    whole = itertools.chain(*lines_of(code, first, loop.last))
+    return "steps" in names_in(header_of(code, loop)) or "advance" in names_in(whole)

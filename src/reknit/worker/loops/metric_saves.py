@@ -43,9 +43,8 @@ class MetricSaves:
 
     def enter(self, script: FrameType) -> None:
         self._script, self._entry_line = script, script.f_lineno
-        if (
-            self._session.world_size > 1
-        ):  # A rank that alone has imported that code could not meet the others.
+        if self._session.world_size > 1:
+            # A rank that alone has imported the code with that call could not meet the others.
             is_unseen = not saves_on_some_ranks(script)
             self.are_on_some_ranks = not self._session.is_true_on_any_rank("enter the run", is_unseen)
 
@@ -114,10 +113,8 @@ class MetricSaves:
         found = positions_from(script_frames([self._script])[-1], self._script, self._entry_line)[:1]
         if (loop := [(each.frame.f_code, each.loops[0]) for each in found]) != self._loop:
             may_save = all(saves_from(each, each.loops[0].header) for each in found)
-            self._loop, self._meets_in_loop = (
-                loop,
-                self._session.is_true_on_any_rank("end its step", may_save),
-            )
+            self._loop = loop
+            self._meets_in_loop = self._session.is_true_on_any_rank("end its step", may_save)
         if self._meets_in_loop:
             self._session.share_saves()
 

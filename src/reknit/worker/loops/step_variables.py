@@ -126,9 +126,8 @@ class StepVariables:
         is_resized = saved["ranks"] != self._session.world_size
         # An object that could not be saved is still looked for, so that its loss is not silent.
         objects = {name: each for name, each in _lacking(records).items() if each["kind"] != "iterator"}
-        self.script.report(
-            self.script.put(self._harmless(records, scopes) | objects, scopes, is_resized=is_resized)
-        )
+        lost = self.script.put(self._harmless(records, scopes) | objects, scopes, is_resized=is_resized)
+        self.script.report(lost)
 
     def follow(self, loop: Callable[[], tuple[list[Scope], Place]]) -> None:
         """Record the scopes that `loop` returns from now on, beside its description of where they stand."""

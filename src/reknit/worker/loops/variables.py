@@ -99,13 +99,10 @@ class Variables:
             is_trained = is_history or leaf.variable in leaf.scope.live.assigned
             if leaf.scope.name in new:
                 is_from_block = self.before_run.get(leaf.key) != leaf.fingerprint
-                is_kept = is_from_block and not is_trained and derived and derived.includes(leaf)
-                self._kept.update([leaf.key] if is_kept else ())
-                may_depend_on_state = is_kept or (
-                    is_from_block
-                    and is_trained
-                    and (leaf.kind == "data" or (derived and derived.includes(leaf)))
-                )
+                is_derived = is_from_block and derived and derived.includes(leaf)
+                if is_derived and not is_trained:
+                    self._kept.add(leaf.key)
+                may_depend_on_state = is_derived or (is_from_block and is_trained and leaf.kind == "data")
                 fingerprint = None if may_depend_on_state else leaf.fingerprint
                 self._on_entry.setdefault(leaf.key, (id(leaf.value), fingerprint))
                 self._note_object(leaf)
@@ -216,15 +213,8 @@ class Variables:
                 live = _find(record["path"], by_name)
                 # An object of the script's own class gets its attributes back one by one.
                 is_refilled = is_own(type(live)) and type(live).__qualname__ == record["type"]
-                scope, variable = by_name[record["path"][0]], record["path"][1]
-                is_history = (
-                    record["is_as_entered"]
-                    and variable not in scope.live.shared
-                    and is_only_added_to(scope.frame.f_code, variable)
-                )
-                lost[name.partition(":")[2]] = record | {
-                    "is_stale": not (live is ABSENT or is_refilled or is_history)
-                }
+                is_stale = not (live is ABSENT or is_refilled or _is_a_history(record, by_name))
+                lost[name.partition(":")[2]] = record | {"is_stale": is_stale}
         return lost
 
     def report(self, lost: Records) -> None:
@@ -348,6 +338,12 @@ class Variables:
             return True
         self._refilled.add(id(live))  # Two variables may share it only until one of them is assigned.
         return contents.owns_its_memory(live)
+
+
+def _is_a_history(record: Record, scopes: dict[str, Scope]) -> bool:
+    scope, variable = scopes[record["path"][0]], record["path"][1]
+    is_private = record["is_as_entered"] and variable not in scope.live.shared
+    return bool(is_private and is_only_added_to(scope.frame.f_code, variable))
 
 
 def _frames_of(scopes: list[Scope]) -> list[FrameType]:
