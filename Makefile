@@ -1,6 +1,7 @@
 PYTHON ?= python3
 FRAMEWORK ?= torch
-FRAMEWORK_TESTS := tests/training tests/loops tests/trainers tests/fit tests/gpu/test_jobs.py tests/cli/test_docs.py tests/cli/test_install.py
+FRAMEWORK_TESTS := tests/training tests/loops tests/trainers tests/fit tests/gpu/test_jobs.py tests/cli/test_docs.py tests/cli/test_install.py \
+	tests/cli/test_torchrun.py tests/worker/test_long_steps.py tests/platforms/test_sagemaker_local.py
 CLUSTER_TESTS := tests/hosts tests/servers tests/chaos
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kubernetes/bin:$(CURDIR)/.tools/node_modules/.bin:$(PATH)
 
@@ -18,7 +19,7 @@ quick: compile
 test: lint compile
 	.venv/bin/pytest -q -n 4 --dist worksteal -m "not slow" $(addprefix --ignore ,$(FRAMEWORK_TESTS) $(CLUSTER_TESTS))
 
-# Whole PyTorch, TensorFlow and Keras jobs, the manual's snippets and the wheel.
+# Whole PyTorch, TensorFlow and Keras jobs, the manual's snippets, the wheel, and jobs under other launchers.
 test-frameworks: compile
 	.venv/bin/pytest -q -n 2 --dist worksteal -m "not slow" $(FRAMEWORK_TESTS)
 

@@ -91,7 +91,10 @@ def test_the_slots_of_a_legacy_optimizer_restore_into_other_partitions(
         return np.concatenate([each.numpy().ravel() for each in variables])
 
     stepped(original := state(before))
-    resumed = round_trip(directory, original, state(after))
+    fresh = state(after)
+    if before == after:  # That layout restores only into an optimizer that is built, as it always did.
+        stepped(fresh)
+    resumed = round_trip(directory, original, fresh)
     np.testing.assert_allclose(stepped(resumed), stepped(original), rtol=1e-6)
 
 
