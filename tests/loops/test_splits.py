@@ -3,17 +3,39 @@
 import itertools
 
 import torch
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, Dataset, Subset, random_split
 
 import reknit
 
 from support.interrupting import interrupted, new_process, undisturbed
 
 
+class Transformed(Dataset):
+    def __init__(self, part):
+        self.part = part
+
+    def __len__(self):
+        return len(self.part)
+
+    def __getitem__(self, index):
+        return -self.part[index]
+
+
+def test_another_fold_is_an_edit(directory):
+    def train(fold):
+        new_process(directory)
+        part = Subset(range(12), [fold, fold + 2])
+        with reknit.Run({}, directory=directory) as run:
+            list(run.steps(fold + 1))
+        return part.indices
+
+    assert (train(0), train(1)) == ([0, 2], [1, 3])
+
+
 def test_a_restart_trains_and_validates_on_the_first_split(directory):
     def train(enter, fault):
         parts = random_split(range(12), [8, 4], torch.Generator().manual_seed(next(seeds)))
-        training, validation = (DataLoader(each, 4, shuffle=True) for each in parts)
+        training, validation = (DataLoader(Transformed(each), 4, shuffle=True) for each in parts)
         with enter(state := {"seen": []}) as run:
             for _ in run.epochs(2):
                 for batch in run.batches(training):

@@ -55,6 +55,15 @@ def test_two_loaders_of_one_kind_and_length_resume(directory, loop, size):
     assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
 
 
+def test_two_such_loaders_that_one_line_reads_by_turns_are_refused(directory):
+    loaders = [Endless(DataLoader(ROWS)), Endless(DataLoader(-ROWS))]
+    refusal = pytest.raises(reknit.StateError, match="by turns")
+    with refusal, reknit.Run({}, directory=directory) as run:
+        for step in run.steps(3):
+            next(loaders[step % 2])
+    assert run.step == 1
+
+
 def one_ahead(batches):
     last = next(batches)
     for batch in batches:
@@ -74,4 +83,5 @@ def test_a_prefetcher_around_the_batches_is_refused_at_once(directory, wrap, is_
     with expected, reknit.Run({"model": model}, directory=directory) as run:
         for row in wrap(run.batches(ROWS)):
             trained.append(model(row[None]).backward())
+            model.zero_grad()  # So a step leaves no trace, as one that a `GradScaler` skips.
     assert len(trained) == (0 if is_refused else len(ROWS))

@@ -3,9 +3,10 @@
 import functools
 import re
 import sys
-from collections.abc import Iterable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, GeneratorType
 from typing import Any
+
+import numpy as np
 
 from reknit.worker.loops import contents
 from reknit.worker.loops.control_flow import instructions_of
@@ -23,7 +24,7 @@ _IN_PLACE = re.compile(
 )
 
 
-def changed_by_methods(part: Any, frames: Iterable[FrameType]) -> set[str]:
+def changed_by_methods(part: Any, frames: list[FrameType]) -> set[str]:
     """Return what the methods assign that the loop calls, as in a curriculum, and the counters of reading."""
     kind: Any = type(part)
     methods, of_loading, counters = _methods_of(kind)
@@ -31,7 +32,36 @@ def changed_by_methods(part: Any, frames: Iterable[FrameType]) -> set[str]:
     names, attributes = set().union(*map(_changed_in, called)) - of_loading, attributes_of(part)
     # A shard's number must not come back without the file that was opened for it.
     others = {name for name in names if not contents.survey(attributes.get(name), ()).is_data}
-    return {name for name in counters if type(attributes.get(name)) is int} | (others or names)
+    kept = {name for name in counters if type(attributes.get(name)) is int} | (others or names)
+    shuffled = {name for name in _shuffled_by(kind) if contents.survey(attributes.get(name), ()).is_data}
+    is_named = "indices" in attributes and any("indices" in each.f_code.co_names for each in frames)
+    return kept | shuffled | ({"indices"} if is_named else set())
+
+
+def shuffled_in_a_pass(loader: Any) -> set[int]:
+    """Return the identities of the lists and arrays that reading this loader may shuffle in place."""
+    if type(loader) is GeneratorType and (frame := loader.gi_frame) and "shuffle" in frame.f_code.co_names:
+        found = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+        found += [
+            attributes_of(each).get(name)
+            for each in frame.f_locals.values()
+            for name in frame.f_code.co_names
+        ]
+    else:
+        parts: list[Any] = [
+            loader,
+            *(getattr(loader, each, None) for each in ("sampler", "batch_sampler", "dataset")),
+        ]
+        found = [attributes_of(each).get(name) for each in parts for name in _shuffled_by(each.__class__)]
+    return {id(each) for each in found if type(each) in (list, np.ndarray)}
+
+
+@functools.lru_cache(256)
+def _shuffled_by(kind: type) -> set[str]:
+    """Return the attributes that the code of a pass reads, if that shuffles something."""
+    methods = called_from(["__iter__"], frozenset(functions_in([kind])))
+    shuffling = (each for each in methods if "shuffle" in each.co_names and each.co_name != "shuffle")
+    return {one.argval for each in shuffling for one in instructions_of(each) if one.opname == "LOAD_ATTR"}
 
 
 @functools.lru_cache(256)

@@ -7,7 +7,7 @@ pass it undoes whatever that code has done to the restored state.
 
 import logging
 import sys
-from collections.abc import Iterator, Sized
+from collections.abc import Collection, Iterator, Sized
 from types import FrameType
 from typing import Any
 
@@ -18,6 +18,7 @@ from reknit.state.inventory import Inventory, State
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.batch_iterator import BatchIterator
 from reknit.worker.loops.counters import Count, keeping_counters, set_counters
+from reknit.worker.loops.dataset_attributes import shuffled_in_a_pass
 from reknit.worker.loops.loaders import Loaders
 from reknit.worker.loops.loop_variables import LoopVariables
 from reknit.worker.loops.passes import Pass, Place, StoppedPass
@@ -250,7 +251,7 @@ class Epochs:
     def _open(self, loader: Any, site: tuple[Any, int]) -> tuple[Pass, Iterator[Any]]:
         session, key = self._session, self._key_of(site)
         place, ranks = (self._saved["pass"], self._saved["ranks"]) if self._saved else (None, 0)
-        self._catch_up()
+        self._catch_up(shuffled_in_a_pass(loader) if place else ())
         self._variables.open_pass()
         if self._kept:
             self._kept.keep(loader, key, session.objects, is_training=not self._is_validating())
@@ -280,11 +281,11 @@ class Epochs:
         modules = [each for each in self._session.objects.values() if isinstance(each, torch.nn.Module)]
         return not torch.is_grad_enabled() or bool(modules and not any(each.training for each in modules))
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, shuffled: Collection[int] = ()) -> None:
         """Undo the code that has run a second time, now that the script is back at its place."""
         if self.is_replaying and self._undo:
             self._undo(report=self._steps.variables.top.report)
-        self._variables.put_saved(has_arrived=True)
+        self._variables.put_saved(has_arrived=True, shuffled=shuffled)
         self._session.mark_caught_up()
         self._saved = self._undo = None
 

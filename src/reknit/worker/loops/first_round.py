@@ -54,6 +54,7 @@ class FirstRound:
         if self._leading:
             self._tracer = Tracer(self._on_event)
             self._tracer.follow(script)
+            self._tracer.report_calls(is_wanted=True)  # The block may be on the line of its `with`.
 
     @property
     def is_waiting(self) -> bool:

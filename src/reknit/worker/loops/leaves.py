@@ -117,7 +117,7 @@ class Walk:
         if has_members and sum(how != "submodule" for how, _ in steps) < _DEEPEST:
             assigned = self._assigned
             if members.is_part_of_a_loader(value):
-                assigned = assigned | changed_by_methods(value, (each.frame for each in self._scopes))
+                assigned = assigned | changed_by_methods(value, [each.frame for each in self._scopes])
                 if self._is_derived(name, value):
                     data = members.data_of(value).items()
                     assigned |= {key for key, each in data if self._is_derived(name, each)}

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,8 @@ class SkippingCopy:
     """A map-style loader's copy that can leave out batches, and whose workers report their generators."""
 
     def __init__(self, loader: Any) -> None:
-        self.indices, self.in_worker = _Indices(loader._index_sampler), InWorker(loader)
+        in_flight = loader.num_workers and loader.num_workers * (loader.prefetch_factor + 2)
+        self.indices, self.in_worker = _Indices(loader._index_sampler, in_flight), InWorker(loader)
         functions = self.in_worker.functions() if loader.num_workers else {}
         self.loader = copy_of(loader, **{sampler_attribute(loader): self.indices}, **functions)
 
@@ -21,9 +23,15 @@ class SkippingCopy:
 class _Indices:
     """Stands in for a loader's sampler, and leaves out the first batches of a pass."""
 
-    def __init__(self, sampler: Any) -> None:
+    def __init__(self, sampler: Any, in_flight: int) -> None:
+        """`in_flight` is the most batches that workers may have been asked for since a mark."""
         self.source = self.original = sampler
         self.skip = self.skipped = 0
+        self.drawn: list[Any] = []
+        """The indices that follow the skipped ones, as an earlier process has drawn them."""
+        self._recent: deque[tuple[int, Any]] = deque(maxlen=in_flight)
+        self._is_random = False
+        self._unskipped: Iterator[Any] = iter(())
         self.begun: Iterator[Any] | None = None
         """The indices of the next pass, if the loader has asked its sampler for them already."""
 
@@ -34,11 +42,31 @@ class _Indices:
         # A sampler may draw its seed now or at its first index, and both must stay where they are.
         indices, skip, self.begun = self.begun or iter(self.source), self.skip, None
 
+        drawn, self.skipped, self._is_random = self.drawn, 0, bool(self.drawn)
+        self._unskipped = itertools.islice(indices, skip + len(drawn))
+        self._recent.clear()
+
         def rest() -> Iterator[Any]:
-            self.skipped = sum(1 for _ in itertools.islice(indices, skip))
-            yield from indices
+            self.skip_now()
+            before, self.drawn = None, []  # Not earlier, since a loader with workers asks for two iterators.
+            for number, each in enumerate(itertools.chain(drawn, indices), skip):
+                self._is_random |= bool(before) and before != global_states()
+                self._recent.append((number, each))
+                yield each
+                before = global_states() if self._recent.maxlen and number == skip else None
 
         return rest()
+
+    def drawn_from(self, first: int) -> list[Any]:
+        """Return what the workers have been given from that batch on, if the sampler draws for each.
+
+        The steps may draw from the same generator in between, so a replay would get other indices.
+        """
+        return [each for number, each in self._recent if number >= first] if self._is_random else []
+
+    def skip_now(self) -> None:
+        """Leave those batches out, unless that is done. The sampler is not asked for the next."""
+        self.skipped += sum(1 for _ in self._unskipped)
 
 
 def copy_of(loader: Any, /, **changes: Any) -> Any:

@@ -1,9 +1,13 @@
 """Decides when the script's variables are recorded, and which record a resumed script gets at each point."""
 
+from collections.abc import Collection
 from types import FrameType
 from typing import Any
 
+from reknit.errors import StateError
 from reknit.state.inventory import State
+from reknit.worker.loops.control_flow import instructions_of
+from reknit.worker.loops.loop_code import increments_in, loop_at, stored_in
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
 from reknit.worker.loops.variables import Records, Variables
@@ -93,13 +97,39 @@ class LoopVariables:
         if self._of_epochs:
             self._of_pass = []
 
-    def put_saved(self, *, has_arrived: bool) -> None:
-        """Put back the checkpoint's record. The script `has_arrived` if it is where that was made."""
-        if self._saved:
-            lost = self._put(self._saved["now"])
-            if has_arrived:
-                self._saved = None
-                self._variables.report(lost)
+    def put_saved(self, *, has_arrived: bool, shuffled: Collection[int] = ()) -> None:
+        """Put back the checkpoint's record. The script `has_arrived` if it is where that was made.
+
+        The lists with the `shuffled` identities stay as the pass found them, for its replay.
+        """
+        if not (saved := self._saved):
+            return
+        values = self._variables.values(self._of_pass) if shuffled else {}
+        replayed = {name for name, each in values.items() if id(each) in shuffled}
+        for name in replayed & saved["epoch_start"].keys():
+            if "content" not in saved["epoch_start"][name]:
+                raise StateError(
+                    f"The pass may have shuffled `{name.partition(':')[2]}`, which is too large to keep its "
+                    "earlier order. Shuffle a copy of it, or its indices."
+                )
+        counted = set() if has_arrived else self._counted_between_stages()
+        records = saved["now"].items()
+        lost = self._put(
+            {name: each for name, each in records if name not in replayed and each["path"][1] not in counted}
+        )
+        if has_arrived:
+            self._saved = None
+            self._variables.report(lost)
+
+    def _counted_between_stages(self) -> set[str]:
+        """Return the variables that the code around this loop adds to, such as the epochs of all stages."""
+        frame = self._of_epochs[-1].frame
+        code, loop = frame.f_code, loop_at(frame) or []
+        return (
+            set(stored_in(increments_in(instructions_of(code)))).difference(stored_in(loop))
+            if loop
+            else set()
+        )
 
     def _put(self, records: Records) -> Records:
         return self._variables.put(records, self._of_pass or self._of_epochs, is_resized=self._is_resized)

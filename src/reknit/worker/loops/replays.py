@@ -24,6 +24,8 @@ Record = dict[str, Any]
 Key = tuple[str, str | None]
 """A loader's name, and the line that reads it."""
 
+_MARK = "\0"
+
 
 @dataclass
 class _Followed:
@@ -142,6 +144,7 @@ class Replays:
     def end_step(self) -> set[str]:
         """Return the names of the loaders that were replayed or replaced in this step."""
         reads, replayed, self._reads, self._replayed, settled = self._reads, self._replayed, {}, {}, set()
+        self._check_read_together()
         for each, how in list(self._followed.items()):
             if how.is_from_loop and not how.has_replaced and self._has_unread(each.name):
                 del self._followed[each]  # The iterator from before the loop was another.
@@ -161,6 +164,19 @@ class Replays:
                 self._counters[key] = {name: each for name, each in values.items() if type(each) is int}
             how.counted_in = []
         return settled
+
+    def _check_read_together(self) -> None:
+        """Raise if only the order of their reads tells two loaders apart, and a step has left one out."""
+        were_read: dict[tuple[str, str], set[bool]] = {}
+        for each, how in self._followed.items():
+            if how.line is not None and each.is_open():
+                alike = were_read.setdefault((each.name, how.line.rstrip(_MARK)), set())
+                alike.add(each.count() > each.taken)
+                if len(alike) > 1:
+                    raise each.refusal(
+                        "and by turns another of its size in the same line, which a restart could not tell "
+                        "apart. Read each in its own line, or put a `reknit.torch.Batches` in the state"
+                    )
 
     def _has_unread(self, name: str) -> bool:
         """Return whether the script holds an iterator from before its loop that no step has read."""
@@ -210,7 +226,7 @@ class Replays:
         }
         line = reader.line()
         while line in taken and any((name, other) == (current.name, line) for name, other, _ in self._lines):
-            line += "'"
+            line += _MARK
         self._lines.append((current.name, line, current.loader))
         return line
 

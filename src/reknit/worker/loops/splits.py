@@ -5,16 +5,20 @@ Another draw of `random_split` would move validation samples into training.
 
 import sys
 from types import FrameType
+from typing import Any
 
 import numpy as np
 
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State
+from reknit.worker.loops.members import attributes_of, is_part_of_a_loader
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.scopes import scopes_of
 from reknit.worker.loops.variables import Variables
 from reknit.worker.session import Session
+
+_DEEPEST = 3
 
 
 class Splits:
@@ -28,11 +32,14 @@ class Splits:
 
     def enter(self, state: State, script: FrameType) -> None:
         """Note each `Subset` among the script's values, and put its saved indices back."""
-        session, kind = self._session, getattr(sys.modules.get("torch.utils.data"), "Subset", ())
-        variables = Variables(state, session.objects).values(scopes_of([script]))
-        subsets = {name: each for name, each in variables.items() if issubclass(type(each), kind)}
+        session, subsets = self._session, dict[str, Any]()
+        for name, each in Variables(state, session.objects).values(scopes_of([script])).items():
+            subsets |= _subsets_in(each, name, _DEEPEST)
         now = {name: np.array(each.indices) for name, each in subsets.items() if type(each.indices) is list}
-        now = {name: each for name, each in now.items() if each.dtype.kind == "i"}
+        # Indices in order were chosen and not drawn, so other ones are an edit.
+        now = {
+            name: each for name, each in now.items() if each.dtype.kind == "i" and (np.diff(each) < 0).any()
+        }
         # On another number of ranks, a subset may be that rank's share.
         if (saved := self._place) and session.is_resumed and saved["ranks"] == session.world_size:
             then = {name: each for name, each in saved["indices"].items() if name in now}
@@ -48,3 +55,13 @@ class Splits:
     def _restore(self, place: Place | None) -> None:
         if not self._is_entered:
             self._place = place
+
+
+def _subsets_in(value: Any, name: str, depth: int) -> dict[str, Any]:
+    """Return them by name, also from within a dataset that adds a transform."""
+    if not (depth and is_part_of_a_loader(value)):
+        return {}
+    found = {name: value} if isinstance(value, sys.modules["torch.utils.data"].Subset) else {}
+    for key, each in attributes_of(value).items():
+        found |= _subsets_in(each, f"{name}.{key}", depth - 1)
+    return found

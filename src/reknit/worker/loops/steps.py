@@ -72,7 +72,7 @@ class Steps:
 
     def watch(self, on_counted: Callable[[], object] = lambda: None) -> None:
         """Start looking for signs of work. `on_counted` hears if a step that the script has left counts."""
-        self._on_counted = on_counted
+        self._on_counted, self._nodes = on_counted, _autograd_nodes()
         self._probes = Probes(self._state, self._session.inputs)
 
     def steps(self, total: int) -> Iterator[int]:
@@ -173,11 +173,10 @@ class Steps:
 
     def check_no_read_ahead(self) -> None:
         """Raise if `run.batches` is asked for a new run's second batch before the first was trained on."""
-        modules = (each for each in self._session.objects.values() if hasattr(each, "named_parameters"))
-        has_gradients = any(one.grad is not None for each in modules for one in each.parameters())
-        is_idle = self._probes and self._probes.is_unchanged() and not has_gradients
+        is_idle = self._probes and self._probes.is_unchanged()
+        is_a_for = ReadingFrames(self._entry[0], self._entry[0].f_lasti).is_a_for
         is_in_thread = threading.current_thread() is not self._thread
-        if is_idle and (is_in_thread or not ReadingFrames(self._entry[0], self._entry[0].f_lasti).is_a_for):
+        if is_idle and (is_in_thread or not (is_a_for or _autograd_nodes() > self._nodes)):
             raise ConfigError(
                 "Something reads ahead of training from `run.batches`, which counts a step for each batch "
                 "that it has given. Put the prefetcher inside, as in run.batches(Prefetcher(loader)). "
@@ -305,3 +304,8 @@ class Steps:
             and self._probes
             and self._probes.is_unchanged(with_inputs=with_inputs)
         )
+
+
+def _autograd_nodes() -> int:
+    """Return how many this thread has made. They show work that has left no other sign, as a skipped step."""
+    return int(torch.autograd._get_sequence_nr()) if (torch := sys.modules.get("torch")) else 0

@@ -90,6 +90,7 @@ class SamplerPass(Pass):
             mark = self.taken, {}
         sizes = {"batch_size": self._base.batch_size, "samples_before": self._samples_before}
         sizes["layout"] = self._layout and list(self._layout)
+        sizes["drawn"] = self._copy.indices.drawn_from(mark[0]) if mark else []
         return super().place() | sizes | {"mark": mark, "now": self._dataset_states()}
 
     def carry_on(self, carried: Place, as_made: States | None) -> None:
@@ -98,7 +99,10 @@ class SamplerPass(Pass):
             self._drop_own_workers()
 
     def is_at_end(self) -> bool:
-        return self.taken == len(self._copy.indices)
+        try:
+            return self.taken == len(self._copy.indices)
+        except (TypeError, NotImplementedError):  # A sampler need not know its length.
+            return super().is_at_end()
 
     def share(self) -> Share | None:
         batches = self._copy.indices.source
@@ -134,6 +138,7 @@ class SamplerPass(Pass):
         if place["samples_before"]:
             self._divide_rest(place["samples_before"])
         self.taken = place["taken"]
+        self._copy.indices.drawn = place["drawn"]
         before_next = mark if "global" in mark else None
         return self._iterate(skip, _Resumed({"global": now, "own": place["now"]}, before_next))
 
@@ -216,7 +221,10 @@ class SamplerPass(Pass):
         if before:  # The loader's early iterator has drawn the seed that the copy has just drawn again.
             self._rewind(before)
         if resumed:
-            if not self._worker_count:
+            if indices.skip:
+                # The next index needs the checkpoint's generators, since a sampler may draw for each.
+                indices.skip_now()
+            elif not self._worker_count:
                 # The sampler draws its seed at its first index, before the generators move on to this batch.
                 rest = batches._sampler_iter
                 batches._sampler_iter = itertools.chain(list(itertools.islice(rest, 1)), rest)

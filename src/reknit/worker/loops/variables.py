@@ -291,7 +291,8 @@ class Variables:
             if "content" in record:
                 return self._put(record | _AS_ENTERED, by_name, models, is_resized)
             return bool(record["kind"] != "iterator")
-        is_as_entered = self._on_entry.get(key, (None,))[0] == id(live)
+        is_of_state = any(live is each for each in self._objects.values())
+        is_as_entered = is_of_state or self._on_entry.get(key, (None,))[0] == id(live)
         kind, is_of_type = record["kind"], type(live).__qualname__ == record["type"]
         if "content" not in record:  # The top of the epoch may have made it again.
             is_whole = is_of_type and (is_resized or _length_of(live) == record["length"])
