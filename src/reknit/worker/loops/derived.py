@@ -126,6 +126,9 @@ class Derived:
 
     def _names_a_trained_value(self, statement: Line, frame: FrameType) -> bool:
         """One such as `model.config.width` does not count."""
+        fused = names_in(each for each in statement if type(each.argval) is tuple)  # Newer Pythons have them.
+        if any(self._is_trained(variable_in([frame], name)) for name in fused):
+            return True
         is_trained = False
         for value, is_owner in operands_of(statement, frame):
             is_trained |= self._is_trained(value)
@@ -152,10 +155,19 @@ class Derived:
 def _statements_in(instructions: Line) -> Iterator[Line]:
     """Yield the runs of instructions that end in assignments, or in dropping a call's result."""
     statement: Line = []
+    # Newer Pythons run a comprehension in its function's frame, where its variables and its end look alike.
+    inner = {each.argval for each in instructions if each.opname == "LOAD_FAST_AND_CLEAR"}
     for each, following in itertools.pairwise([*filter(is_real, instructions), None]):
         assert each
         statement.append(each)
-        if _is_an_end(each) and not (following and following.opname.startswith(("STORE_", "UNPACK_"))):
+        is_inner = "END_FOR" in [one.opname for one in statement[-2:-1]] or (
+            bool(stored := stored_in([each])) and inner.issuperset(stored)
+        )
+        if (
+            _is_an_end(each)
+            and not is_inner
+            and not (following and following.opname.startswith(("STORE_", "UNPACK_")))
+        ):
             yield statement
             statement = []
     if statement:

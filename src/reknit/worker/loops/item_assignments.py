@@ -110,12 +110,16 @@ def _passed_by(instructions: list[dis.Instruction], own: set[str]) -> set[str]:
         if each.opname.startswith((*_LOADS, "LOAD_METHOD")):
             *_, last_name_at[start_of(each)] = names = list(names_in([each]))
             user = next((one for one in instructions[at + 1 :] if _holds(one, each)), each)
-            is_argument = ("CALL" in user.opname or user.opname == "KW_NAMES") and start_of(user) != start_of(
-                each
-            )
+            is_argument = _ends_a_call(user) and start_of(user) != start_of(each)
             if is_argument and last_name_at.get(start_of(user)) not in _READING | _VIEWING | own:
-                found.update(names)
+                # Newer Pythons fuse two loads, and keep the position of the first.
+                found.update(names if user is instructions[at + 1] else names[:1])
     return found
+
+
+def _ends_a_call(instruction: dis.Instruction) -> bool:
+    has_keywords = instruction.opname == "LOAD_CONST" and type(instruction.argval) is tuple
+    return has_keywords or "CALL" in instruction.opname or instruction.opname == "KW_NAMES"
 
 
 def _holds(outer: dis.Instruction, inner: dis.Instruction) -> bool:
