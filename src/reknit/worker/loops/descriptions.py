@@ -26,7 +26,6 @@ _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
 }
 _DEEPEST = 8
 _WIDEST = 10_000
-_MANY_ROWS = 100
 
 
 def describe(value: Any, older: Container[int], depth: int = _DEEPEST) -> tuple[str, Any, Any]:
@@ -105,7 +104,7 @@ def remake(description: tuple[str, Any, Any], live: Any, older: Container[int]) 
 
 def _as_rows(items: Any, older: Container[int]) -> tuple[tuple[str, str], list[str], Any] | None:
     """Return the class, the attributes and a plain tuple for each item of a replay buffer or the like."""
-    if len(items) <= _MANY_ROWS or len(kinds := set(map(type, items))) > 1:
+    if len(items) <= histories.MANY_ROWS or len(kinds := set(map(type, items))) > 1:
         return None
     kind = kinds.pop()
     if _class_named(*(name := _name_of(kind))) is not kind:

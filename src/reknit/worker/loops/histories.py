@@ -11,7 +11,7 @@ import numpy as np
 from reknit.worker.loops.contents import MAPPINGS
 
 _LONG = 1000
-_MANY_ROWS = 100
+MANY_ROWS = 100
 _PACKED = "\0packed"
 
 
@@ -21,7 +21,7 @@ def pack(value: Any, depth: int = 3) -> Any:
         for key, each in value.items():
             packed[key] = pack(each, depth - 1)
         return packed
-    if type(value) not in (list, deque) or len(value) <= _MANY_ROWS:
+    if type(value) not in (list, deque) or len(value) <= MANY_ROWS:
         return value
     is_table = set(map(type, value)) == {tuple} and len(set(map(len, value))) == 1 and bool(value[0])
     if not (is_table or len(value) > _LONG):

@@ -63,13 +63,11 @@ def _ahead_of(code: CodeType, offset: int, functions: Functions) -> tuple[list[d
 def _assigned_from(code: CodeType, offset: int, functions: Functions) -> frozenset[str]:
     instructions, called = _ahead_of(code, offset, functions)
     own = {each.co_name for each in called}
+    passed = {each: _passed_by(instructions_of(each), own) for each in called}
     changing: set[str] = set()
     """The functions that may change an argument."""
     while True:
-        found = {
-            each: _assigned_by(instructions_of(each), changing) | _passed_by(instructions_of(each), own)
-            for each in called
-        }
+        found = {each: _assigned_by(instructions_of(each), changing) | passed[each] for each in called}
         new = {each.co_name for each, names in found.items() if not names.isdisjoint(_arguments_of(each))}
         if new <= changing:
             return frozenset(

@@ -75,14 +75,13 @@ def _names_leading_to(names: set[str], functions: Functions) -> set[str]:
 
 def saves_before_next_loop(positions: list[FramePosition]) -> bool:
     """Return whether a `save` follows the outermost of these loops, and more steps may follow that."""
-    outermost = max(at for at, each in enumerate(positions) if each.loops)
     has_saved = False
-    for position in positions[outermost:]:
+    for position in _from_outermost_loop(positions):
         code, functions = position.frame.f_code, functions_of(position.frame)
-        stepping = callers_of((each for each in functions if "advance" in each.co_names), functions)
+        stepping = _names_leading_to({"advance"}, functions)
         for line in lines_of(code, position.frame.f_lineno + 1, sys.maxsize):
             if not any(each.holds(line_of(line[0])) for each in position.loops):
-                if has_saved and {"advance", *(each.co_name for each in stepping)} & set(names_in(line)):
+                if has_saved and stepping.intersection(names_in(line)):
                     return True
                 has_saved |= bool(_saves_among([line], code, functions))
     return False
@@ -90,7 +89,7 @@ def saves_before_next_loop(positions: list[FramePosition]) -> bool:
 
 def goes_on_after(positions: list[FramePosition], entry: tuple[FrameType, int]) -> bool:
     """Return whether the block may change the state when the outermost of these loops has ended."""
-    for position in positions[max(at for at, each in enumerate(positions) if each.loops) :]:
+    for position in _from_outermost_loop(positions):
         frame, code = position.frame, position.frame.f_code
         last = position.loops[-1].last if position.loops else frame.f_lineno
         rest = lines_of(code, last + 1, sys.maxsize)
@@ -99,6 +98,10 @@ def goes_on_after(positions: list[FramePosition], entry: tuple[FrameType, int]) 
         if any(_may_change(line) and LOGGING.isdisjoint(names_in(line)) for line in rest):
             return True
     return False
+
+
+def _from_outermost_loop(positions: list[FramePosition]) -> list[FramePosition]:
+    return positions[max(at for at, each in enumerate(positions) if each.loops) :]
 
 
 def _may_change(line: Line) -> bool:

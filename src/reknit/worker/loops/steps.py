@@ -242,8 +242,11 @@ class Steps:
                 rewound.enter_context(each.without_last_batch())
             self.end(is_last=is_last, hold=lambda: is_last and holds_last)
 
+    def _is_after_loop(self) -> bool:
+        return self._left_steps_at == self._session.step and not self.is_open
+
     def _save_between_steps(self) -> None:
-        is_after_loop = self._left_steps_at == self._session.step and not self.is_open
+        is_after_loop = self._is_after_loop()
         if is_after_loop and self._is_last_held:
             self._saves_at_next_loop = True
         else:
@@ -292,7 +295,7 @@ class Steps:
 
     def _is_unchanged(self, with_inputs: bool) -> bool:
         """Return whether the state is surely as the last step left it."""
-        is_after_loop = self._left_steps_at == self._session.step and not self.is_open
+        is_after_loop = self._is_after_loop()
         if is_after_loop and not self._counted:
             return True  # A resumed script has found nothing left of that loop.
         is_seen = self.on_advance.is_followed or self._work
