@@ -50,7 +50,7 @@ def restart_twice(launch, directory):
         edit()
         launch.script("", "may-die-1")
         seen = re.findall(r"saw (.*) (\S+)\n", job.finish())
-        assert len({draw for _, draw in seen}) == 3
+        assert len({draw for _, draw in seen}) == 1
         return [what for what, _ in seen]
 
     return run
@@ -160,6 +160,7 @@ def test_an_import_that_starts_cuda_makes_restarts_cold(launch, directory):
         import os, types
         IMPORTED_BY = os.getpid()
         cuda = types.SimpleNamespace(_is_in_bad_fork=lambda: os.getpid() != IMPORTED_BY)
+        manual_seed = int
     """
     launch.script(stand_in, "torch.py")
     script = launch.script("""

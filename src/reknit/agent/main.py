@@ -103,12 +103,15 @@ class _Loop:
         raise AssertionError("The inputs never end.")
 
     def _make_controller(self) -> HostController:
-        job, nodes, ticket = self._spec.job, self._spec.nodes, 0
-        # Now, and not at the first claim, or a job with a long start-up would pass for the newer of two.
-        if job.dir and not (nodes.index or nodes.is_lone_evaluator):
-            with suppress(StorageError):  # Then the first claim takes one.
-                ticket = fencing.take_ticket(open_store(job.dir, timeout=_TICKET_WITHIN))
-        return HostController(job, nodes, self._node.joins.info, ticket)
+        job, nodes, info, ticket = self._spec.job, self._spec.nodes, self._node.joins.info, 0
+        with suppress(StorageError):  # Then the first claim takes a ticket.
+            if job.dir:
+                store = open_store(job.dir, timeout=_TICKET_WITHIN)
+                # Now and not at the first claim, or a job with a long start-up would pass for the newer one.
+                if not (nodes.index or nodes.is_lone_evaluator):
+                    ticket = fencing.take_ticket(store)
+                info.seed = fencing.newest_claim(store, fencing.latest(store))[1].seed
+        return HostController(job, nodes, info, ticket)
 
     def _inputs(self) -> Iterator[tuple[NodeId, Input]]:
         """Yield what is due, one at a time, since each step may cancel a timer or close a connection."""

@@ -53,6 +53,7 @@ class JobStatus(Command):
 
     job_id: str
     ticket: int = 0
+    seed: str = ""
     restarts: int = 0
     budget_used: int = 0
     uses_run: bool = False
@@ -292,6 +293,8 @@ class NodeInfo(msgspec.Struct):
     ballot: Ballot = Ballot()
     address: Task | None = None
     """Where it listens, if it got its place at a meeting."""
+    seed: str = ""
+    """That of the run in its `--dir`, if there is one."""
 
 
 class NodeEvent(Event, tag=True):

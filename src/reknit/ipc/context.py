@@ -36,6 +36,8 @@ class History(msgspec.Struct, frozen=True):
     """Seconds, if failures have been coming sooner than saves."""
     last_failure: LastFailure | None = None
     has_run_out_of_memory: bool = False
+    seed: str = ""
+    uses_run: bool = False
 
 
 class WorkerContext(msgspec.Struct, frozen=True):

@@ -46,7 +46,7 @@ def open_manager(
         is_spread = disks and not disks.tier
         ticket = worker.history.ticket if worker.is_at(location) and not is_spread else 0
         context = context._replace(
-            job=JobId(worker.job_id, bool(worker.restarts), ticket),
+            job=JobId(worker.job_id, bool(worker.restarts), ticket, worker.history.seed),
             open_servers=lambda: None if solo else _open_servers(worker, location, seconds),
             known_step=worker.history.committed.get(key),
             record=None if is_evaluator() else SlurmRecord.of(location),

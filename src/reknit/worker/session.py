@@ -18,6 +18,7 @@ from reknit.ipc.context import WorkerContext
 from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import RunPart, State
 from reknit.state.scalars import read_later
+from reknit.worker.bootstrap.seeding import end_seeding
 from reknit.worker.consensus import NOTHING, StepRequests
 from reknit.worker.evaluator import score_checkpoints
 from reknit.worker.leaving import Leaving, agree_on_leaving, commit_final_state
@@ -131,6 +132,7 @@ class Session:
         """Claim the directory and restore the state. With nothing to restore, count from `first_step`."""
         if self._cleanup:
             raise ConfigError("A Run can be entered once. Make a new one.")
+        end_seeding()
         with ExitStack() as cleanup:
             self._started = self._starter.start(cleanup, first_step, self._report_end)
             resumed = self._started.resumed

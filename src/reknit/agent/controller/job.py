@@ -284,7 +284,7 @@ class JobController:
         if self._last_failure and self._last_failure.rank is None and self._nodes.hosts:
             out.emit(reports.GoingOn(self._last_failure))
         self._last_failure, self._was_preempted = None, False
-        history = self._keeper.begin_generation()
+        history = self._keeper.begin_generation([self._info, *self._peers.infos.values()])
         start = protocol.Start(
             status.job_id, status.restarts, met.membership, met.kv_port, history, status.is_cold
         )

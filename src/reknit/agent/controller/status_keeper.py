@@ -1,6 +1,7 @@
 """Keeps the job's status and its restart budget across generations, and across leaders."""
 
 import copy
+from collections.abc import Iterable
 
 from reknit.agent import protocol
 from reknit.agent.controller import reports
@@ -66,16 +67,20 @@ class StatusKeeper:
         self._out.emit(reports.FailureInherited(failure, self._out.now - self._lost_at))
         return failure
 
-    def begin_generation(self) -> History:
-        progress, self._resumed_at = self.status.progress, None
+    def begin_generation(self, hosts: Iterable[protocol.NodeInfo]) -> History:
+        status, progress, self._resumed_at = self.status, self.status.progress, None
+        # The leader's disk may be new, and know nothing of the run.
+        status.seed = status.seed or next((each.seed for each in hosts if each.seed), status.job_id)
         self.share()
         return History(
-            self.status.ticket,
+            status.ticket,
             dict(progress.committed),
             dict(progress.runs_left),
             self._first_save_within,
             progress.last_failure,
             progress.has_run_out_of_memory,
+            status.seed,
+            status.uses_run,
         )
 
     def share(self) -> None:

@@ -246,7 +246,7 @@ class Messages:
             case reports.Notice.AWAITING_REPAIRS:
                 yield Say("Waiting for the hosts to check their copies.")
             case reports.Notice.WENT_COLD:
-                yield Say("The script's environment at its imports has changed. From now on it starts cold.")
+                yield Say("The script's imports differ from the standby's. From now on it starts cold.")
             case reports.Notice.AWAITING_EVALUATOR:
                 yield Say("Waiting for the evaluator to score the last checkpoint.")
             case reports.Notice.EVALUATOR_LOST:

@@ -9,7 +9,7 @@ from reknit.agent.spec import WorkerSpec
 from reknit.cluster.membership import Membership
 from reknit.config.job import LONGEST_VARIABLE
 from reknit.ipc.context import WorkerContext
-from reknit.ipc.runtime_dir import CORES, TENSORFLOW_GPUS
+from reknit.ipc.runtime_dir import CORES, SEED, TENSORFLOW_GPUS, USES_RUN
 from reknit.net import addresses
 from reknit.net.channel import Endpoint, derive
 from reknit.net.disks import Disks
@@ -61,6 +61,7 @@ def context_of(spec: WorkerSpec, rank: int, start: Start, services: HostServices
 
 def environment_of(spec: WorkerSpec, rank: int, start: Start) -> dict[str, str]:
     own = {name: str(value) for name, value in _as_under_torchrun(spec, rank, start).items()}
+    own |= {SEED: start.history.seed, USES_RUN: "1" if start.history.uses_run else ""}
     tf_config = _cluster(rank, start.membership).to_json()
     own["TF_CONFIG"] = tf_config if len(f"TF_CONFIG={tf_config}") <= LONGEST_VARIABLE else _TOO_MANY_TASKS
     if spec.gpus:
@@ -80,6 +81,7 @@ def _defaults(spec: WorkerSpec, membership: Membership) -> dict[str, str]:
     if not spec.job.torchrun.counts_workers:
         defaults["TF_NUM_INTRAOP_THREADS"] = str(spec.cores_each)
     defaults |= {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    defaults["PYTHONHASHSEED"] = "0"  # Or `list(set(labels))` would number the classes anew at a restart.
     if spec.shares_gpus:
         defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     # Left alone, gloo advertises what the host's name resolves to, and NCCL guesses.

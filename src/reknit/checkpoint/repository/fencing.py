@@ -34,6 +34,7 @@ class JobId(NamedTuple):
     is_restart: bool = False
     ticket: int = 0
     """The job's place in the order of jobs on this directory, or 0 if it is not known."""
+    seed: str = ""
 
 
 class AttemptRecord(msgspec.Struct):
@@ -47,6 +48,8 @@ class AttemptRecord(msgspec.Struct):
     process: ProcessId | None = None
     has_tier: bool = False
     """Its commits come from a local tier in any order, and count on the packs that they find here."""
+    seed: str = ""
+    """What the script's generators start from. Each claim keeps that of the one before."""
 
 
 def take_ticket(store: Store) -> int:
@@ -73,6 +76,7 @@ def claim(store: Store, job: JobId) -> int:
         if other.ticket > ticket and not (job.name and other.job == job.name):
             raise _superseded(store, newest)
         number += 1
+        mine.seed = other.seed or job.seed
         if _take(store, number, mine):
             return number
         number = latest(store, number)
@@ -88,6 +92,7 @@ def claim_after(store: Store, last: int, purpose: str) -> int:
     nonce = digest(f"{before.nonce} {purpose}".encode())[:16]
     pid = os.getpid()
     mine = AttemptRecord("", socket.gethostname(), pid, time.time(), nonce, before.ticket, ProcessId.of(pid))
+    mine.seed = before.seed
     if not _take(store, last + 1, mine):
         raise _superseded(store, last + 1)
     return last + 1

@@ -22,13 +22,14 @@ from reknit.worker import signals  # noqa: F401  For data loaders that start bef
 from reknit.worker.bootstrap import script
 from reknit.worker.bootstrap.import_watch import ImportWatch
 from reknit.worker.bootstrap.preload import Recorder
+from reknit.worker.bootstrap.seeding import seed_generators
 
 _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
     attach()
-    announce(sys.argv[1:])
+    prepare(sys.argv[1:])
     sys.meta_path.insert(0, Recorder(lambda **seen: runtime_dir.report(Tag.IMPORTED, **seen)))
     run_script(sys.argv[1:])
 
@@ -64,12 +65,16 @@ def attach_python() -> None:
     os.rename(file, stacks)
 
 
-def announce(command: list[str]) -> None:
-    """Tell the agent whether to watch the start-up, and take the GPUs that the script's framework needs."""
+def prepare(command: list[str]) -> None:
+    """Tell the agent whether to watch the start-up, seed the generators, and take the framework's GPUs."""
     # The agent remembers the answer, so a restart does not spend time on reading the whole project.
     is_first = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-    if os.environ["ROLE_NAME"] != "evaluator" and script.uses_run(command, follows_imports=is_first):
-        runtime_dir.report(Tag.USES_RUN)
+    seed, is_known = os.environ.pop(runtime_dir.SEED, ""), os.environ.pop(runtime_dir.USES_RUN, "")
+    # Nothing restores the generators of a script without `Run`, so a seed would repeat its first batches.
+    if is_known or script.uses_run(command, follows_imports=is_first):
+        seed_generators(f"{seed} {os.environ['RANK']}")
+        if os.environ["ROLE_NAME"] != "evaluator":
+            runtime_dir.report(Tag.USES_RUN)
     share = os.environ.pop(runtime_dir.TENSORFLOW_GPUS, None)
     if share is not None and script.trains_with_tensorflow(command):
         os.environ["CUDA_VISIBLE_DEVICES"] = share

@@ -6,6 +6,7 @@ forks then get them at once, provided that the script has arrived at the same se
 
 import importlib
 import os
+import random
 import sys
 import types
 from collections.abc import Callable
@@ -79,6 +80,8 @@ class Preloaded:
         """What the import itself did to the environment."""
         self.brought: list[str] = []
         """The watched modules that it loaded."""
+        self.has_drawn = False
+        """Whether it drew from Python's generator."""
 
     def load(self, at_launch: dict[str, str]) -> None:
         changes, sys.path[:], cwd = self.setting
@@ -87,7 +90,9 @@ class Preloaded:
         apply_changes(changes)
         os.chdir(cwd)
         before, absent = dict(os.environ), [name for name in WATCHED if name not in sys.modules]
+        generator = random.getstate()
         importlib.import_module(self.module)
+        self.has_drawn = random.getstate() != generator
         self.effects = changes_since(before)
         self.brought = [name for name in absent if name in sys.modules]
 
@@ -102,7 +107,10 @@ class Preloaded:
 class PreloadedImporter:
     """A finder and loader that hands out the hidden modules, or calls `start_cold`."""
 
-    def __init__(self, preloaded: list[Preloaded], start_cold: Callable[[], object]) -> None:
+    def __init__(
+        self, preloaded: list[Preloaded], start_cold: Callable[[], object], has_own_seed: Callable[[], bool]
+    ) -> None:
+        self._has_own_seed = has_own_seed
         self._start_cold = start_cold
         self._at_launch = dict(os.environ)
         self._waiting = {name: each for each in preloaded for name in each.brought}
@@ -133,6 +141,8 @@ class PreloadedImporter:
         self._hand_out(step)
 
     def _hand_out(self, step: Preloaded) -> None:
+        if step.has_drawn and self._has_own_seed():
+            self._start_cold()
         for name in step.brought:
             sys.modules.update(self._hidden[name])
             del self._waiting[name]

@@ -15,6 +15,7 @@ from reknit.worker.bootstrap import main as boot
 from reknit.worker.bootstrap.gpu_forks import can_fork_use_cuda
 from reknit.worker.bootstrap.preload import Preloaded, PreloadedImporter
 from reknit.worker.bootstrap.script import keras_config
+from reknit.worker.bootstrap.seeding import has_own_seed, seed_anew
 from reknit.worker.bootstrap.torch_store import connect_promptly
 
 
@@ -79,16 +80,12 @@ def _become_worker(request: dict[str, Any], preloaded: list[Preloaded]) -> None:
     os.environ.clear()
     os.environ.update(request["environment"])
     boot.attach()
-    boot.announce(request["command"])
+    seed_anew()
+    boot.prepare(request["command"])
     importlib.invalidate_caches()
-    # Or every restart would draw the same numbers. Python reseeds its own generator.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
     if logging := sys.modules.get("lightning_utilities.core.rank_zero"):
         logging.rank_zero_only.rank = int(os.environ["RANK"])  # Lightning read the standby's at its import.
-    sys.meta_path.insert(0, PreloadedImporter(preloaded, start_cold))
+    sys.meta_path.insert(0, PreloadedImporter(preloaded, start_cold, has_own_seed))
     boot.run_script(request["command"])
 
 
