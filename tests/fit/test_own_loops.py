@@ -324,6 +324,43 @@ def test_a_modules_python_and_numpy_attributes_come_back(tmp_path, make):
     assert annealed(make(), tmp_path) == [float(tf.reduce_sum(module(tf.ones([1, 1])))) for _ in range(STEPS)]
 
 
+def distilled(package, directory, crash_at=None):
+    """Only the student is in the state."""
+    keras = importlib.import_module(package)
+    keras.utils.set_random_seed(0)
+    student, average = (keras.Sequential([keras.Input([2]), keras.layers.Dense(1)]) for _ in range(2))
+    optimizer, mean, noise = (
+        keras.optimizers.Adam(0.1),
+        keras.metrics.Mean(),
+        tf.random.Generator.from_seed(1),
+    )
+    counts, state = [tf.Variable(0.0) for _ in range(101)], {"all": tf.train.Checkpoint(student=student)}
+    with (
+        reknit.Run(state, directory=directory, save_every=1) if directory else contextlib.nullcontext() as run
+    ):
+        teacher = keras.models.clone_model(student)
+        for frozen, weight in zip(teacher.weights, student.weights, strict=True):
+            frozen.assign(weight)
+        for step in run.steps(STEPS) if run else range(STEPS):
+            if step == crash_at:
+                raise Crash
+            rows = noise.normal([4, 2]) + counts[-1].assign_add(1)
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((student(rows) - teacher(rows) - average(rows)) ** 2)
+            optimizer.apply_gradients(zip(tape.gradient(loss, student.weights), student.weights, strict=True))
+            average.weights[0].assign((average.weights[0] + student.weights[0]) / 2)
+            mean.update_state(loss)
+    return [each.tolist() for each in student.get_weights()], float(mean.result())
+
+
+@pytest.mark.parametrize("package", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)])
+def test_variables_outside_the_state_come_back(directory, package):
+    for step in 2, 4:
+        with pytest.raises(Crash):
+            distilled(package, directory, step)
+    assert distilled(package, directory) == distilled(package, None)
+
+
 def test_a_run_inside_another_leaves_tensorflow_as_it_was(tmp_path):
     get_seed = random_seed.get_seed
     with reknit.Run({}, directory=tmp_path / "outer"), reknit.Run({}, directory=tmp_path / "inner"):

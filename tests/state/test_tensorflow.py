@@ -65,7 +65,7 @@ def test_a_fresh_model_and_optimizer_train_on_identically(directory, tf, keras, 
 
 
 def dump_as_format_1(holder):
-    described = {"class": type(holder._inner).__name__, "built_for": holder._built_for(joins_parts=False)}
+    described = {"class": type(holder._inner).__name__, "built_for": holder.built_for(joins_parts=False)}
     return described, holder._tensors(joins_parts=False)
 
 

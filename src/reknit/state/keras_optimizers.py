@@ -58,7 +58,7 @@ class KerasOptimizerHolder(Holder):
         self._inventory = inventory
 
     def dump(self) -> tuple[Json, dict[str, Tensor]]:
-        described: Json = {"class": type(self._inner).__name__, "built_for": self._built_for()}
+        described: Json = {"class": type(self._inner).__name__, "built_for": self.built_for()}
         joins = {"joins_parts": True} if _is_legacy(self._inner) else {}
         return described | joins, self._tensors(joins_parts=bool(joins))
 
@@ -69,9 +69,9 @@ class KerasOptimizerHolder(Holder):
             raise StateError(f"it is {kind} in the state, {saved_kind} in the checkpoint.")
         theirs = [name and self._inventory.rename(name) for name in saved["built_for"]]
         joins_parts = saved.get("joins_parts", False)  # An older checkpoint has each partition's slots apart.
-        ours = self._built_for(joins_parts=joins_parts)
+        ours = self.built_for(joins_parts=joins_parts)
         if theirs and not ours:
-            self._build(theirs)
+            self.build(theirs)
         elif ours and not theirs:
             raise StateError(
                 "it is built in the state, and was not yet in the checkpoint. Leave it out with `skip`."
@@ -82,7 +82,7 @@ class KerasOptimizerHolder(Holder):
         return Load(self._tensors(joins_parts=joins_parts), lambda: None)
 
     def _tensors(self, *, joins_parts: bool) -> dict[str, Tensor]:
-        owners = [self._inventory.tensors.get(name or "") for name in self._built_for()]
+        owners = [self._inventory.tensors.get(name or "") for name in self.built_for()]
         replicated = bool(owners) and all(owner and owner.placement == "replicated" for owner in owners)
         variables = self._joined_slots() if joins_parts else list(map(parts_of, _listed(self._optimizer)))
         placement: Placement = "replicated" if replicated else "per-rank"
@@ -98,7 +98,7 @@ class KerasOptimizerHolder(Holder):
                 joined[id(first)] += [joined.pop(id(each[name]))[0] for each in slots[1:]]
         return list(joined.values())
 
-    def _built_for(self, *, joins_parts: bool = True) -> list[str | None]:
+    def built_for(self, *, joins_parts: bool = True) -> list[str | None]:
         """Return the names of its variables, with None for those that are not in the state."""
         if hasattr(self._inner, "_trainable_variables_indices"):
             variables = self._inner._trainable_variables
@@ -113,7 +113,7 @@ class KerasOptimizerHolder(Holder):
         }
         return [names.get(key) for key in keys if names.get(key, True)]  # A partitioned one counts once.
 
-    def _build(self, names: list[str | None]) -> None:
+    def build(self, names: list[str | None]) -> None:
         if absent := [name for name in names if name not in self._inventory.variables]:
             raise StateError(
                 f"it was built for {absent[0] or 'variables'}, which the state lacks. "

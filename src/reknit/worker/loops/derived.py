@@ -37,6 +37,8 @@ class Derived:
         self._reads_the_state: dict[CodeType, bool] = dict.fromkeys((each.f_code for each in frames), False)
         self._attributes: set[str] = set()
         self.variables: set[str] = set()
+        self._named: set[str] = set()
+        """All names in the statements that read the state."""
         self._numbers: set[str] = set()
         """The whole numbers that are picked by the state's values."""
         for frame, callee in itertools.zip_longest(frames, frames[1:]):
@@ -53,6 +55,8 @@ class Derived:
         """Most whole numbers are left out, since a script may compute its place from the state."""
         if type(leaf.value) is int:
             return leaf.variable in self._numbers and not leaf.steps
+        if leaf.kind == "tensorflow":  # Its variables are assigned by calls, often through other names.
+            return leaf.variable in self.variables | self._named
         if not (
             _has_own_tensors(leaf.value, self._in_state) or (leaf.kind == "data" and _measures(leaf.value))
         ):
@@ -105,6 +109,7 @@ class Derived:
             if is_indirect or self._names_a_trained_value(statement, frame):
                 has_read = True
                 variables.update(stored_in(whole), self._changed_by(whole))
+                self._named |= names
                 self._numbers.update(stored_in(whole) if names & _PICKING else ())
                 self._attributes.update(each.argval for each in whole if each.opname == "STORE_ATTR")
         return has_read

@@ -3,9 +3,9 @@
 import io
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from reknit.state.generators import standard_generator
 from reknit.state.inputs import input_of
@@ -17,9 +17,12 @@ from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.members import Step
 from reknit.worker.loops.scopes import Scope
 
+if TYPE_CHECKING:
+    from reknit.state.tf_variables import OtherVariables
+
 Path = tuple[str, str, tuple[Step, ...]]
 """A scope, a variable in it, and the steps from there."""
-LeafKind = Literal["data", "generator", "state_dict", "module", "object", "iterator"]
+LeafKind = Literal["data", "generator", "state_dict", "module", "tensorflow", "object", "iterator"]
 
 _DEEPEST = 5
 _WIDEST = 1000
@@ -66,6 +69,7 @@ class Walk:
         """
         self._is_derived = is_derived
         self._enters_iterators = enters_iterators
+        self._state = state
         self.in_state = set(_ids_in(state))
         self._seen: set[int] = set()
         self._assigned: set[str] = set()
@@ -102,6 +106,10 @@ class Walk:
             has_members = (
                 is_module or issubclass(type(value), types.ModuleType) or members.is_tf_module(value)
             )
+        elif variables := tf_variables_of(value, self.in_state):
+            has_members = members.is_tf_module(value)
+            content, fingerprint = variables.dump(self._state), variables.fingerprint()
+            yield Leaf(scope, name, steps, key, "tensorflow", value, content, fingerprint)
         else:
             kind, content = self._classify(value)
             fingerprint, is_data, is_sampled = contents.survey(content, self.in_state)
@@ -162,6 +170,14 @@ def generator_of(value: Any) -> tuple[Any, Any] | None:
     return (generator.get, generator.put) if generator else None
 
 
+def tf_variables_of(value: Any, in_state: Container[int]) -> "OtherVariables | None":
+    if not hasattr(sys.modules.get("tensorflow"), "Variable"):
+        return None
+    from reknit.state.tf_variables import OtherVariables
+
+    return OtherVariables(value, in_state) or None
+
+
 def is_made_of_attributes(iterator: Any) -> bool:
     """Return whether it is of the script's own class, with its whole place in attributes that are saved."""
     parts = members.attributes_of(iterator).values()
@@ -198,3 +214,7 @@ def _ids_in(value: Any) -> Iterator[int]:
     elif isinstance(value, dict | list | tuple) and len(value) <= _WIDEST:
         for each in value.values() if isinstance(value, dict) else value:
             yield from _ids_in(each)
+    elif hasattr(sys.modules.get("tensorflow"), "Variable"):
+        from reknit.state.tf_variables import saved_with
+
+        yield from map(id, saved_with(value))

@@ -22,10 +22,12 @@ class Models:
     def __init__(self, objects: dict[str, Any]) -> None:
         kind = getattr(getattr(sys.modules.get("torch"), "nn", None), "Module", ())
         self._modules = {name: each for name, each in objects.items() if isinstance(each, kind)}
+        self._variables = [each for each in objects.values() if type(each).__name__.endswith("Variable")]
 
     @functools.cached_property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in self._tensors.values())
+        of_keras = (as_tensor(getattr(each, "_value", each))[1] for each in self._variables)
+        return sum(each.nbytes for each in [*self._tensors.values(), *filter(None, of_keras)])
 
     def of_type(self, name: str) -> Any:
         modules = (each for root in self._modules.values() for each in root.modules())

@@ -14,7 +14,7 @@ from reknit.worker.loops import contents
 from reknit.worker.loops.derived import Derived
 from reknit.worker.loops.descriptions import describe, is_simple, remake
 from reknit.worker.loops.item_assignments import is_only_added_to
-from reknit.worker.loops.leaves import Leaf, Path, Walk, generator_of
+from reknit.worker.loops.leaves import Leaf, Path, Walk, generator_of, tf_variables_of
 from reknit.worker.loops.members import (
     ABSENT,
     Step,
@@ -317,6 +317,9 @@ class Variables:
             ):
                 assign(content)
             return True
+        if kind == "tensorflow":
+            variables = tf_variables_of(live, self.in_state())
+            return bool(variables and variables.load(content, self._state))
         if kind == "module" and not is_of_type and (model := models.of_type(record["type"])):
             assign(live := copy.deepcopy(model))
         elif not is_of_type:
