@@ -86,8 +86,27 @@ def computes_from_the_state(enter, fault, loop):
     return weights(state)
 
 
+def count_right(net):
+    return int((net(ROWS).mul(100).sin() > 0).sum())
+
+
+def counts_with_the_model(enter, fault, loop):
+    state = new_state()
+    model = state["model"]
+    with enter(state) as run:
+        right = count_right(model)
+        wrong = len(ROWS) - right
+        scores = model(ROWS).mul(50).cos()
+        kept = len(scores[scores > 0])
+        is_good = scores[1].item() > 0
+        loop(run, lambda: update(state, fault, right + 2.0 * wrong + 3 * kept + is_good))
+    return weights(state)
+
+
 @pytest.mark.parametrize("loop", [on_steps, on_advance, on_epochs])
-@pytest.mark.parametrize("script", [changes_the_state, fetches_ahead, computes_from_the_state])
+@pytest.mark.parametrize(
+    "script", [changes_the_state, fetches_ahead, computes_from_the_state, counts_with_the_model]
+)
 def test_any_loop_resumes_exactly(directory, script, loop):
     def train(enter, fault):
         return script(enter, fault, loop)
@@ -174,6 +193,19 @@ def mines_its_data(enter, fault):
     return weights(state)
 
 
+def places_itself_by_its_optimizer(enter, fault):
+    state = new_state()
+    model = state["model"]
+    optimizer = state["optimizer"] = torch.optim.Adam(model.parameters())
+    with enter(state) as run:
+        first = next(model.parameters())
+        done = int(optimizer.state.get(first, {}).get("step", 0))
+        for number, row in enumerate(ROWS[done:]):
+            update(state, fault, done + number, row)
+            run.advance()
+    return weights(state)
+
+
 def holds_an_iterator(enter, fault):
     loader = StatefulDataLoader(ROWS, 3)
     with enter(state := new_state() | {"loader": loader}) as run:
@@ -195,6 +227,7 @@ def holds_an_iterator(enter, fault):
         zips_its_input_first,
         trains_a_private_tensor,
         holds_an_iterator,
+        places_itself_by_its_optimizer,
     ],
 )
 def test_other_shapes_resume_exactly(directory, train, how):

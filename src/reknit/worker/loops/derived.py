@@ -4,7 +4,9 @@ A restart would compute it from the trained state, so it is saved although the l
 """
 
 import dis
+import functools
 import itertools
+import math
 import sys
 from collections.abc import Container, Iterator
 from types import CodeType, FrameType
@@ -24,15 +26,13 @@ from reknit.worker.loops.script_loops import Line, line_of, lines_of, start_of, 
 
 _LOOPS = {"epochs", "batches", "steps", "advance"}
 _COUNTING = {"numel", "nelement"}
-_PICKING = {"argmax", "argmin", "argsort", "topk"}
 
 
 class Derived:
-    def __init__(
-        self, frames: list[FrameType], entry: tuple[FrameType, int], in_state: Container[int]
-    ) -> None:
-        """The frames lead from the `entry` to the loop. `in_state` has the state's identities."""
-        self._frames, self._in_state = frames, in_state
+    def __init__(self, frames: list[FrameType], entry: tuple[FrameType, int], of_state: list[Any]) -> None:
+        """The frames lead from the `entry` to the loop. `of_state` has the state's objects and tensors."""
+        self._frames, self._entry, self._of_state = frames, entry, of_state
+        self._in_state = set(map(id, of_state))
         self._functions = functions_of(frames[-1]).union(*map(functions_of, frames[:-1]))
         self._reads_the_state: dict[CodeType, bool] = dict.fromkeys((each.f_code for each in frames), False)
         self._attributes: set[str] = set()
@@ -40,7 +40,7 @@ class Derived:
         self._named: set[str] = set()
         """All names in the statements that read the state."""
         self._numbers: set[str] = set()
-        """The whole numbers that are picked by the state's values."""
+        """The variables that come from the state, also by way of whole numbers."""
         for frame, callee in itertools.zip_longest(frames, frames[1:]):
             first = entry[1] if frame is entry[0] else 0
             done = [each for each in instructions_of(frame.f_code) if each.offset < frame.f_lasti]
@@ -52,9 +52,10 @@ class Derived:
                 self.variables.update(self._arguments_of(call, frame, callee))
 
     def includes(self, leaf: Leaf) -> bool:
-        """Most whole numbers are left out, since a script may compute its place from the state."""
-        if type(leaf.value) is int:
-            return leaf.variable in self._numbers and not leaf.steps
+        """A whole number from a counter is left out, since a script may compute its place from that."""
+        if type(leaf.value) in (int, bool):
+            is_derived = leaf.variable in self._numbers and not leaf.steps
+            return is_derived and leaf.variable not in self._from_counters._numbers
         if leaf.kind == "tensorflow":  # Its variables are assigned by calls, often through other names.
             return leaf.variable in self.variables | self._named
         if not (
@@ -67,6 +68,10 @@ class Derived:
             return True
         # An object that is made from the model may hold settings too.
         return leaf.variable in self.variables and not (leaf.steps and type(leaf.value) is float)
+
+    @functools.cached_property
+    def _from_counters(self) -> "Derived":
+        return Derived(self._frames, self._entry, [each for each in self._of_state if not _is_weights(each)])
 
     def _add_results_of_training(self, frame: FrameType, first: int) -> None:
         """Add the lists and tensors that an earlier stage has filled, such as its hardest samples."""
@@ -106,12 +111,13 @@ class Derived:
             called += [self._is_reading(each, frame, set()) for each in self._called_by(names)]
             derived = (variable_in([frame], each) for each in names & variables)
             is_indirect = any(called) or names & self._attributes or not all(map(_is_a_setting, derived))
-            if is_indirect or self._names_a_trained_value(statement, frame):
+            if is_read := is_indirect or self._names_a_trained_value(statement, frame):
                 has_read = True
                 variables.update(stored_in(whole), self._changed_by(whole))
                 self._named |= names
-                self._numbers.update(stored_in(whole) if names & _PICKING else ())
                 self._attributes.update(each.argval for each in whole if each.opname == "STORE_ATTR")
+            if variables is self.variables and (is_read or names & self._numbers):
+                self._numbers.update(stored_in(whole))
         return has_read
 
     def _is_reading(self, code: CodeType, frame: FrameType, outer: set[str]) -> bool:
@@ -216,6 +222,10 @@ def _has_own_tensors(value: Any, in_state: Container[int]) -> bool:
     return _is_module(value) and any(
         id(each) not in in_state for each in [*value.parameters(), *value.buffers()]
     )
+
+
+def _is_weights(value: Any) -> bool:
+    return _is_module(value) or (contents.is_tensor(value) and math.prod(value.shape) > 1)
 
 
 def _is_module(value: Any) -> bool:

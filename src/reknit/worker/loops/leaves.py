@@ -70,7 +70,7 @@ class Walk:
         self._is_derived = is_derived
         self._enters_iterators = enters_iterators
         self._state = state
-        self.in_state = set(_ids_in(state))
+        self.in_state = set(map(id, parts_of(state)))
         self._seen: set[int] = set()
         self._assigned: set[str] = set()
         self._scopes: Sequence[Scope] = ()
@@ -196,25 +196,25 @@ def _fingerprint_of_object(value: Any) -> int:
     return hash((id(value), len(value) if type(value) is list else value.shape if is_table else 0))
 
 
-def _ids_in(value: Any) -> Iterator[int]:
-    """Yield the identities of the state's objects, which the run saves anyway."""
+def parts_of(value: Any) -> Iterator[Any]:
+    """Yield the state's objects, which the run saves anyway."""
     torch: Any = sys.modules.get("torch")
     if type(value) not in contents.CONTAINERS and is_plain(value):
         return
-    yield id(value)
+    yield value
     if torch and isinstance(value, torch.nn.Module):
         from reknit.state.torch_layout import submodules, tensors_of
 
         modules = submodules(value)
-        yield from map(id, [*modules, *tensors_of(modules)])
+        yield from [*modules, *tensors_of(modules)]
     elif torch and isinstance(value, torch.optim.Optimizer):
         # A flag of the optimizer's is the same object as every other True.
         parts = (each for each in vars(value).values() if not isinstance(each, int | float | str | None))
-        yield from map(id, [value.param_groups, *value.param_groups, *parts])
+        yield from [value.param_groups, *value.param_groups, *parts]
     elif isinstance(value, dict | list | tuple) and len(value) <= _WIDEST:
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _ids_in(each)
+            yield from parts_of(each)
     elif hasattr(sys.modules.get("tensorflow"), "Variable"):
         from reknit.state.tf_variables import saved_with
 
-        yield from map(id, saved_with(value))
+        yield from saved_with(value)

@@ -10,7 +10,8 @@ from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.loop_code import increments_in, loop_at, stored_in
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
-from reknit.worker.loops.variables import Records, Variables
+from reknit.worker.loops.variable_records import Records
+from reknit.worker.loops.variables import Variables
 
 _PASSES_KEPT = 8
 
@@ -119,7 +120,7 @@ class LoopVariables:
         )
         if has_arrived:
             self._saved = None
-            self._variables.report(lost)
+            self._variables.restorer.report(lost)
 
     def _counted_between_stages(self) -> set[str]:
         """Return the variables that the code around this loop adds to, such as the epochs of all stages."""
@@ -132,7 +133,9 @@ class LoopVariables:
         )
 
     def _put(self, records: Records) -> Records:
-        return self._variables.put(records, self._of_pass or self._of_epochs, is_resized=self._is_resized)
+        return self._variables.restorer.put(
+            records, self._of_pass or self._of_epochs, is_resized=self._is_resized
+        )
 
 
 def _is_number(value: object) -> bool:

@@ -19,7 +19,8 @@ from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.scopes import Scope, scopes_of
 from reknit.worker.loops.unsaved import check_place_is_kept
-from reknit.worker.loops.variables import Record, Records, Variables
+from reknit.worker.loops.variable_records import Record, Records
+from reknit.worker.loops.variables import Variables
 from reknit.worker.session import Session
 
 _HISTORIES = "list", "dict", "deque"
@@ -64,7 +65,7 @@ class StepVariables:
 
     def enter(self, state: State, script: FrameType) -> None:
         self.script = Variables(state, self._session.objects, self._is_put_back)
-        self.script.note = self._session.note
+        self.script.restorer.note = self._session.note
         self.script.enter_run(scopes_of([script]))
         self.script.entry = script, script.f_lineno
         self._is_entered = True
@@ -92,7 +93,9 @@ class StepVariables:
     def put_early(self, scopes: list[Scope]) -> None:
         """Give the code after a loop that was passed over the variables that the loop may have changed."""
         if self.saved and not self._unsavable(records := self.saved["records"]):
-            self.script.put(records, scopes, is_resized=self.saved["ranks"] != self._session.world_size)
+            self.script.restorer.put(
+                records, scopes, is_resized=self.saved["ranks"] != self._session.world_size
+            )
 
     def undo_passing(self, scopes: list[Scope]) -> None:
         """Undo what that code has done to the state, and to the variables that the checkpoint leaves out."""
@@ -126,8 +129,10 @@ class StepVariables:
         is_resized = saved["ranks"] != self._session.world_size
         # An object that could not be saved is still looked for, so that its loss is not silent.
         objects = {name: each for name, each in _lacking(records).items() if each["kind"] != "iterator"}
-        lost = self.script.put(self._harmless(records, scopes) | objects, scopes, is_resized=is_resized)
-        self.script.report(lost)
+        lost = self.script.restorer.put(
+            self._harmless(records, scopes) | objects, scopes, is_resized=is_resized
+        )
+        self.script.restorer.report(lost)
 
     def follow(self, loop: Callable[[], tuple[list[Scope], Place]]) -> None:
         """Record the scopes that `loop` returns from now on, beside its description of where they stand."""

@@ -13,7 +13,8 @@ from reknit.worker.loops.members import ABSENT, attributes_of, is_own
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import count_as_global, global_states, set_global_states
 from reknit.worker.loops.scopes import Scope, scopes_of
-from reknit.worker.loops.variables import Records, Variables
+from reknit.worker.loops.variable_records import Records
+from reknit.worker.loops.variables import Variables
 
 _CLOCKS = time.time, time.monotonic, time.perf_counter
 _SETTING = int, float, str, type(None)
@@ -134,10 +135,10 @@ class TrainerVariables:
             for name in unchanged
             if self._as_made[name]["kind"] == "data"
         }
-        self._variables.put(as_made, self._scopes(), is_resized=False)
-        lost = self._variables.put(records, self._scopes(), is_resized=is_resized)
+        self._variables.restorer.put(as_made, self._scopes(), is_resized=False)
+        lost = self._variables.restorer.put(records, self._scopes(), is_resized=is_resized)
         if has_arrived:
-            self._variables.report(lost)
+            self._variables.restorer.report(lost)
             self._as_made = {}
 
     def put_attributes(self, records: Records, *, is_resized: bool) -> None:

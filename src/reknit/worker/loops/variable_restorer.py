@@ -1,0 +1,165 @@
+"""Puts the records of a script's variables back, in place wherever something else may hold the value."""
+
+import copy
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+from reknit.errors import StateError
+from reknit.state.inventory import State
+from reknit.worker.loops import contents
+from reknit.worker.loops.descriptions import remake
+from reknit.worker.loops.item_assignments import is_only_added_to
+from reknit.worker.loops.leaves import Walk, generator_of, tf_variables_of
+from reknit.worker.loops.members import (
+    ABSENT,
+    is_own,
+)
+from reknit.worker.loops.saved_values import Models
+from reknit.worker.loops.scopes import Scope
+from reknit.worker.loops.unsaved import check_lost
+from reknit.worker.loops.variable_records import Record, Records, find, length_of, resolve
+
+_OF_SCHEDULES = {"T_max", "T_0", "eta_min", "gamma", "step_size", "total_iters", "total_steps", "patience"}
+_AS_ENTERED = {"same_as": None, "is_as_entered": True}
+
+
+class VariableRestorer:
+    def __init__(
+        self,
+        state: State,
+        objects: dict[str, Any],
+        on_entry: Mapping[object, tuple[int, int | None]],
+        kept: Container[object],
+    ) -> None:
+        """`on_entry` has each leaf's identity before the loops. Those that are `kept` come from the state."""
+        self.note: Callable[[str], object] = lambda text: None
+        self._state = state
+        self._objects, self._on_entry, self._kept = objects, on_entry, kept
+        self._refilled: set[int] = set()
+        self._awaited: list[Record] = []
+        """The optimizers and loaders that the loop had made, which it must have again by its next pass."""
+
+    def put(self, records: Records, scopes: list[Scope], *, is_resized: bool) -> Records:
+        """Put records back. Return those that training needs, and that the script lacks."""
+        by_name = {scope.name: scope for scope in scopes}
+        models, lost = Models(self._objects), {}
+        self._refilled.clear()
+        if kept := self._overridden(records, by_name):
+            self.note(
+                "These keep the checkpoint's values, since the block makes them from the state: "
+                f"{', '.join(kept)}. To edit one, set it before the `with` block."
+            )
+        for name, record in records.items():
+            is_of_one_rank = is_resized and record["kind"] == "generator"  # Each rank keeps its own.
+            if is_of_one_rank or record["path"][0] not in by_name:
+                continue
+            if not self._put(record, by_name, models, is_resized) and record["is_needed"]:
+                live = find(record["path"], by_name)
+                # An object of the script's own class gets its attributes back one by one.
+                is_refilled = is_own(type(live)) and type(live).__qualname__ == record["type"]
+                is_stale = not (live is ABSENT or is_refilled or _is_a_history(record, by_name))
+                lost[name.partition(":")[2]] = record | {"is_stale": is_stale}
+        return lost
+
+    def report(self, lost: Records) -> None:
+        self._awaited = [each for each in lost.values() if each["is_vital"]]
+        check_lost(lost)
+
+    def _overridden(self, records: Records, by_name: dict[str, Scope]) -> list[str]:
+        """Return the settings that the script may have edited, and that these records will replace."""
+        found = []
+        for name, record in records.items():
+            if record["path"][0] not in by_name or "content" not in record or record["homes"]:
+                continue
+            key, live, _ = resolve(by_name[record["path"][0]], *record["path"][1:])
+            label, content = name.partition(":")[2], record["content"]
+            if key in self._kept and type(live) in (bool, int, float, dict) and repr(live) != repr(content):
+                found.append(f"`{label}`")
+            elif record["kind"] == "state_dict" and hasattr(live, "optimizer"):
+                now = {each: vars(live).get(each) for each in _OF_SCHEDULES.intersection(content)}
+                found += [f"`{label}.{each}`" for each, value in now.items() if value != content[each]]
+        return found
+
+    def check_awaited(self, scopes: list[Scope]) -> None:
+        by_name, awaited, self._awaited = {scope.name: scope for scope in scopes}, self._awaited, []
+        for record in awaited:
+            scope_name, variable, _ = record["path"]
+            bare = {key: each for key, each in record.items() if key != "content"}
+            if scope_name in by_name and not self._put(bare, by_name, Models({}), False):
+                raise StateError(
+                    f"An earlier epoch gave `{variable}` a new {record['type']}, which a resumed run does "
+                    "not make again. End the loop on `run.epochs` at that epoch, make it there, and go on "
+                    "in a second loop. The checkpoint will then resume."
+                )
+
+    def older(self) -> set[int]:
+        """Return the identities of the objects that were made before the loops."""
+        return {identity for identity, _ in self._on_entry.values()}
+
+    def _put(self, record: Record, by_name: dict[str, Scope], models: Models, is_resized: bool) -> bool:
+        scope = by_name[record["path"][0]]
+        key, live, assign = resolve(scope, *record["path"][1:])
+        if key is None:
+            return False
+        if record["same_as"] and (same := find(record["same_as"], by_name)) is not ABSENT:
+            assign(same)
+            if "content" in record:
+                return self._put(record | _AS_ENTERED, by_name, models, is_resized)
+            return bool(record["kind"] != "iterator")
+        is_of_state = any(live is each for each in self._objects.values())
+        is_as_entered = is_of_state or self._on_entry.get(key, (None,))[0] == id(live)
+        kind, is_of_type = record["kind"], type(live).__qualname__ == record["type"]
+        if "content" not in record:  # The top of the epoch may have made it again.
+            is_whole = is_of_type and (is_resized or length_of(live) == record["length"])
+            return is_whole and not is_as_entered and kind != "iterator"
+        content = models.attach(record["content"], record["homes"], is_resized)
+        if kind == "object":
+            try:
+                made = remake(content, live, self.older())
+            except (
+                StateError,
+                AttributeError,
+                LookupError,
+                TypeError,
+            ):  # The script's class has been edited.
+                return False
+            if not ((record["is_as_entered"] or not is_as_entered) and contents.refill(live, made)):
+                assign(made)
+            return True
+        if kind == "data":
+            if not (
+                (record["is_as_entered"] or self._may_overwrite(live)) and contents.refill(live, content)
+            ):
+                assign(content)
+            return True
+        if kind == "tensorflow":
+            variables = tf_variables_of(live, Walk(self._state).in_state)
+            return bool(variables and variables.load(content, self._state))
+        if kind == "module" and not is_of_type and (model := models.of_type(record["type"])):
+            assign(live := copy.deepcopy(model))
+        elif not is_of_type:
+            return False
+        if kind == "module":
+            tensors = dict(live.named_parameters()) | dict(live.named_buffers())
+            return all([contents.refill(tensors.get(name), each) for name, each in content.items()])  # noqa: C419
+        generator = generator_of(live)
+        try:
+            (generator[1] if generator else live.load_state_dict)(content)
+        except ValueError:  # This is the optimizer of an earlier stage, which has other parameters.
+            return False
+        return True
+
+    def _may_overwrite(self, live: Any) -> bool:
+        """Return whether the loop has made this object, so that nothing else depends on its contents."""
+        if id(live) in self.older() or id(live) in self._refilled:
+            return False
+        if not contents.is_tensor(live):
+            return True
+        self._refilled.add(id(live))  # Two variables may share it only until one of them is assigned.
+        return contents.owns_its_memory(live)
+
+
+def _is_a_history(record: Record, scopes: dict[str, Scope]) -> bool:
+    scope, variable = scopes[record["path"][0]], record["path"][1]
+    is_private = record["is_as_entered"] and variable not in scope.live.shared
+    return bool(is_private and is_only_added_to(scope.frame.f_code, variable))
