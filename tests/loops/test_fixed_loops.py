@@ -54,7 +54,6 @@ ANEW = [
     "for epoch in range(run.step // 3, 2): one_epoch(run, state, rows)",
     "for epoch in run.epochs(2): for _ in range(2): STEP",
     "for epoch in range(2): for _ in range(min(2, total - run.step)): STEP",
-    "import tqdm as bars; for step in bars.trange(3, disable=True): STEP",
     "for epoch in (1, 2): for batch in batches: STEP",
     "while run.step < 6: for _ in rows: STEP",
     "NO INPUT for batch in minibatches(rows): use(batch); STEP",

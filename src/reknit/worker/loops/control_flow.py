@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any
 
 _NEVER_FALLS_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_")
+_BEGINS_A_LOOP = "GET_ITER", "GET_YIELD_FROM_ITER", "LOAD_CONST"
 
 Graph = dict[int, list[int]]
 """What may follow each instruction, by offset. The next one comes first, unless this one always jumps."""
@@ -89,9 +90,11 @@ def variable_passed_on(code: CodeType, offset: int) -> str | None:
     graph = graph_of(code)
     instructions = list(filter(is_real, instructions_of(code)))
     *before, loop = (each for each in instructions if each.offset <= offset)
-    source = next(each for each in reversed(before) if each.opname != "GET_ITER")
-    if loop.opname != "FOR_ITER" or not source.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+    source = next(each for each in reversed(before) if each.opname not in _BEGINS_A_LOOP)
+    if loop.opname not in ("FOR_ITER", "SEND") or not source.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
         return None
+    if loop.opname == "SEND":  # This is a `yield from`.
+        return None if source.offset in reachable(graph, [loop.offset]) else source.argval
     yields = {each.offset for each in instructions if each.opname == "YIELD_VALUE"}
     returns = {each.offset for each in instructions if each.opname in ("RETURN_VALUE", "RETURN_CONST")}
     body, head = graph[loop.offset][:1], {loop.offset}

@@ -104,7 +104,7 @@ def _has_no_place(value: Any, *, is_fed: bool) -> bool:
         return _has_no_place(value.iterable, is_fed=is_fed)
     if kind.__module__.startswith("tensorflow.python.data"):
         return not is_fed and hasattr(kind, "as_numpy_iterator")
-    is_a_helper = module.partition(".")[0] in ("builtins", "itertools", "tqdm", "numpy")
+    is_a_helper = module.partition(".")[0] in ("builtins", "itertools", "tqdm", "rich", "numpy")
     return inspect.isbuiltin(value) or (callable(value) and is_a_helper)
 
 

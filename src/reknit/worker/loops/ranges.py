@@ -2,15 +2,16 @@
 
 import bisect
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Container, Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from reknit.errors import StateError
 from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.loop_code import stored_in
-from reknit.worker.loops.operands import variable_in
+from reknit.worker.loops.operands import operands_of, variable_in
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_functions import names_in
@@ -80,19 +81,22 @@ class Ranges:
         if source not in _MAKERS:
             _skip_in_variable(frame, source, place)
             return
-        make = frame.f_globals.get(source, range)
+        operands = operands_of(header_of(frame.f_code, positions[0].loops[0]), frame)
+        modules = (vars(each) for each, _ in operands if type(each) is ModuleType and source in vars(each))
+        names = [frame.f_globals, *(modules if source == "trange" else ())][-1]
+        make = names.get(source, range)
 
         def make_rest(*arguments: Any, **options: Any) -> Any:
             whole = make(*arguments, **options)
             if sys._getframe(1) is not frame:  # Another thread may call it meanwhile.
                 return whole
             if make is range:
-                del frame.f_globals[source]
+                del names[source]
                 return _rest_of(whole, place)
-            frame.f_globals[source] = make
+            names[source] = make
             return _skip_in(whole, place)
 
-        frame.f_globals[source] = make_rest
+        names[source] = make_rest
 
 
 def source_of_range(frame: FrameType, loop: Statement) -> str | None:
@@ -114,7 +118,13 @@ def source_of_range(frame: FrameType, loop: Statement) -> str | None:
 
 
 def _source_in(line: Line, frame: FrameType) -> str | None:
-    loads = [(name, each.opname) for each in line for name in names_in([each]) if name not in PROGRESS_BARS]
+    loads = [(name, each.opname) for each in line for name in names_in([each])]
+    dotted = [*itertools.takewhile(lambda each: each[1] in ("LOAD_ATTR", "LOAD_METHOD"), loads[1:])]
+    if dotted and dotted[-1][0] == "trange" and type(variable_in([frame], loads[0][0])) is ModuleType:
+        return "trange"
+    if dotted and dotted[-1][0] in PROGRESS_BARS:  # As in `rich.progress.track(range(n))`.
+        loads = loads[len(dotted) :]
+    loads = [each for each in loads if each[0] not in PROGRESS_BARS]
     if not loads or [name for name, _ in loads].count(name := loads[0][0]) > 1:
         return None
     if name in _MAKERS:

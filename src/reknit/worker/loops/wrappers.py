@@ -28,18 +28,23 @@ def enumerates_around(loop: Iterator[Any]) -> list[Iterator[Any]]:
         """Return whether it is the loop, or a generator such as tqdm's that is now asking the loop."""
         return each is loop or (type(each) is GeneratorType and each.gi_frame in between)
 
+    def passes_batches_on(frame: FrameType) -> bool:
+        if frame is not between[0] and frame.f_globals.get("__name__") == "rich.progress":
+            return True  # Its `track` yields from a call, whose result is in no variable.
+        name = variable_passed_on(frame.f_code, frame.f_lasti)
+        return name is not None and is_loop(frame.f_locals.get(name))
+
     def has_its_batches(each: Any) -> bool:
-        if type(each) is not GeneratorType or each.gi_frame not in between[:1]:
+        if each is loop or not is_loop(each):
             return each is loop
-        name = variable_passed_on(each.gi_code, each.gi_frame.f_lasti)
-        return name is not None and each.gi_frame.f_locals.get(name) is loop
+        return all(map(passes_batches_on, between[: between.index(each.gi_frame) + 1]))
 
     found = [each for each in objects_of_types(_COUNTERS) if refers_to(each, is_loop, 3)]
     for each in found:
         if not (type(each) is enumerate and any(map(has_its_batches, gc.get_referents(each)))):
             raise ConfigError(
                 f"`{type(each).__name__}` would start anew when `run.batches` resumes in mid-epoch. Only "
-                "`enumerate` may count its batches, directly or around one progress bar. "
+                "`enumerate` may count its batches, directly or around a progress bar. "
                 "To end it early, use `break`. To read two loaders, write run.batches(zip(a, b))."
             )
     return found
