@@ -79,6 +79,7 @@ class Run:
         self._session.run_parts["variables"] = self._steps.variables
         self._session.run_parts["loaders"] = self._steps.loaders
         self._session.run_parts["block_start"] = self._steps.loaders.block_start
+        self._session.run_parts["stages"] = self._steps.stages
         self._splits = self._session.run_parts["splits"] = Splits(self._session)
         self._steps.loaders.may_resize = bool(kept)
         self._steps.loaders.is_repeating = lambda: self._epochs.is_replaying
@@ -153,7 +154,7 @@ class Run:
         self._steps.watch()
         if "torch" in sys.modules and self._session.world_size > 1:
             self._watch_backward_passes()
-        self._exit.callback(self._steps.on_advance.cancel)
+        self._exit.callback(self._steps.on_advance.close)
         self._steps.on_advance.enter(script)
         return self
 

@@ -3,10 +3,12 @@
 The state and the variables are saved at the top of the loop, and a resumed script gets its variables there.
 """
 
+import zlib
 from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
 
+from reknit.errors import StateError
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.arrival import LoopArrival, numbers_of, scopes_around
 from reknit.worker.loops.control_flow import instruction_at
@@ -28,6 +30,7 @@ from reknit.worker.loops.script_loops import (
     names_of_loops,
     outside,
 )
+from reknit.worker.loops.stages import Stage, Stages
 from reknit.worker.loops.step_variables import StepVariables
 from reknit.worker.loops.stray_loaders import StrayLoaders
 from reknit.worker.session import Session
@@ -48,7 +51,12 @@ class AdvanceLoops:
     arrival: LoopArrival
 
     def __init__(
-        self, session: Session, variables: StepVariables, loaders: StrayLoaders, saves: MetricSaves
+        self,
+        session: Session,
+        variables: StepVariables,
+        loaders: StrayLoaders,
+        saves: MetricSaves,
+        stages: Stages,
     ) -> None:
         self.is_followed = False
         """Whether the start of a loop of the script's own was seen."""
@@ -58,11 +66,12 @@ class AdvanceLoops:
         self._variables = variables
         self._loaders = loaders
         self._metrics = saves
+        self._stages = stages
         self._first: FirstRound | None = None
         self._next: NextRound | None = None
         self._at: list[FramePosition] = []
         self._advanced_at: list[FramePosition] = []
-        self._skips = False
+        self._skips = self._has_loops = False
         self._library: LibraryLoop | None = None
         self._ranges = Ranges({})
         self._can_place = True
@@ -71,10 +80,12 @@ class AdvanceLoops:
         """The calls of `advance` whose loops are known to resume."""
         self._saves = _Saves()
         self._is_in_round = self._is_between_epochs = False
+        self._earlier: Stage | None = None
+        """The loop that a resumed script is passing."""
         self._epoch_lengths: set[int] | None = None
 
     def enter(self, script: FrameType) -> None:
-        self._entry, self._first = (script, script.f_lineno), FirstRound(script, self)
+        self._entry, self._first = (script, script.f_lineno), FirstRound(script, script.f_lineno, self)
         if self._session.is_resumed_in_block:  # After a finished run, a command trains the whole range again.
             self._ranges = Ranges((self._variables.saved or {}).get("ranges", {}))
         self._skips = (self._variables.saved or {}).get("skips", False)
@@ -82,6 +93,7 @@ class AdvanceLoops:
             self._variables, self._ranges, lambda: self._first.counters if self._first else ()
         )
         self._variables.ranges = lambda: self._ranges.place
+        self._has_loops = self._first.is_waiting and not self._first.has_no_loop
         if self._first.has_no_loop or "library" in (self._variables.saved or {}):
             self._first.cancel()
             self._library = LibraryLoop(script, self._variables, self._loaders.begin_loop)
@@ -101,9 +113,19 @@ class AdvanceLoops:
         self._session.check_running()
         self.cancel()
         self.arrival.check()
-        self._can_place = False
+        self._can_place, self._earlier = False, None
         self._variables.follows_a_loop |= bool(self._outermost)
         self._ranges.end()
+
+    def await_next_loop(self) -> None:
+        """Follow again, since a loop of reknit's has ended, and one on `advance` may be next."""
+        if self._has_loops:
+            self.cancel()
+            self._first = FirstRound(*self._entry, self)
+
+    def close(self) -> None:
+        self._has_loops = False
+        self.cancel()
 
     def cancel(self) -> None:
         for each in self._first, self._next, self._metrics, self._library:
@@ -120,6 +142,8 @@ class AdvanceLoops:
         self._advanced_at = positions
         if positions and not self._session.is_over:
             self._check(positions)
+            if self.is_followed:
+                self._begin_stage(_stage_of(positions))
         if positions and self.is_followed:
             self._variables.saved = None
             self._stand_at(positions)
@@ -145,6 +169,8 @@ class AdvanceLoops:
             if (stop.has_left or is_between_epochs or self._saves.after_advance) and self._metrics.meet():
                 self._metrics.save_now()
             act(not stop.has_left or is_generator(at.frame) or not is_outermost)
+            if stop.has_left and is_outermost:
+                self._end_stage()
             at_exit = is_outermost and self._saves.between_loops
             if (self._metrics.are_on_some_ranks or self._saves.at_end) and stop.has_left and not is_outermost:
                 self.at_next_round(outside(stop.positions), lambda can_go_on: None)
@@ -182,6 +208,17 @@ class AdvanceLoops:
         if saved:
             self.arrival.on_header(positions, saved, has_test=has_test)
             self._ranges.begin(positions)
+        if not outside(positions):
+            stage = _stage_of(positions)
+            self._earlier = self._stages.earlier(stage) if self._session.is_resumed_in_block else None
+            if self._earlier:
+                self._stages.repeat(self._earlier, self._variables.script, scopes_around(positions))
+            else:
+                self._begin_stage(stage)
+
+    @property
+    def is_passing(self) -> bool:
+        return self._earlier is not None
 
     def on_work(self, positions: list[FramePosition], *, is_step: bool) -> None:
         self._variables.come_to_loop(scopes_around(positions))
@@ -233,6 +270,19 @@ class AdvanceLoops:
             self._session.request(StepRequests(save=True))
             self._metrics.save_now()
             self._session.end_loop()
+            self._end_stage()
+
+    def _begin_stage(self, stage: Stage) -> None:
+        if self._earlier:
+            raise StateError(
+                "The script has gone on in a loop that had ended before the checkpoint. Have its test "
+                "leave it out, as `while run.step < n` does, or loop over `run.steps`. The run then resumes."
+            )
+        if stage != self._stages.present:
+            self._stages.begin(stage)
+
+    def _end_stage(self) -> None:
+        self._stages.end(self._variables.script, scopes_around(self._at), has_run_out=False)
 
     def _line_of_advance(self, position: FramePosition) -> int:
         offset = next(each.offset for each in self._advanced_at if each.frame is position.frame)
@@ -256,6 +306,11 @@ class AdvanceLoops:
             "is_in_round": self._is_in_round,
             "skips": self._skips,
         }
+
+
+def _stage_of(positions: list[FramePosition]) -> Stage:
+    checksum = zlib.crc32(names_of_loops(positions)[-1].encode())
+    return Stage("advance", checksum, checksum)
 
 
 def _site_of(positions: list[FramePosition]) -> object:

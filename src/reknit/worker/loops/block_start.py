@@ -18,6 +18,8 @@ class BlockStart:
         self._saved: dict[str, Any] | None = None
         self._states: States | None = None
         self._restored: States | None = None
+        """The checkpoint's, while the loop has yet to get them."""
+        self._at_checkpoint: States | None = None
 
     def holder(self, inventory: Inventory) -> Holder:
         return Tree(lambda: self._saved, self._restore)
@@ -29,16 +31,22 @@ class BlockStart:
             return False
         self._restored, self._states = self._states, saved["states"]
         if may_rewind:
-            set_global_states(saved["states"])
+            self._at_checkpoint = self._restored
+            self.rewind(saved["states"])
         return may_rewind
+
+    def rewind(self, states: States) -> None:
+        if self._at_checkpoint:
+            self._restored = self._at_checkpoint
+            set_global_states(states)
 
     def end(self) -> None:
         if self._restored:
             set_global_states(self._restored)
         self._restored = None
 
-    def end_step(self, *, is_kept: bool) -> None:
-        """They are not `kept` for a loop whose start is not seen, or that keeps them itself."""
+    def give_way(self, *, is_kept: bool = True) -> None:
+        """Leave the generators to a loop. They are not `kept` for one whose start is not seen."""
         kept = {"run": self._session.run_number, "states": self._states}
         self._restored, self._saved = None, kept if is_kept else None
 

@@ -25,6 +25,7 @@ from reknit.worker.loops.passes import Pass, Place, StoppedPass
 from reknit.worker.loops.randomness import count_as_global, script_states, set_global_states
 from reknit.worker.loops.resizing import KeptBatches
 from reknit.worker.loops.saved_place import SavedPlace
+from reknit.worker.loops.stages import Stage
 from reknit.worker.loops.steps import Steps
 from reknit.worker.loops.wrappers import check_epochs
 from reknit.worker.script_session import goes_on
@@ -48,8 +49,6 @@ class Epochs:
         self._passes = 0
         """How many passes have ended in this epoch, or without `epochs`, in the whole run."""
         self._is_in_epoch = False
-        self._block_start: Place = {}
-        self._restored_states: Place | None = None
         self._epoch_start: Place | None = None
         self._pass: Pass | None = None
         self._is_at_pass_end = False
@@ -82,7 +81,7 @@ class Epochs:
     def enter(self, state: State, script: FrameType) -> None:
         """Get ready for the code in the block, which `script` runs."""
         self._variables = LoopVariables(state, self._session.objects, script, self._steps.variables.script)
-        self._state, self._block_start = state, script_states()
+        self._state, self._steps.is_in_an_epoch = state, self._holds_steps
         if saved := self._saved:
             is_resized = saved["ranks"] != self._session.world_size
             self._loaders.restore(saved, is_resized=is_resized)
@@ -92,16 +91,12 @@ class Epochs:
                 saved["variables"], is_resized=is_resized, is_in_epoch=_is_in_epoch(saved)
             )
             self._undo = self._session.undo_point()
-            # The top of the block runs again, and may draw a split of the data or a fixed noise.
-            self._restored_states, self._block_start = self._block_start, saved["block_start"]
-            set_global_states(self._block_start)
-            self._steps.before_steps = self._go_on_without_epochs
 
-    def _go_on_without_epochs(self) -> None:
-        """Give the checkpoint's generators to a script that goes on with steps, and skips its epochs."""
-        if self._restored_states and not self._is_used:
-            set_global_states(self._restored_states)
-        self._restored_states = None
+    def _holds_steps(self) -> bool:
+        """Return whether a loop on `steps` that begins now is inside an epoch. Otherwise end that epoch."""
+        if self._steps.stages.has_ended:
+            self.leave()
+        return self._is_in_epoch and not self._steps.stages.has_ended
 
     def leave(self) -> None:
         """End the epoch that a `break` has left after its batches, so that a later command does the next."""
@@ -112,7 +107,6 @@ class Epochs:
     def close(self) -> None:
         self.leave()
         count_as_global({})
-        self._go_on_without_epochs()
         if self._is_used and self.is_replaying and self._undo:  # The script never got back to its place.
             self._undo()
 
@@ -124,23 +118,42 @@ class Epochs:
                 "`run.epochs(%d)` counts from the run's start, and has no epoch left to yield.", total
             )
         self._loaders.survey()
-        return self._epochs(total)
+        return self._stage(Stage.called_in(self._steps.frames(), "epochs", total))
 
-    def _epochs(self, total: int) -> Iterator[int]:
-        session = self._session
+    def _stage(self, stage: Stage) -> Iterator[int]:
+        stages, total = self._steps.stages, stage.total
         check_epochs(sys._getframe())
         self._begin()
         self._steps.variables.top.check_shape()
         self.leave()
         self._total = total
         self._variables.begin_epochs()
-        if (
-            (saved := self._saved)
-            and self._epoch >= total
-            and (total < saved["total"] or _is_in_epoch(saved))
-        ):
-            self._variables.put_saved(has_arrived=False)  # The checkpoint is from a later loop.
-            return
+        saved, variables = self._saved, self._variables.of_epochs
+        if earlier := saved and stages.earlier(stage, may_recur=not self._steps.loaders.may_skip()):
+            if stages.awaits("epochs") or total != saved["total"]:
+                self._variables.put_saved(has_arrived=False, only=stages.changed_by(earlier))
+            else:
+                self._catch_up()
+            stages.repeat(earlier, *variables)
+            self._steps.on_advance.await_next_loop()
+        elif saved and self._epoch >= total and (total < saved["total"] or _is_in_epoch(saved)):
+            # The checkpoint is from a later loop.
+            self._variables.put_saved(has_arrived=False, only=stages.changed_by(None))
+        else:
+            if self._pass and not self._session.is_over:  # The last loop was left in the middle of a pass.
+                self._steps.settle(hold=True)
+                self._pass = None
+                self._variables.end_epoch()
+            stages.begin(stage)
+            try:
+                yield from self._epochs(total)
+            except GeneratorExit:
+                self._steps.end_stage(stage, *variables, has_run_out=False)
+                raise
+            self._steps.end_stage(stage, *variables, has_run_out=True)
+
+    def _epochs(self, total: int) -> Iterator[int]:
+        session, saved = self._session, self._saved
         if saved and not _is_in_epoch(saved):
             self._catch_up()
         elif session.is_over and not self._is_last_epoch_unfinished():
@@ -298,6 +311,7 @@ class Epochs:
             )
         self._is_used = True
         self._steps.on_advance.give_way()
+        self._steps.loaders.block_start.give_way()
 
     def _end_pass(self) -> None:
         self._pass, self._passes = None, self._passes + 1
@@ -316,7 +330,6 @@ class Epochs:
             "total": self._total,
             "passes": self._passes,
             "is_at_pass_end": self._is_at_pass_end,
-            "block_start": self._block_start,
             "epoch_start": self._epoch_start,
             "pass": self._pass and self._pass.place_to_save(),
             "variables": self._variables.place(),

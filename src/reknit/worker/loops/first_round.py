@@ -26,6 +26,10 @@ class _Loop(NamedTuple):
 
 
 class Listener(Protocol):
+    @property
+    def is_passing(self) -> bool:
+        """Whether the present loop had ended before the checkpoint, so that its rounds are not reported."""
+
     def on_header(self, positions: list[FramePosition], *, has_test: bool) -> None:
         """A loop is about to begin. It `has_test` if that skips rounds."""
 
@@ -37,9 +41,9 @@ class Listener(Protocol):
 
 
 class FirstRound:
-    def __init__(self, script: FrameType, listener: Listener) -> None:
-        """`script` has just entered the run."""
-        self._entry = script, script.f_lineno
+    def __init__(self, script: FrameType, entry_line: int, listener: Listener) -> None:
+        """`script` has entered the run in that line."""
+        self._entry = script, entry_line
         self._listener = listener
         functions = functions_of(script) | {script.f_code}
         self._leading = callers_of(filter(_calls_advance, functions), functions)
@@ -47,9 +51,7 @@ class FirstRound:
         """The loops that the script is in."""
         self._in_work: set[tuple[FrameType, Statement]] = set()
         self._tracer: Tracer | None = None
-        self._is_indirect = all(
-            line_of(each) <= script.f_lineno for each in _sites(script.f_code, self._leading)
-        )
+        self._is_indirect = all(line_of(each) <= entry_line for each in _sites(script.f_code, self._leading))
         """Whether the block does not name the function with the loop, as in `trainers[name](run)`."""
         if self._leading:
             self._tracer = Tracer(self._on_event)
@@ -102,7 +104,7 @@ class FirstRound:
                 return
             self._begun[key] = positions
             self._listener.on_header(positions, has_test=loop.skips)
-        if frame.f_lineno < statement.body:
+        if frame.f_lineno < statement.body or self._listener.is_passing:
             self._in_work.discard(key)
         elif key not in self._in_work and (statement.body == statement.header or frame.f_lasti in loop.work):
             self._in_work.add(key)

@@ -51,6 +51,10 @@ class LoopVariables:
         self._of_epochs = scopes_of(frames)
         self._variables.enter_loop(self._of_epochs)
 
+    @property
+    def of_epochs(self) -> tuple[Variables, list[Scope]]:
+        return self._variables, self._of_epochs
+
     def begin_epoch(self) -> None:
         """Record what the epoch begins with, or give a resumed one what it began with."""
         if saved := self._saved:
@@ -98,7 +102,9 @@ class LoopVariables:
         if self._of_epochs:
             self._of_pass = []
 
-    def put_saved(self, *, has_arrived: bool, shuffled: Collection[int] = ()) -> None:
+    def put_saved(
+        self, *, has_arrived: bool, shuffled: Collection[int] = (), only: Collection[str] | None = None
+    ) -> None:
         """Put back the checkpoint's record. The script `has_arrived` if it is where that was made.
 
         The lists with the `shuffled` identities stay as the pass found them, for its replay.
@@ -114,7 +120,7 @@ class LoopVariables:
                     "earlier order. Shuffle a copy of it, or its indices."
                 )
         counted = set() if has_arrived else self._counted_between_stages()
-        records = saved["now"].items()
+        records = [each for each in saved["now"].items() if only is None or each[0] in only]
         lost = self._put(
             {name: each for name, each in records if name not in replayed and each["path"][1] not in counted}
         )

@@ -23,8 +23,10 @@ from reknit.worker.loops.save_sites import first_line_of_work
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
 from reknit.worker.loops.script_functions import names_in
 from reknit.worker.loops.script_loops import FramePosition, lines_of, positions_from
+from reknit.worker.loops.stages import Stage, Stages
 from reknit.worker.loops.step_variables import StepVariables
 from reknit.worker.loops.stray_loaders import StrayLoaders
+from reknit.worker.loops.variables import Variables
 from reknit.worker.loops.wrappers import inputs_zipped_before
 from reknit.worker.script_session import goes_on
 from reknit.worker.session import Session
@@ -44,7 +46,7 @@ class Steps:
         self.is_open = False
         """Whether the script is in a step that has not been counted."""
         self.is_used = False
-        self.before_steps: Callable[[], object] = lambda: None
+        self.is_in_an_epoch: Callable[[], bool] = lambda: False
         self.after_step: list[Callable[[], object]] = []
         self._session = session
         self._state = state
@@ -60,8 +62,9 @@ class Steps:
         """Whether the steps are those of `run.batches`, which keeps its loader's place."""
         self.loaders = StrayLoaders(session, state, lambda: self.is_open and not self.is_in_batches)
         self.variables = StepVariables(session, self.loaders.is_replayed, self.loaders.may_skip)
+        self.stages = Stages(session, self.loaders.rewind)
         self._saves = MetricSaves(session, self._remember, self._is_unchanged, self._save_between_steps)
-        self.on_advance = AdvanceLoops(session, self.variables, self.loaders, self._saves)
+        self.on_advance = AdvanceLoops(session, self.variables, self.loaders, self._saves, self.stages)
         self._work: tuple[FramePosition, int] | None = None
         """A loop on `steps` that may save before a step's work, and the line where that work begins."""
 
@@ -69,6 +72,11 @@ class Steps:
         self._entry, self._thread = (script, script.f_lineno), threading.current_thread()
         self.variables.enter(self._state, script)
         self._saves.enter(script)
+        self.stages.enter()
+
+    def frames(self) -> list[FrameType]:
+        """Return the script's frames that lead from the block to this call."""
+        return script_frames(self._entry[:1])
 
     def watch(self, on_counted: Callable[[], object] = lambda: None) -> None:
         """Start looking for signs of work. `on_counted` hears if a step that the script has left counts."""
@@ -77,25 +85,42 @@ class Steps:
 
     def steps(self, total: int) -> Iterator[int]:
         self.on_advance.give_way()
-        if self.variables.saved and not self._is_passed(total):
-            frames = script_frames(self._entry[:1])
+        stage = Stage.called_in(frames := self.frames(), "steps", total)
+        if self.variables.saved and not self._is_passed(stage):
             lines = lines_of(frames[-1].f_code, frames[-1].f_lineno - 1, frames[-1].f_lineno)
             if any("zip" in names_in(each) for each in lines):  # It may read a batch before the first step.
                 self._undo_until_loop(total, scopes_of(frames))
-        return self._steps(total, is_nested=bool(self._positions()))
+        return self._steps(stage, is_nested=bool(self._positions()))
 
-    def _steps(self, total: int, *, is_nested: bool) -> Iterator[int]:
-        session = self._session
+    def end_stage(
+        self, stage: Stage, variables: Variables, scopes: list[Scope], *, has_run_out: bool
+    ) -> None:
+        if stage is self.stages.present and not self._session.is_over:
+            self.stages.end(variables, scopes, has_run_out=has_run_out)
+            self.on_advance.await_next_loop()
+
+    def _steps(self, stage: Stage, *, is_nested: bool) -> Iterator[int]:
+        session, total, scopes = self._session, stage.total, scopes_of(self.frames())
         self.is_used = True
+        self.on_advance.cancel()
         session.expect(total)
-        scopes = scopes_of(script_frames(self._entry[:1]))
-        if is_nested and self.is_open:
+        is_passed, earlier = self._is_passed(stage), self.stages.earlier(stage)
+        if not (earlier or self.is_in_an_epoch()):
+            self.stages.begin(stage)
+        if self.is_open:
             self.variables.follow(lambda: (scopes, {"total": total}))
         self.settle(is_last=session.step + 1 == total)  # A `zip` leaves its last step open.
         self.variables.come_to_loop(scopes)
-        if self._is_passed(total):
+        if is_passed:
             self.variables.pass_over(scopes)
+        elif earlier:  # The checkpoint is from a loop on `epochs`.
+            self._undo_until_loop(total, scopes)
+            self.variables.arrive(scopes)
+        if earlier:
+            self.stages.repeat(earlier, self.variables.script, scopes)
+        if is_passed or earlier:
             session.end_loop()
+            self.on_advance.await_next_loop()
             return
         loaders = [each for each in session.objects.values() if hasattr(each, "__iter__")]
         read_early = inputs_zipped_before(sys._getframe(), loaders) if loaders else []
@@ -107,7 +132,6 @@ class Steps:
         if session.step <= total:
             self.loaders.begin_steps()
         if session.step < total:
-            self.before_steps()
             session.mark_caught_up()
         elif session.step == total and not session.is_over:  # The next loop may begin a pass of its own.
             self.loaders.expect_nothing()
@@ -129,6 +153,7 @@ class Steps:
                     yield session.step
                 except GeneratorExit:
                     self.leave_open()
+                    self.end_stage(stage, self.variables.script, scopes, has_run_out=False)
                     raise
                 self.is_open = False
                 self._saves.cancel()
@@ -139,6 +164,7 @@ class Steps:
         session.end_loop()
         self._left_steps_at = session.step
         self._saves.leave_loop()
+        self.end_stage(stage, self.variables.script, scopes, has_run_out=True)
 
     def advance(self) -> bool:
         self._session.check_running()
@@ -261,17 +287,21 @@ class Steps:
         return [self._session.values_as_now(), self.variables.as_now(), self.loaders.as_now()]
 
     def _work_after_save(self) -> tuple[FramePosition, int] | None:
-        frame = script_frames(self._entry[:1])[-1]
+        frame = self.frames()[-1]
         for at in positions_from(frame, *self._entry)[:1]:
             if at.frame is frame and frame.f_lineno < at.loops[0].body:
                 line = first_line_of_work(frame, at.loops[0])
                 return (at, line) if self._saves.lines_before_save(at, at.loops[0], line) else None
         return None
 
-    def _is_passed(self, total: int) -> bool:
-        """Return whether the checkpoint is from a later loop than the one that ends at this step."""
-        saved, step = self.variables.saved, self._session.step
-        return bool(saved and total < min(saved.get("total", step), step + bool(saved.get("is_at_start"))))
+    def _is_passed(self, stage: Stage) -> bool:
+        """Return whether the checkpoint's variables are from a later loop than this one."""
+        if not (saved := self.variables.saved):
+            return False
+        if self.stages.earlier(stage):
+            return not self.stages.awaits("epochs") or stage.total != saved.get("total")
+        step = self._session.step
+        return bool(stage.total < min(saved.get("total", step), step + bool(saved.get("is_at_start"))))
 
     def _undo_until_loop(self, total: int, scopes: list[Scope]) -> None:
         self.variables.undo_passing(scopes)
@@ -282,13 +312,13 @@ class Steps:
                 self.variables.top.undo()
 
     def _has_open_graph(self) -> bool:
-        return has_open_graph(script_frames(self._entry[:1]))
+        return has_open_graph(self.frames())
 
     def _intervals(self) -> set[int]:
-        return intervals_in(script_frames(self._entry[:1])) | self.loaders.steps_per_pass
+        return intervals_in(self.frames()) | self.loaders.steps_per_pass
 
     def _deadlines(self) -> dict[object, float]:
-        return deadlines_in(script_frames(self._entry[:1]))
+        return deadlines_in(self.frames())
 
     def _positions(self) -> list[FramePosition]:
         return positions_from(sys._getframe(3), *self._entry)

@@ -29,6 +29,7 @@ from reknit.worker.loops.loader_refusals import (
     refusal_to_resize,
 )
 from reknit.worker.loops.randomness import (
+    States,
     global_states,
     own_states,
     set_global_states,
@@ -191,6 +192,11 @@ class StrayLoaders:
             self._replays.older = OlderIterators()
         self.begin_loop()
 
+    def rewind(self, states: States) -> None:
+        """Set the generators for code that runs again, unless a loader is on its way back."""
+        if not (self._skipping and self._skipping.has_begun):
+            self.block_start.rewind(states)
+
     def end_repeat(self) -> None:
         if not (self._skipping and self._skipping.has_begun):
             self.block_start.end()
@@ -205,14 +211,14 @@ class StrayLoaders:
         """Record no position for this step, which is one of `run.batches`, or was left."""
         self._stop_expecting(list(self._expected))
         self._restored, self._positions, self._is_in_batches = None, {}, True
-        self.block_start.end_step(is_kept=False)
+        self.block_start.give_way()
         self._replays.is_rewound = False
         for each in self._passes:
             each.keeps_last = False
 
     def end_step(self) -> None:
         """Note where the loaders stand. Raise if this step has had other batches than it should."""
-        self.block_start.end_step(is_kept=self._has_seen_loop)
+        self.block_start.give_way(is_kept=self._has_seen_loop)
         if not self._is_following:
             return
         self._steps, self._is_in_batches = self._steps + 1, False

@@ -33,6 +33,8 @@ class Variables:
         self._is_put_back = is_put_back or (lambda iterator, is_as_entered: False)
         self.may_be_set_again: set[str] = set()
         """What a resumed epoch may change before it is back at its place. It is recorded even as entered."""
+        self.changed_in_stages: set[str] = set()
+        """What a resumed script gets back as an earlier loop has left it. The same holds for that."""
         self._state = state
         self._objects = objects
         self._on_entry: dict[object, tuple[int, int | None]] = {}
@@ -156,8 +158,9 @@ class Variables:
             identity, fingerprint = self._on_entry.get(leaf.key, (None, None))
             place = leaf.scope.name, leaf.variable, *leaf.steps
             is_as_entered = fingerprint == leaf.fingerprint and leaf.kind != "iterator" and not is_complete
-            if is_as_entered and leaf.kind == "data" and _name_of(leaf) in self.may_be_set_again:
-                is_as_entered = False
+            if is_as_entered and leaf.kind == "data":
+                name = _name_of(leaf)
+                is_as_entered = not (name in self.may_be_set_again or name in self.changed_in_stages)
             if is_as_entered or place[: len(described)] == described:
                 continue
             if leaf.kind == "iterator" and self._is_put_back(leaf.value, identity == id(leaf.value)):
