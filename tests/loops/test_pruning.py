@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn.utils import prune
+from torch.nn.utils.prune import remove
 from torch.utils.data import DataLoader
 
 import reknit
@@ -21,7 +22,7 @@ def cut(model):
 
 def make_permanent(model):
     for each in model:
-        prune.remove(each, "weight")
+        remove(each, "weight")
 
 
 def cut_for_good(model):

@@ -156,6 +156,21 @@ def pruning(script):
     return transformers.Trainer(gpt(), script.args(), train_dataset=rows(), callbacks=[Pruning()])
 
 
+def adalora_with_fewer_masks(script):
+    class Allocating(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **others):
+            model.base_model.update_and_allocate(state.global_step)
+
+        def on_epoch_end(self, args, state, control, model, **others):
+            collator.mlm_probability -= 0.2
+            model.transformer.h[0].attn.c_attn.scaling["default"] *= 2.0
+
+    budget = {"init_r": 4, "target_r": 2, "tinit": 1, "tfinal": 1, "deltaT": 1, "total_step": 6}
+    config = peft.AdaLoraConfig(**budget, lora_alpha=8.0, target_modules=["c_attn"], fan_in_fan_out=True)
+    model, collator = peft.get_peft_model(gpt(), config), masking()
+    return transformers.Trainer(model, script.args(), collator, rows(), callbacks=[Allocating()])
+
+
 def loss_scaling(script):
     trainer = transformers.Trainer(gpt(), script.args(bf16=True), train_dataset=rows())
     # Accelerate makes one only on a GPU. This one overflows now and then, which skips the step.

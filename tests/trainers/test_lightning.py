@@ -126,6 +126,28 @@ class FrozenBase(Classifier):
         return {name: each for name, each in super().state_dict().items() if "backbone" not in name}
 
 
+class Switching(Classifier):
+    """It keeps state where no `state_dict` looks."""
+
+    def __init__(self):
+        super().__init__()
+        self.penalty, self.recent = (
+            torch.nn.MSELoss(),
+            torchmetrics.wrappers.Running(torchmetrics.SumMetric(), 3),
+        )
+        self.register_buffer("center", torch.zeros(4), persistent=False)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.penalty, self.head[0] = torch.nn.L1Loss(reduction="sum"), torch.nn.Tanh()
+
+    def training_step(self, rows, index):
+        self.center += rows.mean(0)
+        self.recent.update(rows.sum())
+        self.history.append(self.recent.compute().item())
+        return super().training_step(rows, index) + self.penalty(self.backbone(rows)[0], self.center)
+
+
 class Pairs(Classifier):
     def training_step(self, batch, index):
         return super().training_step(batch["long"] + batch["short"], index)
@@ -271,6 +293,7 @@ SCRIPTS = {
     ),
     "Batches": script(loader=batches),
     "hooks that change things": script(Curriculum),
+    "swapped layers and a buffer that is not persistent": script(Switching),
     "bfloat16": script(precision="bf16-mixed"),
     "manual optimization": script(Manual),
     "max_steps": script(max_steps=10, val_check_interval=2),

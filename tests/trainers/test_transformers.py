@@ -48,6 +48,7 @@ def options_for(faults):
     (scripts.evaluation_with_its_own_generator, preempt_always),
     (scripts.model_init, None),
     (scripts.pruning, None),
+    (scripts.adalora_with_fewer_masks, None),
     (scripts.seq2seq, kill_often),
     (scripts.sft, kill_often),
     (scripts.dpo, None),

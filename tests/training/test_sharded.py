@@ -46,3 +46,62 @@ def test_the_fine_tuning_example_exports_a_model_that_transformers_loads(
     tuned, report = GPT2LMHeadModel.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     assert 0 < (tuned.lm_head.weight - original.lm_head.weight).abs().max() < 1e-3
+
+
+FSDP_1 = """
+    import os, sys, torch, reknit
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, StateDictType
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factor = torch.nn.Parameter(torch.ones(5))
+
+        def forward(self, x):
+            return x * self.factor
+
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(5, 7), torch.nn.BatchNorm1d(7), torch.nn.Linear(7, 5), Scale()
+    policy = ModuleWrapPolicy([torch.nn.Linear, Scale])
+    options = {"auto_wrap_policy": policy, "device_id": torch.device("cpu")}
+    model = FSDP(torch.nn.Sequential(*layers), use_orig_params=sys.argv[1] == "True", **options)
+    FSDP.set_state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    torch.manual_seed(torch.distributed.get_rank())
+
+    def train(step):
+        model((rows := torch.randn(4, 5))).sub(rows).square().mean().backward()
+        if step % 2:
+            optimizer.step(), optimizer.zero_grad()
+            with torch.no_grad():
+                model(rows)
+
+    if len(sys.argv) == 2:
+        for step in range(8):
+            train(step)
+    else:
+        with reknit.Run({"model": model, "optimizer": optimizer}, save_every=3) as run:
+            for step in run.steps(8):
+                if step in (3, 6) and run.is_chief and not os.path.exists(mark := f"{sys.argv[2]}/{step}"):
+                    open(mark, "w").close(), os.kill(os.getpid(), 9)
+                train(step)
+    print(f"result {torch.distributed.get_rank()} {model(torch.randn(4, 5)).sum().item()};", flush=True)
+    torch.distributed.barrier()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp_1_ends_as_without_reknit_and_keeps_its_size(launch, tmp_path, directory, use_orig_params):
+    def run(size, *arguments, status=0):
+        return launch.run("--dir", directory, "-n", size, script, use_orig_params, *arguments).finish(status)
+
+    script = launch.script(FSDP_1)
+    expected, found = (sorted(re.findall("result (.*?);", each)) for each in (run(2), run(2, tmp_path)))
+    assert len(found) == 2
+    assert found == expected
+    assert "does not match step 8" in run(3, tmp_path, status=2)
+    flags = "--dir", directory, "--min-hosts", 1, "-n", 2
+    assert "flat shards of FSDP 1" in launch.run(*flags, script, use_orig_params, tmp_path).finish(2)

@@ -52,7 +52,7 @@ class TrainerObjects:
     ) -> TrainerVariables:
         trainer, core = self._trainer, self._library.module("core")
         built_in = vars(core.LightningModule()).keys() - {"_modules"} | {"_hparams"}
-        owners = {"model": Owner(trainer.lightning_module, built_in)}
+        owners = {"model": Owner(trainer.lightning_module, built_in, is_module=True)}
         # Lightning works this out anew whenever it makes the loaders.
         recounted = ["val_check_batch"] if may_resize or trainer.reload_dataloaders_every_n_epochs else []
         owners["trainer"] = settings_in(trainer, "should_stop", *recounted, *dir(type(trainer)))

@@ -1,5 +1,6 @@
 """Tells quickly whether a module or a tensor is built as before, so that its last walk can be reused."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,14 +21,19 @@ def submodules(root: Any) -> list[Any]:
 
 
 def tensors_of(modules: Iterable[Any]) -> list[Any]:
-    """Return the modules' own parameters and buffers."""
+    """Return the modules' own parameters and persistent buffers."""
     return [
         tensor
         for module in modules
         for tensors in (module._parameters, module._buffers)
-        for tensor in tensors.values()
-        if tensor is not None
+        for name, tensor in tensors.items()
+        if tensor is not None and name not in module._non_persistent_buffers_set
     ]
+
+
+def has_fsdp_1(value: object) -> bool:
+    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    return isinstance(value, torch.nn.Module) and any(isinstance(each, wrapper) for each in submodules(value))
 
 
 def names_in(modules: Iterable[Any]) -> list[object]:

@@ -3,6 +3,10 @@
 import functools
 import itertools
 import json
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +20,7 @@ from reknit.state.objects import Tree
 from reknit.state.plain import Plain
 from reknit.state.tensor import Tensor
 from reknit.state.torch_generators import wrap_generator
-from reknit.state.torch_layout import layout_of, names_in, submodules, tensors_of
+from reknit.state.torch_layout import has_fsdp_1, layout_of, names_in, submodules, tensors_of
 from reknit.state.torch_optimizers import optimizer_holder
 from reknit.state.torch_pruning import add_pruning
 from reknit.state.torch_tensors import is_dtensor, wrap
@@ -101,7 +105,10 @@ def _add_known_module(inventory: Inventory, name: str, module: Any) -> None:
 
 def _add_module(inventory: Inventory, name: str, module: Any) -> dict[str, Any]:
     """Add a module, and return its `state_dict`."""
-    entries: dict[str, Any] = module.state_dict(keep_vars=True)
+    if "deepspeed" in sys.modules and any(hasattr(each, "ds_id") for each in module.parameters()):
+        raise StateError("DeepSpeed's ZeRO 3 keeps its weights in buffers of its own. Use `fully_shard`.")
+    with _with_whole_weights(module):
+        entries: dict[str, Any] = module.state_dict(keep_vars=True)
     wrappers = [each for each in module.modules() if _spans_all_ranks(each)]
     replicated, broadcast = _replicated_parameters(wrappers), _broadcast_buffers(wrappers)
     for key, value in entries.items():
@@ -128,9 +135,26 @@ def _add_module(inventory: Inventory, name: str, module: Any) -> dict[str, Any]:
     if configs := getattr(inner, "peft_config", None):  # An export needs them to merge the adapter.
         texts = {key: json.dumps(each.to_dict(), default=_as_json) for key, each in configs.items()}
         inventory.put(f".peft/{name}", Plain(texts, lambda restored: None))
-    # The tensors are restored in place. This is for hooks, extra state and entries that were copies.
-    inventory.after_restore.append(lambda: module.load_state_dict(entries))
+    inventory.after_restore.append(functools.partial(_load, module, entries))
     return entries
+
+
+def _load(module: Any, entries: dict[str, Any]) -> None:
+    """The tensors are restored in place. This is for hooks, extra state and entries that were copies."""
+    with _with_whole_weights(module):
+        module.load_state_dict(entries)
+
+
+@contextmanager
+def _with_whole_weights(module: Any) -> Iterator[None]:
+    """Have FSDP 1 gather its weights on every rank, whatever the script has chosen for its own files."""
+    with ExitStack() as stack:
+        if has_fsdp_1(module):
+            fsdp: Any = sys.modules["torch.distributed.fsdp"]
+            warnings.filterwarnings("ignore", r"FSDP\.state_dict_type", FutureWarning)
+            whole = fsdp.StateDictType.FULL_STATE_DICT
+            stack.enter_context(fsdp.FullyShardedDataParallel.state_dict_type(module, whole))
+        yield
 
 
 def _only_lists_its_tensors(module: Any) -> bool:
@@ -210,7 +234,7 @@ def _without_wrappers(module: Any, key: str) -> str:
     kept = []
     for part in key.split("."):
         is_parallel = part == "module" and isinstance(module, _DDP | torch.nn.DataParallel)
-        if not is_parallel and part != "_orig_mod":
+        if not is_parallel and part not in ("_orig_mod", "_fsdp_wrapped_module"):
             kept.append(part)
         module = getattr(module, part, None)
     return ".".join(kept)

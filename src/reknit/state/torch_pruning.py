@@ -7,8 +7,9 @@ optimizers and DDP need no change.
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Container
 from contextlib import ExitStack
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -116,14 +117,17 @@ def _reshape(
 @functools.cache
 def _allow_removing_again() -> None:
     """A restart runs the top of an epoch again, whose `prune.remove` would find nothing and raise."""
-    prune: Any = sys.modules["torch.nn.utils.prune"]
-    original: Callable[[Any, str], Any] = prune.remove
+    remove = sys.modules["torch.nn.utils.prune"].remove
+    original = FunctionType(remove.__code__, remove.__globals__)
 
-    @functools.wraps(original)
-    def remove(module: Any, name: str) -> Any:
-        return module if module in _restored and name in module._parameters else original(module, name)
+    def remove_once(module: Any, name: str, *, original: Any = None, restored: Any = None) -> Any:
+        return module if module in restored and name in module._parameters else original(module, name)
 
-    prune.remove = remove
+    # The function itself is changed, since the script may have imported it by name.
+    remove.__code__, remove.__kwdefaults__ = (
+        remove_once.__code__,
+        {"original": original, "restored": _restored},
+    )
 
 
 def _hooks_of(module: Any) -> dict[str, int]:

@@ -94,13 +94,12 @@ class Checkpoints:
         selection = Selection(only, skip, rename, broadcast, always=model_attributes.ATTRIBUTES)
 
         def inventory() -> Inventory:
-            model_attributes.add_for_restoring(found := manager.inventory_of(state), selection)
-            return found
+            return model_attributes.for_restoring(manager.inventory_of(state), selection)
 
         with disks_of_all_hosts(manager.store, manager) as joined:
             restored = manager.restore(inventory, step, selection, other=joined)
         if not restored:
-            model_attributes.note_untrained(state)
+            model_attributes.note_untrained(state, is_whole=True)
         self.report = restored.report if restored else None
         return self.report.step if self.report else None
 

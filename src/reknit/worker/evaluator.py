@@ -10,6 +10,7 @@ from reknit.errors import CheckpointError, ConfigError
 from reknit.state.inventory import Inventory, State
 from reknit.state.scalars import finite_metrics
 from reknit.worker import following
+from reknit.worker.model_attributes import ATTRIBUTES, for_restoring
 
 Evaluate = Callable[[], Mapping[str, Any]]
 
@@ -28,7 +29,8 @@ def score_checkpoints(manager: CheckpointManager, state: State, evaluate: Evalua
     # A position in the training data means nothing here, and the data may not even be on this host.
     iterators = [name for name, holder in Inventory(state).holders.items() if holder.kind == "iterator"]
     iterators += [key for key, value in state.items() if getattr(value, "reshardable", False)]
-    selection = Selection(skip=iterators, broadcast="*")  # It only scores, so rank 0's tensors will do.
+    # It only scores, so rank 0's tensors will do.
+    selection = Selection(skip=iterators, broadcast="*", always=ATTRIBUTES)
     repository, stage = manager.repository, manager.stage
     for commit in following.follow(repository, _LOOK_EVERY, float("inf"), ends_at_stop=stage is None):
         stages = [each.notes.stage for each in repository.summaries([commit])]
@@ -37,7 +39,7 @@ def score_checkpoints(manager: CheckpointManager, state: State, evaluate: Evalua
         if stage is not None and stages and stages[0] < stage:
             continue
         try:
-            manager.restore(lambda: Inventory(state), commit.step, selection)
+            manager.restore(lambda: for_restoring(Inventory(state), selection), commit.step, selection)
         except CheckpointError as error:
             if commit in manager.repository.commits():  # Or else it was pruned just as it was claimed.
                 log.warning("Step %d gets no score. %s", commit.step, error)

@@ -1,98 +1,126 @@
-"""Saves the NumPy and Python attributes that training has changed in models, for `Checkpoints`.
+"""Saves the attributes that training has changed in models, by names that any reader of a checkpoint knows.
 
-A `Run` saves them with its loop's variables. What stays as it was made is not saved, so that edits count.
+What stays as it was made is not saved, so that edits count. A run that resumes takes them from its loop's
+variables, which come back only once the script is at its place.
 """
 
-import copy
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import msgspec
-import numpy as np
 
 from reknit.checkpoint.format.manifest import digest
 from reknit.checkpoint.restore.selection import Selection
-from reknit.errors import StateError
 from reknit.state import values
+from reknit.state.holder import Holder
 from reknit.state.inventory import RUN_PARTS, Inventory
-from reknit.state.objects import Tree
-from reknit.state.tensor import ArrayTensor
+from reknit.state.objects import Tree, as_tensor
 from reknit.worker.loops import contents
-from reknit.worker.loops.members import attributes_of, is_tf_module, member, members_of, untracked
+from reknit.worker.loops.members import Step, is_tf_module, member, members_of, untracked
+from reknit.worker.loops.saved_place import SavedPlace
+from reknit.worker.loops.saved_values import Models, content_of
 
-ATTRIBUTES = f"{RUN_PARTS}/attributes"
+PART = "attributes"
+ATTRIBUTES = f"{RUN_PARTS}/{PART}"
 _WRAPPED = "module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+
+_Saved = dict[str, Any]
+"""An attribute's `content_of`, its `step`, and whether it has changed `in_place`."""
 
 log = logging.getLogger("reknit")
 
 
-class _Attribute(NamedTuple):
-    value: Any
-    hash: str
+@dataclass
+class _FirstSight:
+    attributes: dict[Step, Any]
+    fingerprints: dict[tuple[Step, bool], int]
+    copies: dict[Step, _Saved]
+    hashes: dict[Step, str]
+    """Of a module that was first seen in a save, when training may have changed any attribute."""
+    identities: list[int] | None
+    """Of all its attributes, if none can change in place. A run then need not look closer at each step."""
+    inherited: dict[Step, _Saved] = field(default_factory=dict)
+    """What a run has begun with, from a checkpoint that its restarts do not read."""
 
-
-class _FirstSight(NamedTuple):
-    attributes: dict[str, _Attribute]
-    copies: dict[str, Any]
-    is_untrained: bool
-    """A restore saw them. By a save, training may have changed any."""
+    def changes(self, module: Any, *, is_whole: bool) -> dict[Step, Any]:
+        if self.identities and self.identities == _identities_in(module):
+            return {}
+        return {
+            step: each
+            for step, each in _attributes_of(module).items()
+            if contents.survey(untracked(each), (), is_whole=is_whole).fingerprint
+            != self.fingerprints.get((step, is_whole))
+        }
 
 
 _first_sights: WeakKeyDictionary[Any, _FirstSight] = WeakKeyDictionary()
 
 
-def note_untrained(state: object) -> None:
-    """Look at the models of a new run. An inventory would do more than look, such as build an optimizer."""
+class InheritedAttributes:
+    """The part of a run that brings back what `init_from` or `Checkpoints` has given its models."""
+
+    def holder(self, inventory: Inventory) -> Holder:
+        def put(saved: dict[str, Any]) -> None:
+            _put(inventory.objects, saved.get("inherited", saved["changed"]), is_for_a_run=True)
+
+        return Tree(dict, put)
+
+
+def note_untrained(state: object, *, is_whole: bool) -> None:
+    """Look at the models before training. An inventory would do more, such as build an optimizer."""
     pending, seen = [state], set()
     for each in pending:
         if isinstance(each, Mapping | list | tuple) and id(each) not in seen:
             seen.add(id(each))
             pending += each.values() if isinstance(each, Mapping) else each
-    for _, module, attributes in _modules({str(id(each)): each for each in pending if _is_module(each)}):
-        _first_sight(module, attributes, is_untrained=True)
+    for _, module in _modules({str(id(each)): each for each in pending}):
+        _first_sight(module, is_whole=is_whole)
 
 
 def add_for_saving(inventory: Inventory) -> None:
-    changed, unsure, has_any = {}, {}, False
-    for path, module, attributes in _modules(inventory.objects):
-        first, has_any = _first_sight(module, attributes, is_untrained=False), has_any or bool(attributes)
-        for key, now in attributes.items():
-            before = first.attributes.get(key)
-            if not before or before.hash != now.hash:
-                changed[path + key] = now.value, bool(before and before.value is now.value)
-            elif not first.is_untrained:
-                unsure[path + key] = now.hash
-    if has_any:
-        inventory.put(ATTRIBUTES, Tree(lambda: {"changed": changed, "unsure": unsure}, lambda saved: None))
+    """A run looks after each step, and so only at a sample of a large value."""
+    is_of_a_run, has_any = inventory.is_of_a_run, False
+    changed, unsure, inherited = dict[str, Any](), dict[str, Any](), dict[str, Any]()
+    for path, module in _modules(inventory.objects):
+        first = _first_sight(module, is_whole=not is_of_a_run, may_be_trained=not is_of_a_run)
+        has_any |= bool(first.attributes) and not is_of_a_run
+        unsure |= {path + step[1]: each for step, each in first.hashes.items()}
+        inherited |= {path + step[1]: each for step, each in first.inherited.items()}
+        for step, each in first.changes(module, is_whole=not is_of_a_run).items():
+            if saved := _saved(step, each, first.attributes.get(step), to_keep=False):
+                changed[path + step[1]] = saved
+            else:  # It is too large, and a restore will say so.
+                unsure[path + step[1]] = ""
+    parts = {"changed": changed, "unsure": unsure} | ({"inherited": inherited} if is_of_a_run else {})
+    inventory.holders.pop(ATTRIBUTES, None)
+    if has_any or any(parts.values()):
+        inventory.put(ATTRIBUTES, SavedPlace(lambda: parts, lambda saved: None))
 
 
-def add_for_restoring(inventory: Inventory, selection: Selection) -> None:
-    modules = [
-        (path, module, attributes, _first_sight(module, attributes, is_untrained=True))
-        for path, module, attributes in _modules(inventory.objects)
-    ]
+def for_restoring(inventory: Inventory, selection: Selection, *, is_for_a_run: bool = False) -> Inventory:
+    """Add the attributes to it. The `selection` must `always` want them."""
+    note_untrained(inventory.objects, is_whole=not is_for_a_run)
 
     def put(saved: dict[str, dict[str, Any]]) -> None:
         changed, unsure = (
-            {selection.renamed(name): each for name, each in saved[part].items()}
+            {new: each for old, each in saved[part].items() if selection.wants(new := selection.renamed(old))}
             for part in ("changed", "unsure")
         )
+        _put(inventory.objects, changed, is_for_a_run=is_for_a_run)
         differing = []
-        for path, module, attributes, first in modules:
-            own = {name.removeprefix(path) for name in changed if name.startswith(path)}
-            for key in sorted(attributes.keys() | own):
-                name, before, now = path + key, first.attributes.get(key), attributes.get(key)
-                if "." in key or not selection.wants(name):
+        for path, module in _modules(inventory.objects):
+            first = _first_sight(module, is_whole=not is_for_a_run)
+            to_reset = {} if is_for_a_run else first.changes(module, is_whole=True)
+            for step, each in _attributes_of(module).items():
+                if (name := path + step[1]) in changed or not selection.wants(name):
                     continue
-                if name in changed:
-                    _assign(module, key, *changed[name])
-                elif before and now and before.hash != now.hash and key in first.copies:
-                    _assign(module, key, copy.deepcopy(first.copies[key]), before.value is now.value)
-                elif now and unsure.get(name, now.hash) != now.hash:
+                if step in to_reset and (copy := first.copies.get(step)):
+                    _assign(module, copy | {"in_place": each is first.attributes[step]})
+                elif name in unsure and unsure[name] != _hash_of(each):
                     differing.append(name)
         if differing:
             log.warning(
@@ -102,54 +130,89 @@ def add_for_restoring(inventory: Inventory, selection: Selection) -> None:
             )
 
     inventory.put(ATTRIBUTES, Tree(dict, put))
+    return inventory
 
 
-def _assign(module: Any, key: str, value: Any, is_in_place: bool) -> None:
-    live, assign = member(module, "attribute", key)
-    if not (is_in_place and contents.refill(live, value)):
+def _put(objects: dict[str, Any], changed: dict[str, _Saved], *, is_for_a_run: bool) -> None:
+    for path, module in _modules(objects):
+        first = _first_sight(module, is_whole=not is_for_a_run)
+        for name, saved in changed.items():
+            if name == path + saved["step"][1] and not (is_for_a_run and saved["step"] in first.inherited):
+                _assign(module, saved)
+                first.inherited |= {saved["step"]: saved} if is_for_a_run else {}
+
+
+def _saved(step: Step, value: Any, before: Any, *, to_keep: bool) -> _Saved:
+    content = content_of(untracked(value), Models({}), to_keep)
+    return content and content | {"step": step, "in_place": value is before}
+
+
+def _assign(module: Any, saved: _Saved) -> None:
+    homes = saved["homes"]
+    if set(homes) - {"", "cpu"}:  # The reader may have another GPU, or none.
+        device = next((str(each.device) for each in module.parameters()), "")
+        device = device or ("cuda" if sys.modules["torch"].cuda.is_available() else "cpu")
+        homes = [each if each in ("", "cpu") else device for each in homes]
+    (live, assign), value = member(module, *saved["step"]), Models({}).attach(saved["content"], homes, False)
+    if not (saved["in_place"] and contents.refill(live, value)):
         assign(value)
 
 
-def _first_sight(module: Any, attributes: dict[str, _Attribute], *, is_untrained: bool) -> _FirstSight:
+def _first_sight(module: Any, *, is_whole: bool, may_be_trained: bool = False) -> _FirstSight:
     if module not in _first_sights:
-        small = (key for key, each in attributes.items() if not contents.survey(each.value, ()).is_sampled)
-        copies = {key: copy.deepcopy(attributes[key].value) for key in small}
-        _first_sights[module] = _FirstSight(attributes, copies, is_untrained)
+        found = _attributes_of(module)
+        is_fixed = all(isinstance(each, int | float | str | None) for each in found.values())
+        _first_sights[module] = _FirstSight(
+            found,
+            {
+                (step, whole): contents.survey(untracked(each), (), is_whole=whole).fingerprint
+                for step, each in found.items()
+                for whole in {False, is_whole or not contents.survey(untracked(each), ()).is_sampled}
+            },
+            {step: _saved(step, each, each, to_keep=True) for step, each in found.items() if is_whole},
+            {step: _hash_of(each) for step, each in found.items() if may_be_trained and step[0] != "layer"},
+            _identities_in(module) if is_fixed else None,
+        )
     return _first_sights[module]
 
 
-def _modules(objects: dict[str, Any]) -> Iterator[tuple[str, Any, dict[str, _Attribute]]]:
+def _identities_in(module: Any) -> list[int]:
+    own = vars(module) | {"training": None}
+    return [*map(id, [*own.values(), *own.get("_modules", {}).values(), *own.get("_buffers", {}).values()])]
+
+
+def _modules(objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield each module of each model, with the start of its attributes' names."""
-    pending, seen = [(f"{name}/", each) for name, each in objects.items() if _is_module(each)], set()
+    kind = getattr(sys.modules.get("torch.nn"), "Module", ())
+    roots = ((f"{name}/", each) for name, each in objects.items())
+    pending, seen = [each for each in roots if isinstance(each[1], kind) or is_tf_module(each[1])], set()
     for path, module in pending:
-        if id(module) in seen:
+        if module is None or id(module) in seen:
             continue
         seen.add(id(module))
-        # A number or a flag may say what is in a cached tensor, which no checkpoint has.
-        has_cache = any(_is_unsaved_tensor(each) for each in attributes_of(module).values())
-        attributes = {}
-        for (_, key), each in members_of(module, ()).items():
-            if _is_module(each):
-                pending.append((path if key in _WRAPPED else f"{path}{key}.", each))
-            elif not (str(key).startswith("_") or (has_cache and isinstance(each, int))):
-                with suppress(StateError):
-                    attributes[key] = _Attribute(value := untracked(each), _hash_of(value))
-        yield path, module, attributes
+        yield path, module
+        if isinstance(module, kind):
+            children = module._modules.items()
+        else:
+            children = [
+                (key, each) for (_, key), each in members_of(module, ()).items() if is_tf_module(each)
+            ]
+        pending += [(path if key in _WRAPPED else f"{path}{key}.", each) for key, each in children]
 
 
-def _is_module(value: Any) -> bool:
-    return is_tf_module(value) or isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
-
-
-def _is_unsaved_tensor(value: Any) -> bool:
-    items = value if type(value) in (list, tuple) else [value]
-    return any(contents.is_tensor(each) and type(each) is not np.ndarray for each in items[:2])
+def _attributes_of(module: Any) -> dict[Step, Any]:
+    if "_reductions" in vars(module):  # A metric's totals belong to the training that has added them up.
+        return {}
+    return {
+        step: each
+        for step, each in members_of(module, ()).items()
+        if step[0] not in ("submodule", "hooks") and contents.survey(untracked(each), ()).is_data
+    }
 
 
 def _hash_of(value: Any) -> str:
-    """Raise `StateError` unless it has only plain values and arrays."""
-
     def describe(path: str, each: Any) -> object:
-        return (each.shape, ArrayTensor(each).checksum()) if type(each) is np.ndarray else None
+        tensor = as_tensor(each)[1]
+        return tensor and (tensor.shape, tensor.nbytes and tensor.checksum())
 
-    return digest(msgspec.json.encode(values.encode(value, describe)))
+    return digest(msgspec.json.encode(values.encode(untracked(value), describe)))

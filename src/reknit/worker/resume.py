@@ -19,6 +19,7 @@ from reknit.ipc.messages import RunsLeft, send_report
 from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import Inventory, PendingSteps, State
 from reknit.storage import Location, open_store
+from reknit.worker import model_attributes
 from reknit.worker.directory import disks_of_all_hosts
 from reknit.worker.loops.checks import check_loaders
 from reknit.worker.loops.resizing import check_resizable
@@ -103,6 +104,7 @@ def resume(
             "goes on. Put the object itself in the state."
         )
     manager.remember_plain_values(inventory)
+    model_attributes.note_untrained(inventory.objects, is_whole=False)
     pending_steps, inputs = list(inventory.pending_steps.values()), list(inventory.inputs.values())
     settings = {name: each.settings() for name, each in inventory.inputs.items()}
     for each in inputs:
@@ -199,11 +201,13 @@ def _start_from(
     warm_start: WarmStart, manager: CheckpointManager, state: State, sink: EventSink, timer: StepTimer
 ) -> None:
     store = open_store(warm_start.location, timeout=manager.store.timeout)
+
+    def inventory() -> Inventory:
+        """Leave out the global generators, since a new run has a seed of its own."""
+        return model_attributes.for_restoring(Inventory(state), warm_start.selection, is_for_a_run=True)
+
     with store.observed(timer.beat), disks_of_all_hosts(store, manager) as joined:
-        # Without the global generators: a new run has a seed of its own.
-        restored = manager.restore(
-            lambda: Inventory(state), warm_start.step, warm_start.selection, other=joined or store
-        )
+        restored = manager.restore(inventory, warm_start.step, warm_start.selection, other=joined or store)
     if restored is None:
         raise CheckpointError(
             f"init_from is {store.location}, which has no checkpoint. "

@@ -15,6 +15,7 @@ from reknit.errors import ConfigError
 from reknit.events import types
 from reknit.ipc.context import WorkerContext
 from reknit.state.inventory import RunPart, State
+from reknit.worker import model_attributes
 from reknit.worker.boundaries import Boundaries
 from reknit.worker.collective_timeouts import lifting_collective_timeouts
 from reknit.worker.consensus import StepConsensus
@@ -61,12 +62,14 @@ class Starter:
                 "Run has no directory. Start with `reknit run --dir DIR`, or pass directory=DIR."
             )
         init_from, every = options.init_from, options.save_every
-        selection = Selection(options.only, options.skip, options.rename, options.broadcast)
+        selection = Selection(
+            options.only, options.skip, options.rename, options.broadcast, always=model_attributes.ATTRIBUTES
+        )
         if init_from is None and not (selection.is_everything and options.init_step == "latest"):
             raise ConfigError(
                 "`init_step`, `only`, `skip` and `rename` choose from `init_from`, which is not given."
             )
-        self.run_parts: dict[str, RunPart] = {}
+        self.run_parts: dict[str, RunPart] = {model_attributes.PART: model_attributes.InheritedAttributes()}
         self._hyperparameters = one_of(options.hyperparameters, get_args(Hyperparameters), "hyperparameters")
         self._state = state
         self._worker = worker
@@ -76,6 +79,7 @@ class Starter:
         self.manager = open_manager(
             directory, options.keep, options.timeout, worker, run_parts=self.run_parts
         )
+        self.manager.add_to_saves = model_attributes.add_for_saving
         self._warm_start = None if init_from is None else WarmStart(init_from, options.init_step, selection)
         self._selection = Selection(broadcast=options.broadcast)
 

@@ -15,17 +15,20 @@ import numpy as np
 from reknit.state.generators import standard_generator
 from reknit.state.keras_kinds import is_a
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops import contents
+from reknit.worker.loops import contents, layers
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.process_objects import is_of_a_process
 
-Step = tuple[Literal["attribute", "item", "submodule", "cell", "module"], Any]
+Step = tuple[Literal["attribute", "item", "submodule", "layer", "buffer", "hooks", "cell", "module"], Any]
 
 ABSENT = object()
 CODE = type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType
 
 _LINKS = "dataset", "sampler", "batch_sampler", "transform", "collate_fn"
 _TF_WRAPPERS = "ListWrapper", "_DictWrapper", "_TupleWrapper"
+_SETTINGS = int, float, bool, str
+_WITH_TRAINING_STATE = "peft.tuners.adalora."
+"""Its objects keep the importance of each rank, which no `state_dict` has."""
 _MOST_KEYS, _MOST_ELEMENTS, _MOST_OBJECTS = 1000, 100, 10_000
 
 
@@ -59,10 +62,12 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
         if "batch_sampler" in attributes:  # The run may have put in one of its own, which is no change.
             batches = attributes["batch_sampler"]
             attributes["batch_sampler"] = getattr(batches, "stands_in_for", batches)
-    elif not is_own(kind) and (
-        is_of_a_process(value) or not all(contents.survey(each, ()).is_data for each in attributes.values())
-    ):
-        return {}
+    elif not (is_own(kind) or kind.__module__.startswith(_WITH_TRAINING_STATE)):
+        if is_of_a_process(value):
+            return {}
+        if not all(contents.survey(each, ()).is_data for each in attributes.values()):
+            settings = (name for name, each in attributes.items() if type(each) in _SETTINGS)
+            attributes = {name: attributes[name] for name in settings if name in assigned and name[0] != "_"}
     return {("attribute", name): each for name, each in attributes.items()}
 
 
@@ -173,6 +178,8 @@ def member(owner: Any, how: str, name: Any) -> tuple[Any, Callable[[Any], object
             return vars(owner).get(name, ABSENT), functools.partial(vars(owner).__setitem__, name)
         if how == "submodule":
             return _sublayers(owner)[name] if type(name) is int else owner.get_submodule(name), _ignore
+        if how in ("layer", "buffer", "hooks"):
+            return layers.part_of(owner, how, name)
         if how == "module":
             return sys.modules[owner.__module__], _ignore
         if how == "cell":
@@ -191,25 +198,38 @@ def is_own(kind: type) -> bool:
 
 def _members_of_module(module: Any, assigned: Container[str]) -> dict[Step, Any]:
     """Return what a PyTorch module has beside its tensors, such as a temperature or a metric's totals."""
-    found: dict[Step, Any] = {("submodule", name): each for name, each in module._modules.items()}
     kind: Any = type(module)
-    built_in = _attributes_of_every_module()
-    is_metric = not (found or kind.__module__.startswith("torch.") or list(module.parameters()))
-    is_open = is_metric or _has_own_base(kind)
+    own, is_the_scripts = vars(module), _has_own_base(kind)
+    found: dict[Step, Any] = layers.parts_of(module, is_the_scripts=is_the_scripts)
+    found |= {("submodule", name): each for name, each in module._modules.items()}
+    is_bare = not (module._modules or module._parameters or kind.__module__.startswith("torch."))
+    is_metric = is_bare or "_reductions" in own
+    is_open = is_metric or is_the_scripts or kind.__module__.startswith(_WITH_TRAINING_STATE)
     # A number may say how much of a buffer is filled that is in no checkpoint, as with rotary embeddings.
-    has_cache = bool(module._non_persistent_buffers_set)
-    for name in sorted(vars(module).keys() - built_in):
-        if _is_its_method(module, name, each := vars(module)[name]):
+    has_cache = bool(module._non_persistent_buffers_set) and not is_the_scripts
+    carried = layers.carried_attributes(kind)
+    # What it carries from call to call may be part of a cache, which must come back whole.
+    has_private_state = any(name[0] == "_" and _is_numeric(own.get(name)) for name in carried)
+    for name in sorted(own.keys() - layers.built_in_attributes()):
+        if _is_its_method(module, name, each := own[name]):
             continue
         is_kept = (
-            type(each) is float or name in assigned or (is_open and not (has_cache and type(each) is int))
+            _is_of_floats(each) or name in assigned or (is_open and not (has_cache and type(each) is int))
         )
         is_trained = getattr(each, "requires_grad", None) is True and contents.is_tensor(each)
-        if (is_trained or (is_kept and (is_metric or not name.startswith("_")))) and not _is_from_a_batch(
-            each
-        ):
+        is_visible = is_metric or name[0] != "_" or (has_private_state and type(each) is not bool)
+        if (is_trained or (is_kept and is_visible)) and (name in carried or not _is_from_a_batch(each)):
             found["attribute", name] = each
     return found
+
+
+def _is_numeric(value: Any) -> bool:
+    return type(value) in (int, float, tuple) or contents.is_tensor(value)
+
+
+def _is_of_floats(value: Any) -> bool:
+    """Return whether it is a float or a dict of them, such as the scale of each LoRA adapter."""
+    return type(value) is float or (type(value) is dict and set(map(type, value.values())) == {float})
 
 
 def _members_of_layer(layer: Any, assigned: Container[str]) -> dict[Step, Any]:
@@ -234,12 +254,10 @@ def _is_from_a_batch(value: Any) -> bool:
     torch = sys.modules["torch"]
     if type(value) in (torch.Size, torch.device, torch.dtype):
         return True
-    return contents.is_tensor(value) and getattr(value, "grad_fn", None) is not None
-
-
-@functools.cache
-def _attributes_of_every_module() -> frozenset[str]:
-    return frozenset(vars(sys.modules["torch"].nn.Module()))
+    try:
+        return contents.is_tensor(value) and getattr(value, "grad_fn", None) is not None
+    except RuntimeError:  # It is a view of a parameter that has changed since, as under FSDP 1.
+        return True
 
 
 @functools.lru_cache(1024)

@@ -36,6 +36,14 @@ def check_resizable(inventory: Inventory) -> None:
                 f"{WITH_MIN_HOSTS}, and the position of {name!r} holds for one number only. Take it out of "
                 "the state and loop over `run.batches(loader)`, or use reknit.torch.Batches."
             )
+    if "torch.distributed.fsdp" in sys.modules:
+        from reknit.state.torch_layout import has_fsdp_1
+
+        if any(map(has_fsdp_1, inventory.objects.values())):
+            raise ConfigError(
+                f"{WITH_MIN_HOSTS}, and the flat shards of FSDP 1 hold for one number only. Use "
+                "`fully_shard`, or give --spares in place of --min-hosts."
+            )
     for name, each in inventory.inputs.items():
         # `fit` wraps its input, and cuts each rank's rows from a solo one by itself.
         _check_input(each, must_share=inventory.objects.get(name) is each.owner)

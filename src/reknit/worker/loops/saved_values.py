@@ -70,7 +70,13 @@ class Models:
 
     @functools.cached_property
     def _names(self) -> dict[object, str]:
-        return {_memory_of(tensor): name for name, tensor in self._tensors.items()}
+        """Of the tensors that the state restores."""
+        if not self._modules:
+            return {}
+        from reknit.state.torch_layout import submodules, tensors_of
+
+        saved = {id(one) for each in self._modules.values() for one in tensors_of(submodules(each))}
+        return {_memory_of(each): name for name, each in self._tensors.items() if id(each) in saved}
 
 
 def _memory_of(tensor: Any) -> object:

@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 
 from reknit.state.inventory import State
+from reknit.worker.loops import layers
 from reknit.worker.loops.liveness import Live
 from reknit.worker.loops.members import ABSENT, attributes_of, is_own
 from reknit.worker.loops.passes import Place
@@ -30,6 +31,7 @@ class Owner(NamedTuple):
     skipped: Container[str] = ()
     settings: Mapping[str, Any] = {}
     """Plain values as they were made. Each is looked at only while it differs, since there are hundreds."""
+    is_module: bool = False
 
 
 class _AnyName(frozenset[str]):
@@ -73,7 +75,11 @@ class _Attributes(Scope):
 
     def assign(self, name: str, value: object) -> None:
         owner, _, attribute = name.rpartition(".")
-        object.__setattr__(self.owners[owner].instance, attribute, value)
+        how, _, part = attribute.partition(" ")
+        if part and self.owners[owner].is_module:
+            layers.part_of(self.owners[owner].instance, how, part)[1](value)
+        else:
+            object.__setattr__(self.owners[owner].instance, attribute, value)
 
 
 class TrainerVariables:
@@ -174,7 +180,13 @@ class TrainerVariables:
 
 
 def _attributes_of(owners: Mapping[str, Owner]) -> dict[str, Any]:
-    return {
+    parts = {
+        f"{name}.{how} {part}": value
+        for name, owner in owners.items()
+        if owner.is_module
+        for (how, part), value in layers.parts_of(owner.instance, is_the_scripts=True).items()
+    }
+    return parts | {
         f"{name}.{attribute}": value
         for name, owner in owners.items()
         for attribute, value in attributes_of(owner.instance).items()
