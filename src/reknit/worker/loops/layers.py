@@ -51,21 +51,21 @@ def _describe_layer(module: Any) -> Layer | None:
 
 
 def _put_layer(parent: Any, name: str, layer: Layer) -> None:
-    live, (module, qualname, attributes, buffers) = parent._modules.get(name), layer
-    if (type(live).__module__, type(live).__qualname__) != (module, qualname):
-        base, kind = sys.modules["torch"].nn.Module, getattr(sys.modules.get(module), qualname, None)
+    module, (home, qualname, attributes, buffers) = parent._modules.get(name), layer
+    if (type(module).__module__, type(module).__qualname__) != (home, qualname):
+        base, kind = sys.modules["torch"].nn.Module, getattr(sys.modules.get(home), qualname, None)
         if attributes is None or not (isinstance(kind, type) and issubclass(kind, base)):
             raise StateError(
                 f"Training had made `{name}` of a {type(parent).__qualname__} a {qualname}, which a restart "
                 "cannot make again. Give the model both layers, and choose between them by a number."
             )
-        parent._modules[name] = live = object.__new__(kind)
-        base.__init__(live)
-        live.training = parent.training
-        live._buffers.update(dict.fromkeys(buffers))
-    elif not module.startswith("torch.nn."):  # Its attributes are saved one by one, so that an edit counts.
+        parent._modules[name] = module = object.__new__(kind)
+        base.__init__(module)
+        module.training = parent.training
+        module._buffers.update(dict.fromkeys(buffers))
+    elif not home.startswith("torch.nn."):  # Its attributes are saved one by one, so that an edit counts.
         return
-    vars(live).update(attributes or {})
+    vars(module).update(attributes or {})
 
 
 def _own_hooks(module: Any) -> tuple[str, ...]:
