@@ -102,6 +102,6 @@ def test_fsdp_1_ends_as_without_reknit_and_keeps_its_size(launch, tmp_path, dire
     expected, found = (sorted(re.findall("result (.*?);", each)) for each in (run(2), run(2, tmp_path)))
     assert len(found) == 2
     assert found == expected
-    assert "does not match step 8" in run(3, tmp_path, status=2)
+    assert "does not match step 8" in run(3, tmp_path, status=1)
     flags = "--dir", directory, "--min-hosts", 1, "-n", 2
     assert "flat shards of FSDP 1" in launch.run(*flags, script, use_orig_params, tmp_path).finish(2)

@@ -187,7 +187,8 @@ def _modules(objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     roots = ((f"{name}/", each) for name, each in objects.items())
     pending, seen = [each for each in roots if isinstance(each[1], kind) or is_tf_module(each[1])], set()
     for path, module in pending:
-        if module is None or id(module) in seen:
+        # A metric's totals belong to the training that has added them up.
+        if module is None or id(module) in seen or "_reductions" in vars(module):
             continue
         seen.add(id(module))
         yield path, module
@@ -201,8 +202,6 @@ def _modules(objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes_of(module: Any) -> dict[Step, Any]:
-    if "_reductions" in vars(module):  # A metric's totals belong to the training that has added them up.
-        return {}
     return {
         step: each
         for step, each in members_of(module, ()).items()
