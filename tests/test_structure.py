@@ -123,7 +123,7 @@ def test_what_trainers_share_imports_neither_library():
     assert imported & {"lightning", "pytorch_lightning", "transformers"} == set()
 
 
-@pytest.mark.parametrize(("adapter", "most"), [("lightning", 43), ("transformers", 17)])
+@pytest.mark.parametrize(("adapter", "most"), [("lightning", 43), ("transformers", 18)])
 def test_an_adapter_uses_only_the_private_names_that_it_checks(adapter, most):
     used, listed = set(), set()
     for path, node in nodes(ast.Attribute | ast.Constant | ast.keyword):

@@ -36,22 +36,19 @@ class OwnSum(torchmetrics.Metric):
 
 
 class Masks(torchmetrics.Metric):
-    """Keeps tuples and arrays beside tensors, and gathers them itself, as `MeanAveragePrecision` does."""
+    """Keeps tuples beside tensors, and gathers them itself, as `MeanAveragePrecision` does."""
 
     def __init__(self):
         super().__init__(sync_on_compute=False)
         self.add_state("masks", [], None), self.add_state("labels", [], None)
-        self.add_state("arrays", [], None)
 
     def update(self, values):
         self.masks += [(((1, each), b"\0" * each),) for each in values.tolist()]
         self.labels += list(values)
-        self.arrays.append(values.numpy())
 
     def compute(self):
         pairs = zip(self.masks, self.labels, strict=True)
         total = sum(len(counts) * size[1] * label for ((size, counts),), label in pairs)
-        total += int(sum(each.sum() for each in self.arrays))
         torch.distributed.all_reduce(total)
         return total
 

@@ -171,6 +171,19 @@ def adalora_with_fewer_masks(script):
     return transformers.Trainer(model, script.args(), collator, rows(), callbacks=[Allocating()])
 
 
+class ShortOfMemory(transformers.Trainer):
+    def compute_loss(self, model, inputs, **others):
+        loss = super().compute_loss(model, inputs, **others)
+        if len(inputs["labels"]) > 3 - (self.state.global_step == self.args.eval_delay > 0):
+            raise RuntimeError("CUDA out of memory.")
+        return loss
+
+
+def found_batch_size(script):
+    args = script.args(auto_find_batch_size=True, per_device_train_batch_size=5)
+    return ShortOfMemory(gpt(), args, train_dataset=rows())
+
+
 def loss_scaling(script):
     trainer = transformers.Trainer(gpt(), script.args(bf16=True), train_dataset=rows())
     # Accelerate makes one only on a GPU. This one overflows now and then, which skips the step.

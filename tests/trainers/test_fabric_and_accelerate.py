@@ -289,6 +289,7 @@ KEPT = """
     settings = accelerate.DataLoaderConfiguration(
         use_seedable_sampler=kind == "seedable", split_batches=kind == "split",
         use_stateful_dataloader=kind == "stateful", even_batches=kind not in ("dropping", "uneven"),
+        dispatch_batches=True if kind == "dispatched" else None,
     )
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings, gradient_accumulation_steps=2)
     options = {
@@ -301,10 +302,13 @@ KEPT = """
 
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
-            return iter(rows)
+            worker = torch.utils.data.get_worker_info()
+            return iter(rows[worker.id :: 2] if worker else rows)
 
     if kind == "stream":
         loader = torch.utils.data.DataLoader(Stream(), 3, drop_last=True)
+    if kind == "stream in workers":
+        loader = torch.utils.data.DataLoader(Stream(), 4, num_workers=2)
     optimizer = torch.optim.SGD(model.parameters(), 0.3, 0.5)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
@@ -332,7 +336,11 @@ KEPT = """
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["shuffled", "seedable", "split", "dropping", "own generator", "stateful", "stream"]
+    "kind",
+    [
+        *("shuffled", "seedable", "split", "dropping", "own generator", "stateful"),
+        *("stream", "stream in workers", "dispatched"),
+    ],
 )
 def test_min_hosts_keeps_accelerates_batches_and_schedule(launch, directory, kind):
     def run(size, leaves_at):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from reknit.worker.trainers.sums import array_for, can_encode, share_out, value_in
+from reknit.worker.trainers.sums import share_out
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])
@@ -18,10 +18,3 @@ def test_the_new_ranks_parts_make_the_same_wholes(size):
     counts = sum(each["counts"][1] for each in parts)
     assert (counts.tolist(), counts.dtype.kind) == ([3, 21], "i")
     assert sorted(array for each in parts for array in each["cat"][1]) == [1, 2, 2]
-
-
-def test_a_lists_item_may_hold_arrays():
-    item = {"boxes": np.arange(6, dtype="float16").reshape(2, 3).T, "names": [np.array(["cat"]), np.empty(0)]}
-    assert can_encode(item)
-    assert repr(value_in(array_for(item))) == repr(item)
-    assert not can_encode(np.array([object()]))

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from reknit import ConfigError
+
 from support import hf_scripts as scripts
 from support.hf_runs import kill_often, preempt_always, small_heap, train, train_on, until_done  # noqa: F401
 
@@ -48,6 +50,7 @@ def options_for(faults):
     (scripts.evaluation_with_its_own_generator, preempt_always),
     (scripts.model_init, None),
     (scripts.pruning, None),
+    (scripts.found_batch_size, None),
     (scripts.adalora_with_fewer_masks, None),
     (scripts.seq2seq, kill_often),
     (scripts.sft, kill_often),
@@ -63,9 +66,23 @@ def test_interruptions_change_nothing(tmp_path, make, faults):
     assert train(make, tmp_path, options={}) == expected, "The finished command must change nothing."
 
 
-@table((scripts.best_model, kill_often), (scripts.streaming_with_masks, None), (scripts.fsdp, None))
+@table(
+    (scripts.found_batch_size, None),
+    (scripts.best_model, kill_often),
+    (scripts.streaming_with_masks, None),
+    (scripts.fsdp, None),
+)
 def test_interruptions_change_nothing_on_two_ranks(tmp_path, make, faults):
     expected = train_on(2, make, tmp_path / "plain")
     found, processes = until_done(lambda: train_on(2, make, tmp_path, faults(), options=options_for(faults)))
     assert processes > 1
     assert list(map(vars, found)) == list(map(vars, expected))
+
+
+@slow
+def test_memory_that_runs_out_later_is_an_error_whose_remedy_works(tmp_path):
+    options = {"options": {"save_every": 1}}
+    with pytest.raises(ConfigError, match="after step 1, with batches of 3"):
+        train(scripts.found_batch_size, tmp_path, arguments={"eval_delay": 1}, **options)
+    arguments = {"eval_delay": 1, "per_device_train_batch_size": 2}
+    assert train(scripts.found_batch_size, tmp_path, arguments=arguments, **options).steps[:2] == (7, 2.0)

@@ -65,6 +65,38 @@ def test_kills_and_a_hang_lose_no_step_and_a_long_evaluation_is_no_stall(launch,
     assert {event.step for events in logged for event in events} == {2, 4, 6}
 
 
+FINDING = """
+    import os, pathlib, signal, sys
+    import reknit
+    from support import hf_runs, hf_scripts
+
+    def fault(event, step):
+        if (event, step) == ("step_begin", 2) and trainer.args.process_index == 0:
+            if not (mark := pathlib.Path("killed")).exists():
+                mark.touch(), os.kill(os.getpid(), signal.SIGKILL)
+
+    trainer = hf_scripts.found_batch_size(hf_scripts.Script("out"))
+    if sys.argv[1:]:
+        trainer.add_callback(hf_runs.Faults(fault))
+        reknit.transformers.attach(trainer)
+    outcome = hf_scripts.outcome(trainer, trainer.train())
+    if trainer.args.process_index == 0:
+        print("outcome", outcome)
+    trainer.accelerator.end_training()
+"""
+
+
+def test_a_restart_keeps_the_batch_size_that_was_found(launch):
+    path, script = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")]), launch.script(FINDING)
+    flags = "--dir", "run", "-n", 2, "--snapshots", "every-step"
+    plain, attached = (
+        launch.run(*flags, script, *each, PYTHONPATH=path).finish() for each in ([], ["attach"])
+    )
+    assert "Resumed from step 2" in attached
+    assert "Done after 1 restart" in attached
+    assert re.search("outcome .*", plain)[0] in attached
+
+
 def test_the_lora_example_is_killed_and_ends_with_a_lower_held_out_loss(launch, tmp_path):
     folder, tokenizer = tmp_path / "model", ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([], show_progress=False)

@@ -436,7 +436,6 @@ def with_sagemakers_model_parallelism(trainer, patch):
         (having("", optimizer=LayerWiseDummyOptimizer()), "layer-wise optimizers"),
         (having("", __class__=SelfResuming), "SelfResuming.train has resumed by itself"),
         (lambda trainer, patch: patch.setattr(trainer.args, "deepspeed", "zero.json"), "support DeepSpeed"),
-        (lambda trainer, patch: patch.setattr(trainer.args, "auto_find_batch_size", True), "auto_find_batch"),
         (lambda trainer, patch: patch.setattr(trainer, "get_tp_size", lambda: 2), "tensor, context"),
         (
             lambda trainer, patch: patch.setattr(trainer, "__class__", OwnLoop),

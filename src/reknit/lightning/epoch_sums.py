@@ -10,7 +10,7 @@ import torchmetrics
 from reknit.errors import ConfigError, StateError
 from reknit.lightning.moments import is_moment, joined
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
-from reknit.worker.trainers.sums import AS_JSON, Reduction, Sums, array_for, can_encode, value_in
+from reknit.worker.trainers.sums import AS_JSON, Reduction, Sums, array_for, is_plain_value, value_in
 
 _REDUCTIONS: dict[str, Reduction] = {
     "dim_zero_sum": "sum",
@@ -40,7 +40,7 @@ class _State(NamedTuple):
     @property
     def is_plain(self) -> bool:
         is_list = isinstance(self.value, list)
-        return all(type(each) is torch.Tensor or (is_list and can_encode(each)) for each in self.tensors)
+        return all(type(each) is torch.Tensor or (is_list and is_plain_value(each)) for each in self.tensors)
 
     @property
     def can_merge(self) -> bool:

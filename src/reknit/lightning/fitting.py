@@ -10,8 +10,6 @@ from types import FrameType
 from typing import Any
 from unittest import mock
 
-import torchmetrics
-
 from reknit.errors import ConfigError
 from reknit.lightning.accumulation import averaged_gradients
 from reknit.lightning.fetching import DataSetup
@@ -66,8 +64,6 @@ class TrainerFit:
             setup(*arguments)
             self._as_made = settings_of(self._trainer)
 
-        # A metric hashes its lists' items whenever modules are listed, which fails for an array.
-        patches.enter_context(mock.patch.object(torchmetrics.Metric, "__hash__", object.__hash__))
         wrap_method(patches, self._trainer.strategy, "setup", set_up)
         # `estimated_stepping_batches` makes the loaders before the loop runs.
         wrap_method(patches, self._loop, "setup_data", self._setup_data)

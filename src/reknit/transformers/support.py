@@ -14,6 +14,7 @@ _NAMES = """
     _maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time,
         learning_rate)
     _finalize_training(trial, num_train_samples, start_time)
+    _inner_training_loop
     _save_checkpoint(model, trial)
     save_model(output_dir, _internal_call)
     _load_best_model()
@@ -71,7 +72,6 @@ def _unsupported_feature(trainer: Any) -> str | None:
         "a model that `DistributedConfig` has sharded. Use `fsdp`": getattr(
             trainer, "is_distributed_loading_by_transformers", False
         ),
-        "`auto_find_batch_size`, which begins training anew. Give the batch size": args.auto_find_batch_size,
         "`use_vllm`, since the state of its generators cannot be saved": getattr(args, "use_vllm", False),
     }
     return next((feature for feature, is_used in features.items() if is_used), None)

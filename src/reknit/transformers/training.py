@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from reknit.errors import CheckpointError, ConfigError
-from reknit.state.inventory import State
+from reknit.state.inventory import RunPart, State
+from reknit.transformers.batch_size import FoundBatchSize
 from reknit.transformers.best_model import load_if_lost, monitor_of
 from reknit.transformers.folders import folder_to_resume, load_folder, note_finished, state_in
 from reknit.transformers.support import check_optimizer, own_loop_error
@@ -30,6 +31,7 @@ class Training:
         self._patches, self._running = ExitStack(), ExitStack()
         self._loop: EpochLoop | None = None
         self._has_finished = False
+        self._parts: dict[str, RunPart] = {}
         self._plan: tuple[int, int] = 0, 0
         """The steps and the batches in an epoch."""
 
@@ -40,12 +42,30 @@ class Training:
             wrap_method(self._patches, trainer, "set_initial_training_values", self._set_initial_values)
             wrap_method(self._patches, trainer.callback_handler, "on_train_begin", self._begin)
             wrap_method(self._patches, trainer, "_finalize_training", self._finalize)
+            if trainer.args.auto_find_batch_size:
+                wrap_method(self._patches, trainer, "_inner_training_loop", self._try_batch_size)
             yield
         if not self._has_finished:
             raise own_loop_error(trainer)
         self._run.finish()
         if trainer.args.should_save:
             note_finished(trainer.args.output_dir)
+
+    def _try_batch_size(self, original: Callable[..., Any], size: int, **named: Any) -> Any:
+        """Give each size that the trainer tries a session of its own."""
+        if self._run.full_world_size:
+            raise ConfigError(
+                "With --min-hosts reknit keeps the global batch, so leave out auto_find_batch_size."
+            )
+        if folder := self._find_folder():  # So does the trainer when it resumes.
+            size = min(size, (state_in(folder) or {}).get("train_batch_size") or size)
+        found = self._parts["batch_size"] = FoundBatchSize(self._trainer)
+
+        def train(size: int) -> Any:
+            with self._running:
+                return original(size, **named)
+
+        return found.attempt(train, size)
 
     def _set_initial_values(self, original: Callable[..., Any], args: Any, loader: Any) -> Any:
         from reknit.transformers.accumulation import accumulation_for
@@ -75,7 +95,9 @@ class Training:
         run.open(self._state(), lambda: [trainer.optimizer, trainer.lr_scheduler], monitor_of(args))
         session, loop = run.session, EpochLoop(trainer, run, *self._plan)
         steps_loaded = (state_in(folder) or {}).get("global_step", 0) if folder else 0
-        self._running.enter_context(run.running({"trainer": loop, "sums": loop.sums}, steps_loaded))
+        self._running.enter_context(
+            run.running({"trainer": loop, "sums": loop.sums, **self._parts}, steps_loaded)
+        )
         self._loop = loop
         self._running.callback(loop.close)
         if not (loop.is_restored or session.resumed_step or folder) and self._resume_from:

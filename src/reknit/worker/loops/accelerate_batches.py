@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import weakref
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -18,8 +17,6 @@ from reknit.worker.loops.shuffles import can_shuffle_again
 from reknit.worker.loops.torch_passes import can_skip, is_stream
 
 Kind = TypeVar("Kind", bound="PreparedBatchSampler")
-
-_as_given: weakref.WeakKeyDictionary[Any, Layout] = weakref.WeakKeyDictionary()
 
 
 class PreparedBatchSampler:
@@ -102,8 +99,7 @@ def can_keep(loader: Any) -> bool:
     if not has_plain_batches(loader):
         return False
     sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler).sampler
-    is_seeded = isinstance(sampler, SequentialSampler) or type(sampler).__name__ == "SeedableRandomSampler"
-    return is_seeded or can_shuffle_again(sampler)
+    return _is_seeded(sampler) or can_shuffle_again(sampler)
 
 
 def stand_in(loader: Any, kind: type[Kind]) -> Kind:
@@ -126,21 +122,66 @@ def behave_as_on(layout: Layout, batches: PreparedBatchSampler) -> None:
     _step_schedulers_as_on(layout, batches.given)
 
 
-def dispatched_layout(loader: Any) -> Layout | None:
-    """Return what the script has asked for, if rank 0 reads a stream for all, in whole batches only."""
-    if not (hasattr(loader, "slice_fn") and is_stream(loader) and loader.batch_size and loader.drop_last):
-        return None
-    if loader.num_workers > 1 or loader.use_stateful_dataloader:
-        return None
-    given = Layout(1 if loader.split_batches else rank_and_size()[1], loader.batch_size)
-    return _as_given.setdefault(loader, given)
+class DispatchedShares:
+    """Has a loader that rank 0 reads for all make a layout's batches, and cuts them for these ranks."""
+
+    def __init__(self, loader: Any) -> None:
+        rank, ranks = rank_and_size()
+        self.given = Layout(1 if loader.split_batches else ranks, loader.batch_sampler.batch_size)
+        self.last: Share | None = None
+        self._rank, self._ranks = rank, ranks
+        self._cut, self._is_filling = loader.slice_fn, False
+        self._state = SimpleNamespace(process_index=rank, device=loader.state.device, num_processes=ranks)
+        begin, fills = loader.begin, not loader._drop_last
+
+        def begin_pass() -> None:
+            self._is_filling = fills
+            begin()
+
+        loader.slice_fn, loader.state, loader.begin = self, self._state, begin_pass
+
+    def keep(self, layout: Layout, loader: Any) -> None:
+        base, self._state.num_processes = loader.base_dataloader, layout.ranks
+        base.batch_sampler.batch_size = layout.batch_size
+        vars(base)["batch_size"] = base.batch_size and layout.batch_size  # It refuses an assignment.
+        _step_schedulers_as_on(layout, self.given)
+
+    def __call__(self, batch: Any, part: slice, process_index: int, num_processes: int) -> Any:
+        """Stand in for `slice_fn`. Its first call in a pass takes the samples that fill the last batch."""
+        if self._is_filling:
+            self._is_filling = False
+        else:
+            total = (part.stop - part.start) * num_processes
+            start, stop = (total * each // self._ranks for each in (self._rank, self._rank + 1))
+            self.last = Share(stop - start, total, self._ranks)
+            # A rank with no sample would miss the others' collectives. Its share counts as none.
+            part = slice(start, stop) if stop > start else slice(0, 1)
+        return self._cut(batch, part, process_index=self._rank, num_processes=self._ranks)
 
 
-def dispatch_as_on(layout: Layout, loader: Any) -> None:
-    """Have rank 0 read the layout's global batches, which the number of ranks must divide."""
-    given, base = _as_given[loader], loader.base_dataloader
-    vars(base)["batch_size"] = base.batch_sampler.batch_size = layout.global_batch_size // given.ranks
-    _step_schedulers_as_on(layout, given)
+def is_dispatched(loader: Any) -> bool:
+    """Return whether rank 0 reads it for all."""
+    return hasattr(loader, "slice_fn")
+
+
+def has_order_of_rank_0(loader: Any) -> bool:
+    """Return whether rank 0 reads it for all, in an order that it can draw again beside any other ranks."""
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    is_drawn = can_shuffle_again(sampler) and getattr(sampler, "generator", None) is None
+    return is_dispatched(loader) and (is_stream(loader) or is_drawn or _is_seeded(sampler))
+
+
+def dispatched_shares(loader: Any) -> DispatchedShares | None:
+    """Return what cuts a dispatched loader's batches from now on, if any number of ranks can share them."""
+    if not (has_order_of_rank_0(loader) and iterates_like(loader.batch_sampler, BatchSampler)):
+        return None
+    if loader.use_stateful_dataloader or (loader.split_batches and not loader._drop_last):
+        return None
+    return loader.slice_fn if isinstance(loader.slice_fn, DispatchedShares) else DispatchedShares(loader)
+
+
+def _is_seeded(sampler: Any) -> bool:
+    return isinstance(sampler, SequentialSampler) or type(sampler).__name__ == "SeedableRandomSampler"
 
 
 def _step_schedulers_as_on(layout: Layout, given: Layout) -> None:

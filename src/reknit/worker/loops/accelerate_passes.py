@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from reknit.cluster.discovery import rank_and_size
 from reknit.errors import StateError
 from reknit.state.inputs import Share
-from reknit.worker.loops.accelerate_batches import PreparedBatchSampler
+from reknit.worker.loops.accelerate_batches import PreparedBatchSampler, has_order_of_rank_0, is_dispatched
 from reknit.worker.loops.passes import Pass, Place, after_first
 from reknit.worker.loops.randomness import (
     States,
@@ -143,6 +143,9 @@ class PreparedPass(_Prepared):
     def begin(self) -> Iterator[Any]:
         return self._noting_generators(super().begin())
 
+    def share(self) -> Share | None:
+        return getattr(getattr(self.loader, "slice_fn", None), "last", None)
+
     def _resume(self, place: Place) -> Iterator[Any]:
         if not (before_last := place.get("before_last")):
             return super()._resume(place)
@@ -181,7 +184,7 @@ def batches_behind(loader: Any, place: Place, ranks: int) -> int:
     samples, per_batch = _samples_behind(loader, place, ranks), samples_per_batch(loader, ranks)
     assert per_batch
     rest, to_drop = _rest_of(loader, samples, per_batch)
-    return to_drop if is_stream(loader) else len(loader) - len(rest)
+    return to_drop if is_stream(loader) or rest is loader else len(loader) - len(rest)
 
 
 def has_one_order(loader: Any) -> bool:
@@ -192,6 +195,7 @@ def has_one_order(loader: Any) -> bool:
 def samples_per_batch(loader: Any, ranks: int) -> int | None:
     """Return how many samples all ranks together get in one batch, if that is fixed."""
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    ranks = loader.state.num_processes if is_dispatched(loader) else ranks
     shares = 1 if splits_batches(loader) else getattr(loader.batch_sampler, "num_processes", ranks)
     return size and size * shares
 
@@ -204,7 +208,7 @@ def splits_batches(loader: Any) -> bool:
 def order_of(loader: Any, ranks: int) -> str:
     """Return a description that two loaders share if they have their samples in one order."""
     if is_stream(loader):
-        is_whole = ranks == 1 or hasattr(loader, "slice_fn")  # With `dispatch_batches`, rank 0 reads for all.
+        is_whole = ranks == 1 or is_dispatched(loader)
         turns = f" in turns of {loader.batch_size}" if _reads_in_turns(loader) else ""
         return f"a stream{turns}" + ("" if is_whole else f" in {ranks} shards")
     sampler = _sampler_of(loader)
@@ -212,6 +216,8 @@ def order_of(loader: Any, ranks: int) -> str:
         return f"a {name}"
     if name == "SeedableRandomSampler":
         return f"a {name} with the seed {sampler.initial_seed}"
+    if has_order_of_rank_0(loader):
+        return f"a {name} on rank 0"
     if name == "LengthGroupedSampler":
         return f"a {name} with groups of {getattr(sampler, 'batch_size', None)}"
     return f"a {name} on {ranks} ranks with batches of {samples_per_batch(loader, ranks)}"
@@ -241,7 +247,7 @@ def _rest_of(loader: Any, samples: int, per_batch: int, shuffle: Place | None = 
     batches, odd_samples = divmod(samples, per_batch)
     is_kept = isinstance(loader.batch_sampler, PreparedBatchSampler)
     if not (odd_samples or shuffle or is_kept):
-        if is_stream(loader):
+        if is_stream(loader) or is_dispatched(loader):
             return loader, batches
         # `samples` counts a short last batch as a whole one, and so may lie past the loader's end.
         return skip_first_batches(loader, min(batches, operator.length_hint(loader, batches))), 0

@@ -6,7 +6,6 @@ The refusals come before or in the first step, and not when the first host is lo
 import dis
 import itertools
 import logging
-import math
 import operator
 import sys
 from types import FrameType
@@ -52,8 +51,7 @@ def check_resizable(inventory: Inventory) -> None:
 class KeptBatches:
     """The global batch of each loader in `run.batches`, as it was when the run began."""
 
-    def __init__(self, full_world_size: int, world_size: int, world_sizes: tuple[int, ...] = ()) -> None:
-        self._sizes = world_size, *world_sizes
+    def __init__(self, full_world_size: int, world_size: int) -> None:
         self._absent = full_world_size - world_size
         self._layouts: Place = {}
         """For each pass of an epoch: its layout, and the one that the script last asked for."""
@@ -94,20 +92,27 @@ class KeptBatches:
             PreparedBatchSampler,
             behave_as_on,
             can_keep,
-            dispatched_layout,
+            dispatched_shares,
             stand_in,
         )
         from reknit.worker.loops.global_batch import follow_edit
 
-        if given := dispatched_layout(loader):
-            self._keep_dispatched(loader, key, given, objects)
+        if shares := dispatched_shares(loader):
+            length, layout = (
+                operator.length_hint(loader),
+                follow_edit(*self._before(key, shares.given), shares.given),
+            )
+            shares.keep(layout, loader)
+            self._layouts[key] = [list(layout), list(shares.given)]
+            if length:
+                self._check_once(loader, length, objects)
             return
         if not can_keep(loader):
             raise ConfigError(
                 f"{WITH_MIN_HOSTS}, and reknit cannot share out this prepared loader anew. Give it a dataset "
                 "with indices, a batch_size and one of PyTorch's own samplers, leave out dispatch_batches, "
-                "and with loader workers use_stateful_dataloader too. A stream needs drop_last=True, at most "
-                "one worker, and both of those settings as they are by default. Or use "
+                "and with loader workers use_stateful_dataloader too. A stream needs both of those settings "
+                "as they are by default, and with split_batches also drop_last=True. Or use "
                 "reknit.torch.Batches, or give --spares in place of --min-hosts."
             )
         may_fill = getattr(loader.batch_sampler, "even_batches", True)
@@ -120,23 +125,6 @@ class KeptBatches:
             )
         self._layouts[key] = [list(batches.layout), list(batches.given)]
         self._check_once(loader, length, objects)
-
-    def _keep_dispatched(self, loader: Any, key: str, given: "Layout", objects: dict[str, Any]) -> None:
-        from reknit.worker.loops.accelerate_batches import dispatch_as_on
-        from reknit.worker.loops.global_batch import follow_edit
-
-        layout = follow_edit(*self._before(key, given), given)
-        if odd := [size for size in self._sizes if layout.global_batch_size % size]:
-            raise ConfigError(
-                f"{WITH_MIN_HOSTS}, and Accelerate cannot cut this stream's global batch of "
-                f"{layout.global_batch_size} into {odd[0]} equal parts. Make it a multiple of "
-                f"{math.lcm(*self._sizes)}, raise --min-hosts, or use reknit.torch.Batches."
-            )
-        length = operator.length_hint(loader)
-        dispatch_as_on(layout, loader)
-        self._layouts[key] = [list(layout), list(given)]
-        if length:
-            self._check_once(loader, length, objects)
 
     def _before(self, key: str, given: "Layout") -> tuple["Layout", "Layout"]:
         """Return the layout that has been kept, and the one that the script then asked for."""
@@ -159,7 +147,7 @@ def kept_batches(worker: WorkerContext | None) -> KeptBatches | None:
     """Return None for a job whose size stays as it is."""
     if not (worker and worker.full_world_size):
         return None
-    return KeptBatches(worker.full_world_size, worker.world_size, worker.world_sizes)
+    return KeptBatches(worker.full_world_size, worker.world_size)
 
 
 def _check_input(source: ResumableInput, *, must_share: bool) -> None:

@@ -1,6 +1,5 @@
 """Saves what each rank has added up for a metric, so that another number of ranks still counts all of it."""
 
-import base64
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -8,7 +7,6 @@ import msgspec
 import numpy as np
 
 from reknit.cluster.discovery import rank_and_size
-from reknit.errors import StateError
 from reknit.state import values
 from reknit.state.holder import Holder, Load, Wanted
 from reknit.state.inventory import Inventory
@@ -20,7 +18,7 @@ Sums = dict[str, tuple[Reduction, Any]]
 """How the ranks' parts make the whole, and this rank's: an array, or for "cat" a list of them."""
 
 AS_JSON = np.dtype("S1")
-"""Marks the array for a list's item that is no tensor, such as an encoded mask, a sentence or an array."""
+"""Marks the array for a list's item that is a plain value, such as an encoded mask or a sentence."""
 
 _MOST_IN_A_VALUE = 65536
 
@@ -67,28 +65,16 @@ def share_out(of_ranks: list[Sums], rank: int, size: int) -> Sums:
     }
 
 
-def can_encode(item: Any) -> bool:
-    """Return whether it has only plain values and NumPy arrays."""
-    try:
-        return values.is_plain(item) or bool(array_for(item).size)
-    except StateError:
-        return False
+def is_plain_value(item: Any) -> bool:
+    return values.is_plain(item)
 
 
 def array_for(value: Any) -> Any:
-    def describe(path: str, each: Any) -> Json:
-        if type(each) is not np.ndarray or each.dtype.kind not in "biufcSU":
-            return None
-        return {"ndarray": [each.dtype.str, each.shape, base64.b64encode(each.tobytes()).decode()]}
-
-    return np.frombuffer(msgspec.json.encode(values.encode(value, describe)), AS_JSON)
+    return np.frombuffer(msgspec.json.encode(values.encode(value)), AS_JSON)
 
 
 def value_in(array: Any) -> Any:
-    def make(library: str, parts: Json) -> Any:
-        return np.frombuffer(bytearray(base64.b64decode(parts[2])), parts[0]).reshape(parts[1])
-
-    return values.decode(msgspec.json.decode(array.tobytes()), make)
+    return values.decode(msgspec.json.decode(array.tobytes()))
 
 
 def _part_of(how: Reduction, parts: list[Any], rank: int, size: int) -> Any:
