@@ -1,31 +1,27 @@
 """Finds the attributes of a script's dataset or sampler that its own methods change, apart from caches."""
 
 import functools
-import re
 import sys
-from types import CodeType, FrameType, GeneratorType
+from types import CodeType, FrameType
 from typing import Any
-
-import numpy as np
 
 from reknit.worker.loops import contents
 from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.item_assignments import called_ahead
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.loop_code import increments_in
-from reknit.worker.loops.members import attributes_of
+from reknit.worker.loops.members import attributes_of, is_own
+from reknit.worker.loops.mutations import IN_PLACE
+from reknit.worker.loops.pass_data import changed_in_a_pass
 from reknit.worker.loops.script_functions import Functions, called_from, functions_in, names_in
 from reknit.worker.loops.script_loops import lines_of
 
 _READING = "__getitem__", "__getitems__"
 _LOADING = *_READING, "__iter__", "__len__"
-_IN_PLACE = re.compile(
-    "add|append|clear|discard|extend|insert|pop|remove|reverse|shuffle|sort|update|[a-z_]+[a-z]_"
-)
 
 
 def changed_by_methods(part: Any, frames: list[FrameType]) -> set[str]:
-    """Return what the methods assign that the loop calls, as in a curriculum, and the counters of reading."""
+    """Return what the loop's calls assign, as in a curriculum, what a pass changes, and reading's counters."""
     kind: Any = type(part)
     methods, of_loading, counters = _methods_of(kind)
     called = methods.intersection(frozenset().union(*map(called_ahead, frames))) if methods else methods
@@ -33,35 +29,10 @@ def changed_by_methods(part: Any, frames: list[FrameType]) -> set[str]:
     # A shard's number must not come back without the file that was opened for it.
     others = {name for name in names if not contents.survey(attributes.get(name), ()).is_data}
     kept = {name for name in counters if type(attributes.get(name)) is int} | (others or names)
-    shuffled = {name for name in _shuffled_by(kind) if contents.survey(attributes.get(name), ()).is_data}
+    in_a_pass = changed_in_a_pass(part).items() if is_own(kind) or "Sampler" in kind.__name__ else ()
+    carried = {path[0][1] for path, each in in_a_pass if contents.survey(each.value, ()).is_data}
     is_named = "indices" in attributes and any("indices" in each.f_code.co_names for each in frames)
-    return kept | shuffled | ({"indices"} if is_named else set())
-
-
-def shuffled_in_a_pass(loader: Any) -> set[int]:
-    """Return the identities of the lists and arrays that reading this loader may shuffle in place."""
-    if type(loader) is GeneratorType and (frame := loader.gi_frame) and "shuffle" in frame.f_code.co_names:
-        found = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-        found += [
-            attributes_of(each).get(name)
-            for each in frame.f_locals.values()
-            for name in frame.f_code.co_names
-        ]
-    else:
-        parts: list[Any] = [
-            loader,
-            *(getattr(loader, each, None) for each in ("sampler", "batch_sampler", "dataset")),
-        ]
-        found = [attributes_of(each).get(name) for each in parts for name in _shuffled_by(each.__class__)]
-    return {id(each) for each in found if type(each) in (list, np.ndarray)}
-
-
-@functools.lru_cache(256)
-def _shuffled_by(kind: type) -> set[str]:
-    """Return the attributes that the code of a pass reads, if that shuffles something."""
-    methods = called_from(["__iter__"], frozenset(functions_in([kind])))
-    shuffling = (each for each in methods if "shuffle" in each.co_names and each.co_name != "shuffle")
-    return {one.argval for each in shuffling for one in instructions_of(each) if one.opname == "LOAD_ATTR"}
+    return kept | carried | ({"indices"} if is_named else set())
 
 
 @functools.lru_cache(256)
@@ -81,6 +52,6 @@ def _changed_in(method: CodeType) -> set[str]:
     found = set(assigned_attributes(method))
     for line in lines_of(method, 0, sys.maxsize):
         assigns_an_item = any(each.opname.endswith(("E_SUBSCR", "E_SLICE")) for each in line)
-        if assigns_an_item or any(map(_IN_PLACE.fullmatch, names_in(line))):
+        if assigns_an_item or any(map(IN_PLACE.fullmatch, names_in(line))):
             found.update(each.argval for each in line if each.opname == "LOAD_ATTR")
     return found

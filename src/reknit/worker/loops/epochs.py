@@ -18,7 +18,7 @@ from reknit.state.inventory import Inventory, State
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.batch_iterator import BatchIterator
 from reknit.worker.loops.counters import Count, keeping_counters, set_counters
-from reknit.worker.loops.dataset_attributes import shuffled_in_a_pass
+from reknit.worker.loops.pass_data import shuffled_without_a_copy
 from reknit.worker.loops.loaders import Loaders
 from reknit.worker.loops.loop_variables import LoopVariables
 from reknit.worker.loops.passes import Pass, Place, StoppedPass
@@ -264,7 +264,7 @@ class Epochs:
     def _open(self, loader: Any, site: tuple[Any, int]) -> tuple[Pass, Iterator[Any]]:
         session, key = self._session, self._key_of(site)
         place, ranks = (self._saved["pass"], self._saved["ranks"]) if self._saved else (None, 0)
-        self._catch_up(shuffled_in_a_pass(loader) if place else ())
+        self._catch_up(shuffled_without_a_copy(loader, place.get("data", {})) if place else ())
         self._variables.open_pass()
         if self._kept:
             self._kept.keep(loader, key, session.objects, is_training=not self._is_validating())

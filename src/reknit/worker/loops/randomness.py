@@ -11,6 +11,7 @@ import numpy as np
 
 from reknit.state.frameworks import device_generators, state_adapters
 from reknit.state.generators import Generator, standard_generator
+from reknit.worker.loops.pass_data import copy_data, put_data
 
 States = dict[str, Any]
 
@@ -115,13 +116,14 @@ def own_states(loader: object) -> States:
 
 
 def states_for(loader: object) -> dict[str, States]:
-    """Return the states of all generators that reading this loader may draw from."""
-    return {"global": global_states(), "own": own_states(loader)}
+    """Return the generators' states and the data that reading this loader may change."""
+    return {"global": global_states(), "own": own_states(loader), "data": copy_data(loader)}
 
 
 def set_states_for(loader: object, states: Mapping[str, States]) -> None:
     set_global_states(states["global"])
     set_own_states(loader, states["own"])
+    put_data(loader, states.get("data", {}))
 
 
 def set_own_states(loader: object, states: States) -> None:
