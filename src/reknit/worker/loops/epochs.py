@@ -265,7 +265,7 @@ class Epochs:
         session, key = self._session, self._key_of(site)
         place, ranks = (self._saved["pass"], self._saved["ranks"]) if self._saved else (None, 0)
         self._catch_up(shuffled_without_a_copy(loader, place.get("data", {})) if place else ())
-        self._variables.open_pass()
+        self._variables.open_pass(loader)
         if self._kept:
             self._kept.keep(loader, key, session.objects, is_training=not self._is_validating())
         state = self._state if place else {}

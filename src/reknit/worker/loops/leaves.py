@@ -63,7 +63,7 @@ class Walk:
         enters_iterators: bool = False,
         is_derived: Callable[[str, object], bool] = lambda variable, value: False,
     ) -> None:
-        """It must not enter an iterator whose batches `run.batches` will skip.
+        """It must not enter an iterator whose batches a library's trainer will skip.
 
         `is_derived` says whether a part of a variable may have been computed from the state.
         """
@@ -116,7 +116,7 @@ class Walk:
             if is_sampled and self._has_items_assigned({name, *(each for _, each in steps)}, owner):
                 fingerprint, is_data, _ = contents.survey(content, self.in_state, is_whole=True)
             has_members = is_module or not is_data or kind == "object"
-            has_members |= kind == "iterator" and self._enters_iterators and is_made_of_attributes(value)
+            has_members |= kind == "iterator" and self._enters_iterators and members.is_own(type(value))
             if not is_data or kind in ("object", "iterator"):
                 kind = "iterator" if kind == "iterator" else "object"
                 is_surveyed = type(value) in contents.CONTAINERS and not members.has_items(value)

@@ -8,6 +8,7 @@ from reknit.errors import StateError
 from reknit.state.inventory import State
 from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.loop_code import increments_in, loop_at, stored_in
+from reknit.worker.loops.own_iterators import comes_back
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
 from reknit.worker.loops.variable_records import Records
@@ -20,7 +21,8 @@ class LoopVariables:
     def __init__(
         self, state: State, objects: dict[str, Any], entered_in: FrameType, at_entry: Variables
     ) -> None:
-        self._variables = Variables(state, objects)
+        self._variables = Variables(state, objects, self._is_put_back)
+        self._loader: object = None
         self._variables.share_entry(at_entry)
         self._outermost = [entered_in]
         self._of_epochs: list[Scope] = []
@@ -84,7 +86,8 @@ class LoopVariables:
             self._put(records := self._saved["after_passes"].get(number, {}))
             self._after_passes = {**self._saved["after_passes"], number: records}
 
-    def open_pass(self) -> None:
+    def open_pass(self, loader: object) -> None:
+        self._loader = loader
         self._unsavable = self._variables.open_pass(self._of_pass)
 
     def can_skip_pass(self) -> bool:
@@ -137,6 +140,9 @@ class LoopVariables:
             if loop
             else set()
         )
+
+    def _is_put_back(self, iterator: object, is_as_entered: bool) -> bool:
+        return comes_back(iterator, self._loader, is_as_entered=is_as_entered)
 
     def _put(self, records: Records) -> Records:
         return self._variables.restorer.put(

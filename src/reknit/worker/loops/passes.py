@@ -153,8 +153,8 @@ class Pass:
         """Yield the batches. A stream shuffles at its first, and a trainer's hook may draw before that."""
         if (states := global_states()) != self._start["global"]:
             self._start["before_first"] = states
-        for batch in batches:  # noqa: UP028  `yield from` would close a generator that the script goes on with.
-            yield batch
+        # A `for` would call `__iter__` a second time, and a loader that returns itself may shuffle there.
+        yield from map(next, itertools.repeat(batches))
 
     def _workers(self) -> Place | None:
         return workers_of(self._with_workers)

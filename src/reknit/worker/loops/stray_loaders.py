@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from reknit.state.heap import instances_of
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State
-from reknit.state.objects import Tree
+from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.block_start import BlockStart
 from reknit.worker.loops.checks import WATCHED_STEPS
 from reknit.worker.loops.counters import counters_in
@@ -92,7 +92,7 @@ class StrayLoaders:
     def holder(self, inventory: Inventory) -> Holder | None:
         if not self._is_following:  # A restore starts their workers.
             add_generators_to_states(inventory.objects.values())
-        return Tree(self._place, self._restore) if "torch" in sys.modules else None
+        return SavedPlace(self._place, self._restore) if "torch" in sys.modules else None
 
     def following(self, script: FrameType) -> AbstractContextManager[None]:
         """Follow the passes of the script that has just entered the run in this frame."""

@@ -110,7 +110,9 @@ class Variables:
                     "If training does not depend on it, begin its name with an underscore."
                 )
             if is_read and leaf.kind == "iterator":
-                check_iterator(leaf, is_from_before=id(leaf.value) in self.restorer.older())
+                is_from_before = id(leaf.value) in self.restorer.older()
+                if not self._is_put_back(leaf.value, is_from_before):
+                    check_iterator(leaf, is_from_before=is_from_before)
         self.restorer.check_awaited(scopes)
         return {(leaf.key, leaf.fingerprint) for leaf in leaves}
 
