@@ -21,7 +21,7 @@ _LOADING = *_READING, "__iter__", "__len__"
 
 
 def changed_by_methods(part: Any, frames: list[FrameType]) -> set[str]:
-    """Return what the loop's calls assign, as in a curriculum, what a pass changes, and reading's counters."""
+    """Return what the loop's calls assign, as in a curriculum, what a pass changes, and load counters."""
     kind: Any = type(part)
     methods, of_loading, counters = _methods_of(kind)
     called = methods.intersection(frozenset().union(*map(called_ahead, frames))) if methods else methods

@@ -18,9 +18,9 @@ from reknit.state.inventory import Inventory, State
 from reknit.worker.consensus import StepRequests
 from reknit.worker.loops.batch_iterator import BatchIterator
 from reknit.worker.loops.counters import Count, keeping_counters, set_counters
-from reknit.worker.loops.pass_data import shuffled_without_a_copy
 from reknit.worker.loops.loaders import Loaders
 from reknit.worker.loops.loop_variables import LoopVariables
+from reknit.worker.loops.pass_data import shuffled_without_a_copy
 from reknit.worker.loops.passes import Pass, Place, StoppedPass
 from reknit.worker.loops.randomness import count_as_global, script_states, set_global_states
 from reknit.worker.loops.resizing import KeptBatches

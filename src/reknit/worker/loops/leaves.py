@@ -178,12 +178,6 @@ def tf_variables_of(value: Any, in_state: Container[int]) -> "OtherVariables | N
     return OtherVariables(value, in_state) or None
 
 
-def is_made_of_attributes(iterator: Any) -> bool:
-    """Return whether it is of the script's own class, with its whole place in attributes that are saved."""
-    parts = members.attributes_of(iterator).values()
-    return members.is_own(type(iterator)) and not any(hasattr(type(each), "__next__") for each in parts)
-
-
 def _wraps_a_pass(value: Any) -> bool:
     """Return whether it is an iterator of the script's own class, whose place is in its attributes."""
     parts = members.attributes_of(value).values() if members.is_own(type(value)) else ()

@@ -76,10 +76,15 @@ class _Reader:
         chains = self._chains.get(start, self._unplaced)
         is_named = before.opname == "LOAD_CONST" and type(before.argval) is str
         is_of_item = name.endswith(("_SUBSCR", "Y_SLICE", "E_SLICE")) or instruction.argrepr == "[]"
-        step: Step = ("item", before.argval if is_named else None) if is_of_item else ("attribute", instruction.argval)
+        step: Step = (
+            ("item", before.argval if is_named else None) if is_of_item else ("attribute", instruction.argval)
+        )
         if name.startswith(_VARIABLE_LOADS):
             loaded = [self._aliases.get(each, [(("item", each),)]) for each in names_in([instruction])]
-            chains, self._unplaced = loaded[-1 if name.startswith("STORE") else 0], loaded[-1] * (len(loaded) > 1)
+            chains, self._unplaced = (
+                loaded[-1 if name.startswith("STORE") else 0],
+                loaded[-1] * (len(loaded) > 1),
+            )
         elif name == "STORE_ATTR" or (is_of_item and name.startswith(("STORE", "DELETE"))):
             if before.opname == "SWAP":  # An augmented assignment has read its target.
                 self._note(chains, "counted")
@@ -87,7 +92,9 @@ class _Reader:
                 self._note([(*each, step) for each in chains], "assigned")
             return []
         elif is_of_item or name in ("LOAD_ATTR", "LOAD_METHOD"):
-            chains = [(*each, ANY_ITEM if step[1] in _GIVES_ITEMS and not is_of_item else step) for each in chains]
+            chains = [
+                (*each, ANY_ITEM if step[1] in _GIVES_ITEMS and not is_of_item else step) for each in chains
+            ]
         elif name.startswith("CALL") and "INTRINSIC" not in name:
             return self._call(chains, start)
         else:

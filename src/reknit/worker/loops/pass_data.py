@@ -56,7 +56,11 @@ def put_data(loader: object, copies: Mapping[str, Any]) -> None:
 def shuffled_without_a_copy(loader: object, copies: Mapping[str, Any]) -> set[int]:
     """Return the identities of the lists and arrays that a pass shuffles, and that `copies` lacks."""
     found = (each for path, each in changed_in_a_pass(loader).items() if repr(path) not in copies)
-    return {id(each.value) for each in found if "shuffled" in each.effects and type(each.value) in (list, np.ndarray)}
+    return {
+        id(each.value)
+        for each in found
+        if "shuffled" in each.effects and type(each.value) in (list, np.ndarray)
+    }
 
 
 def changed_in_a_pass(loader: object) -> dict[Chain, Changed]:
@@ -65,8 +69,14 @@ def changed_in_a_pass(loader: object) -> dict[Chain, Changed]:
     search.iterate(loader, ())
     found = dict(search.found.values())
     # A dataset's flag or its shard's number must not come back without the cache or the file that it is for.
-    cached = {id(each.owner) for each in found.values() if _is_a(each.owner, "Dataset") and _is_a_cache(each.value)}
-    return {path: each for path, each in found.items() if id(each.owner) not in cached or each.effects & {"shuffled", "counted"}}
+    cached = {
+        id(each.owner) for each in found.values() if _is_a(each.owner, "Dataset") and _is_a_cache(each.value)
+    }
+    return {
+        path: each
+        for path, each in found.items()
+        if id(each.owner) not in cached or each.effects & {"shuffled", "counted"}
+    }
 
 
 class _Search:
@@ -84,7 +94,9 @@ class _Search:
             if (frame := value.gi_frame) and not value.gi_running:
                 self._run(value.gi_code, frame.f_globals, dict(frame.f_locals), path)
         elif hasattr(type(value), "__next__") and type(value).__module__ in ("builtins", "itertools"):
-            parts = [one for each in gc.get_referents(value) for one in (each if type(each) is tuple else [each])]
+            parts = [
+                one for each in gc.get_referents(value) for one in (each if type(each) is tuple else [each])
+            ]
             for number, each in enumerate(each for each in parts if hasattr(type(each), "__next__")):
                 self.iterate(each, (*path, ("item", number)))
         elif attributes := attributes_of(value):
@@ -100,7 +112,14 @@ class _Search:
                 code = inspect.unwrap(method).__code__
                 self._run(code, method.__globals__, dict.fromkeys(code.co_varnames[:1], owner), path, owner)
 
-    def _run(self, code: CodeType, of_module: dict[str, Any], own: dict[str, Any], path: Chain, receiver: object = ABSENT) -> None:
+    def _run(
+        self,
+        code: CodeType,
+        of_module: dict[str, Any],
+        own: dict[str, Any],
+        path: Chain,
+        receiver: object = ABSENT,
+    ) -> None:
         accesses, names = accesses_of(code), of_module | own
         self._namespaces.append(names)
         effects = list(accesses.effects)
@@ -109,7 +128,11 @@ class _Search:
             for _, name in callee[1:]:
                 function = inspect.getattr_static(function, str(name), None)
             function = getattr(function, "__func__", function) if type(function) is staticmethod else function
-            if inspect.isfunction(function) and is_own_module(function.__module__) and changes_an_argument(function.__code__):
+            if (
+                inspect.isfunction(function)
+                and is_own_module(function.__module__)
+                and changes_an_argument(function.__code__)
+            ):
                 effects += [(each, "changed") for each in arguments]
         for chain, effect in effects:
             if names.get(chain[0][1], None) is receiver and chain[1:]:
@@ -132,7 +155,9 @@ class _Search:
             return
         value, path = member(owner, *step)[0], (*path, step)
         is_stored = effect in ("assigned", "counted")
-        is_by_name = bool(rest) and rest[0][0] == "item" and rest[0] != ANY_ITEM and type(value) in contents.MAPPINGS
+        is_by_name = (
+            bool(rest) and rest[0][0] == "item" and rest[0] != ANY_ITEM and type(value) in contents.MAPPINGS
+        )
         if rest and (_is_open(value) or is_by_name or _keys_of_parts(value)):
             self._follow(value, rest, path, effect)
         elif effect == "read":
@@ -142,7 +167,9 @@ class _Search:
             # The pass keeps a sampler's whole numbers with its generators.
             if not (type(value) is int and _is_a(owner, "Sampler")):
                 self._note(owner, path, effect)
-        elif all(how == "item" for how, _ in rest) and (type(value) in contents.CONTAINERS or contents.is_tensor(value)):
+        elif all(how == "item" for how, _ in rest) and (
+            type(value) in contents.CONTAINERS or contents.is_tensor(value)
+        ):
             self._note(owner, path, "changed" if is_stored else effect)
 
     def _note(self, owner: Any, path: Chain, effect: Effect) -> None:
@@ -172,7 +199,11 @@ def _keys_of_parts(value: Any) -> list[Any]:
     if type(value) not in (list, tuple, *contents.MAPPINGS) or len(value) > _WIDEST:
         return []
     items = value.items() if isinstance(value, dict) else enumerate(value)
-    return [key for key, each in items if _is_open(each) or _is_a(each, "DataLoader") or type(each) is GeneratorType]
+    return [
+        key
+        for key, each in items
+        if _is_open(each) or _is_a(each, "DataLoader") or type(each) is GeneratorType
+    ]
 
 
 def _is_a(value: object, name: str) -> bool:

@@ -4,6 +4,7 @@ A checkpoint has the generators that the pass began with. When a step first asks
 again from those, and drops the batches that earlier steps have had.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import GeneratorType
@@ -34,6 +35,8 @@ class _Followed:
     settings: dict[str, int]
     frames: set[int]
     """The identities of the generators' frames that read the pass, which live as long as it is open."""
+    variable: str | None
+    """The name under which the script holds one of those generators."""
     line: str | None = None
     """Where a step first read the pass, once one has."""
     has_replaced: bool = False
@@ -61,6 +64,7 @@ class Replays:
         self._followed: dict[ScriptPass, _Followed] = {}
         self._lines: list[tuple[str, str, Callable[[], Any]]] = []
         """The name and the line of each loader that a step has read."""
+        self._generators: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._pending: list[Record] = []
         self._awaited: set[str] = set()
         self._at_loop_end: OlderIterators | None = None
@@ -81,6 +85,12 @@ class Replays:
         self._pending = list(records)
         self._awaited = {each["name"] for each in records if each["line"] is not None}
 
+    def name_generators(self, variables: dict[str, Any]) -> None:
+        """Note the script's generators, whose names tell two loaders of one kind and size apart."""
+        self._generators.update(
+            {name: each for name, each in variables.items() if type(each) is GeneratorType}
+        )
+
     def end_loop(self) -> None:
         """Note that the checkpoint is from a loop's end, so that a pass that is made from now on is new."""
         self._at_loop_end = self._at_loop_end or self.older
@@ -91,6 +101,7 @@ class Replays:
         return self._pending + [
             each.place()
             | {"line": how.line, "settings": how.settings, "as_made": self._as_made[each.name]}
+            | {"variable": how.variable}
             | {"counters": self._counters.get((each.name, how.line), {})}
             | {"stride": self._strides.get((each.name, how.line), 0)}
             for each, how in followed
@@ -128,10 +139,15 @@ class Replays:
         if not new.can_restart or (is_from_loop and not is_successor):
             return False
         frames = set(map(id, reader.between))
-        how = self._followed[new] = _Followed(is_in_generator, is_from_loop, reader.settings(), frames)
+        variable = next(
+            (name for name, each in self._generators.items() if id(each.gi_frame) in frames), None
+        )
+        how = self._followed[new] = _Followed(
+            is_in_generator, is_from_loop, reader.settings(), frames, variable
+        )
         as_made = self._as_made.setdefault(new.name, new.numbers if new.is_stream else {})
         new.on_read = lambda: self._on_read(new, how)
-        saved = [each for each in self._pending if each["name"] == new.name]
+        saved = self._pending_for(new, how)
         alike = [(each["length"], each["settings"], each["as_made"]) for each in saved]
         is_moved = self._may_skip() and (new.length, how.settings, as_made) not in alike
         is_new = self._at_loop_end and not (is_from_loop or reader.is_from(self._at_loop_end))
@@ -210,10 +226,19 @@ class Replays:
         )
         if (key := (current.name, how.line)) not in self._strides:
             self._reads.setdefault(key, 1)  # A later pass's first read stands for the one that found the end.
-        awaited = [each for each in self._pending if each["name"] == current.name and not how.is_from_loop]
-        if awaited:
+        if not how.is_from_loop and (awaited := self._pending_for(current, how)):
             self._replay(current, how, min(awaited, key=lambda each: _distance(each, current, how)))
         return key in self._reads
+
+    def _pending_for(self, current: "ScriptPass", how: _Followed) -> list[Record]:
+        """Return the records that may be of this pass, and are not those of another generator."""
+        own = self._generators.get(how.variable or "")
+        return [
+            each
+            for each in self._pending
+            if each["name"] == current.name
+            and (own is None or self._generators.get(each.get("variable") or "", own) is own)
+        ]
 
     def _line_of(self, current: "ScriptPass", reader: ReadingFrames) -> str:
         """Return where a step first read this loader, with a mark for each other one that is read there."""

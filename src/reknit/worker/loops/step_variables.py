@@ -13,7 +13,8 @@ from typing import Any
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State
 from reknit.worker.loops.block_undo import BlockUndo
-from reknit.worker.loops.leaves import is_made_of_attributes
+from reknit.worker.loops.members import is_own
+from reknit.worker.loops.own_iterators import iterators_in
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_place import SavedPlace
@@ -40,6 +41,7 @@ class StepVariables:
         self.follows_a_loop = False
         """Whether an earlier loop has ended, whose set-up a restart will run again."""
         self.ranges: Callable[[], Place] = dict
+        self.on_loop: Callable[[dict[str, Any]], None] = lambda values: None
         self.top = BlockUndo(session, may_skip)
         self._session = session
         self._is_replayed = is_replayed
@@ -78,7 +80,7 @@ class StepVariables:
             self.script.forget_loop()
             self._numbers, self._first_numbers = {}, {}
         self.script.enter_loop(scopes)
-        values = self.script.values(scopes)
+        self.on_loop(values := self.script.values(scopes))
         self._numbers = {
             name: each for name, each in values.items() if type(each) in (int, bool)
         } | self._numbers
@@ -222,8 +224,8 @@ class StepVariables:
     def _is_put_back(self, iterator: Any, is_as_entered: bool) -> bool:
         if inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
             return is_as_entered
-        if is_as_entered and is_made_of_attributes(iterator):
-            return True
+        if is_as_entered and is_own(type(iterator)):
+            return all(self._is_put_back(each, True) for each in iterators_in(iterator).values())
         of_state = (getattr(each, "_iterator", None) for each in self._session.objects.values())
         return self._is_replayed(iterator) or any(each is iterator for each in of_state)
 

@@ -64,6 +64,7 @@ class Steps:
         self.variables = StepVariables(session, self.loaders.is_replayed, self.loaders.may_skip)
         self.stages = Stages(session, self.loaders.rewind)
         self._saves = MetricSaves(session, self._remember, self._is_unchanged, self._save_between_steps)
+        self.variables.on_loop = self.loaders.name_generators
         self.on_advance = AdvanceLoops(session, self.variables, self.loaders, self._saves, self.stages)
         self._work: tuple[FramePosition, int] | None = None
         """A loop on `steps` that may save before a step's work, and the line where that work begins."""

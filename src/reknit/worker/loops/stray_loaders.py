@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from reknit.state.heap import instances_of
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State
-from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.block_start import BlockStart
 from reknit.worker.loops.checks import WATCHED_STEPS
 from reknit.worker.loops.counters import counters_in
@@ -37,6 +36,7 @@ from reknit.worker.loops.randomness import (
 )
 from reknit.worker.loops.readers import OlderIterators, ReadingFrames
 from reknit.worker.loops.replays import Replays
+from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.skipping import Skipping
 from reknit.worker.loops.stateful_workers import add_generators_to_states
 from reknit.worker.session import Session
@@ -127,6 +127,9 @@ class StrayLoaders:
 
     def is_replayed(self, iterator: Any) -> bool:
         return self._replays.puts_back(iterator)
+
+    def name_generators(self, variables: dict[str, Any]) -> None:
+        self._replays.name_generators(variables)
 
     def note_step_read(self) -> None:
         self._has_read_step |= not self._steps
