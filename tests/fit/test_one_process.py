@@ -47,11 +47,11 @@ def build(keras):
 
 
 def crashing(keras, after):
-    seen = []
+    _seen = []
 
     def count(batch, logs):
-        seen.append(batch)
-        if len(seen) == after:
+        _seen.append(batch)
+        if len(_seen) == after:
             raise Crash
 
     return keras.callbacks.LambdaCallback(on_train_batch_end=count)
@@ -200,7 +200,6 @@ def test_a_py_dataset_is_shuffled(keras3, directory):
 
     seen = []
     reknit.tensorflow.fit(build(keras3), Batches(), epochs=2, directory=directory, verbose=0)
-    del seen[0]  # That read only shows the types.
     assert sorted(seen[:7]) == sorted(seen[7:]) == list(range(7))
     assert seen[:7] != seen[7:]
 

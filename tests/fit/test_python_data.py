@@ -9,6 +9,7 @@ import re
 import signal
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from scripts import fit_cases as table
@@ -163,12 +164,12 @@ def py_dataset(keras, folder):
 def trained(keras, make, folder, fit, preempt_at=None, **options):
     table.as_in_a_new_process()
     keras.utils.set_random_seed(3)
-    model, steps = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), []
+    model, _steps = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), []
     model.compile("sgd", "mse")
 
     def count(batch, logs):
-        steps.append(batch)
-        if len(steps) == preempt_at:
+        _steps.append(batch)
+        if len(_steps) == preempt_at:
             signal.raise_signal(signal.SIGTERM)
 
     data, held_out = make(keras, folder), make(keras, folder)
@@ -219,7 +220,7 @@ def test_the_variables_and_generators_of_callbacks_come_back(directory, package)
     def trained(fit, preempt_at=None):
         table.as_in_a_new_process()
         keras.utils.set_random_seed(3)
-        model, weight, steps = (
+        model, weight, _steps = (
             keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]),
             tf.Variable(1.0),
             [],
@@ -237,8 +238,8 @@ def test_the_variables_and_generators_of_callbacks_come_back(directory, package)
             def on_train_batch_end(self, batch, logs=None):
                 for mean, each in zip(self.copy.weights, self.model.weights, strict=True):
                     mean.assign(mean + np.float32(self.rng.random()) * (each - mean))
-                steps.append(batch)
-                if len(steps) == preempt_at:
+                _steps.append(batch)
+                if len(_steps) == preempt_at:
                     signal.raise_signal(signal.SIGTERM)
 
         anneal = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: weight.assign(weight / 2))
@@ -249,6 +250,67 @@ def test_the_variables_and_generators_of_callbacks_come_back(directory, package)
     with pytest.raises(SystemExit, match="75"):
         trained(fit, 6)
     assert trained(fit) == trained(keras.Model.fit)
+
+
+class Meter:
+    def __init__(self):
+        self.losses = []
+
+
+@pytest.mark.parametrize("package", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)])
+def test_what_callbacks_and_the_model_keep_elsewhere_comes_back(directory, package):
+    keras = importlib.import_module(package)
+
+    def trained(fit, preempt_at=None):
+        global epoch
+        table.as_in_a_new_process()
+        keras.utils.set_random_seed(3)
+        epoch, meter, center, noise = 0, Meter(), tf.Variable(0.0), tf.random.Generator.from_seed(1)
+
+        class Centered(keras.Sequential):
+            def train_step(self, data):
+                center.assign(center / 2 + noise.normal([]))
+                return super().train_step((data[0] * self.scale, data[1] - center))
+
+        class Anneal(keras.callbacks.Callback):
+            def on_epoch_begin(self, number, logs=None):
+                self.meter = Meter()
+
+            def on_train_batch_end(self, batch, logs=None):
+                for each in meter, self.meter:
+                    each.losses.append(float(logs["loss"]))
+                if len(meter.losses) == preempt_at:
+                    signal.raise_signal(signal.SIGTERM)
+
+            def on_epoch_end(self, number, logs=None):
+                global epoch
+                epoch += 1
+                self.model.scale /= epoch + sum(self.meter.losses) / 100
+
+        model = Centered([keras.Input([4]), keras.layers.Dense(1)])
+        model.scale = 1.0
+        model.compile("sgd", "mse", run_eagerly=package == "keras")
+        fit(model, X, Y, batch_size=4, epochs=3, callbacks=[Anneal()], verbose=0)
+        return [each.tolist() for each in model.get_weights()], meter.losses, model.scale
+
+    fit = functools.partial(reknit.tensorflow.fit, directory=directory)
+    for step in 6, 7:
+        with pytest.raises(SystemExit, match="75"):
+            trained(fit, step)
+    assert trained(fit) == trained(keras.Model.fit)
+
+
+def test_a_callback_that_makes_variables_during_training_is_refused(directory):
+    keras = importlib.import_module("keras")
+
+    class Best(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.best = keras.models.clone_model(self.model)
+
+    model = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with pytest.raises(reknit.ConfigError, match="`best` has got variables"):
+        reknit.tensorflow.fit(model, X, Y, callbacks=[Best()], directory=directory, verbose=0)
 
 
 def taken(feed, count):
@@ -382,6 +444,92 @@ def test_a_py_dataset_loads_again_what_is_too_large_to_save(kind):
     assert taken(resumed, 6) == taken(calm, 6)
 
 
+class Mixed(Files):
+    """Each batch depends on the one before, which is too large to be taken for a counter."""
+
+    def __getitem__(self, index):
+        before, self.rows = self.rows, np.full([2**17, 4], index, "float32")
+        return self.rows[:4] + (0 if before is None else before[:4]), Y[:4]
+
+
+class Relabelled(Files):
+    """Its hook shuffles by labels that other code has changed."""
+
+    def __init__(self):
+        self.rows = np.arange(2**19, dtype="float32").reshape(-1, 4)
+        self.weights, self.table = [1.0] * 200, pd.DataFrame({"label": np.zeros(6, "float32")})
+
+    def __getitem__(self, index):
+        return self.rows[index::6][:4] * self.weights[150] + self.table.label[index], Y[:4]
+
+    def on_epoch_end(self):
+        self.rows = np.random.permutation(self.rows) * np.float32(self.weights[150])
+
+
+class Visited(Files):
+    def __init__(self):
+        self.visits, self.rng, self.image = np.zeros(2**18), np.random.default_rng(0), None
+
+    def __getitem__(self, index):
+        self.visits[index] += 1
+        self.image = object()
+        return X[:4] * self.visits[index] + self.rng.random(), Y[:4]
+
+    def on_epoch_end(self):
+        self.rng = np.random.default_rng(np.random.randint(9))
+
+
+@pytest.mark.parametrize("kind", [Mixed, Relabelled, Visited])
+def test_a_py_dataset_gets_back_large_values_that_are_no_caches(kind):
+    taken(calm := begun_with(data := kind(), resume="exact"), 9)
+    if kind is Relabelled:  # As a callback would.
+        data.rows[7] += 1
+        data.weights[150], data.table.loc[4, "label"] = 2.0, 5.0
+    taken(calm, 7)
+    resumed = begun_with(kind(), calm.state_dict(), resume="exact")
+    assert taken(resumed, 9) == taken(calm, 9)
+
+
+def test_looking_at_a_py_dataset_leaves_it_as_it_was():
+    begun_with(data := Visited())
+    assert not data.visits.any()
+
+
+class Wrapper(Files):
+    def __init__(self, name):
+        self.name = name
+        setattr(self, name, itertools.count())
+
+    def __getitem__(self, index):
+        return X[:4] + next(getattr(self, self.name)), Y[:4]
+
+
+def test_a_py_dataset_that_reads_an_iterator_is_refused_unless_it_is_marked():
+    with pytest.raises(reknit.ConfigError, match="reads from `numbers`"):
+        begun_with(Wrapper("numbers"), resume="exact").take()
+    assert begun_with(Wrapper("_numbers"), resume="exact").take()
+
+
+def test_a_restart_is_refused_if_the_hooks_make_other_rows_than_those_that_were_too_large_to_save():
+    class Unseeded(Relabelled):
+        def on_epoch_end(self):
+            self.rows = np.random.default_rng().permutation(self.rows) + np.random.random()
+
+    taken(calm := begun_with(Unseeded(), resume="exact"), 8)
+    with pytest.raises(reknit.ConfigError, match="has changed `rows`"):
+        begun_with(Unseeded(), calm.state_dict(), resume="exact").take()
+
+
+def test_the_iterator_of_an_image_data_generator_resumes():
+    def begun(state=None):
+        images = importlib.import_module("tf_keras").preprocessing.image.ImageDataGenerator()
+        return begun_with(images.flow(X.reshape(16, 2, 2, 1), Y, batch_size=4, seed=1), state, resume="exact")
+
+    taken(calm := begun(), 7)
+    resumed = begun(calm.state_dict())
+    assert taken(resumed, 6) == taken(calm, 6)
+
+
 def test_a_py_dataset_that_shuffles_its_files_without_a_seed_gets_its_first_order():
     class Shuffled(Files):
         def __init__(self):
@@ -440,8 +588,12 @@ def endless_records(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
-    [lambda _: ((X + count, Y) for count in itertools.count()), endless_records],
-    ids=["generator", "records"],
+    [
+        lambda _: ((X + count, Y) for count in itertools.count()),
+        endless_records,
+        lambda folder: endless_records(folder).shuffle(3, seed=1),
+    ],
+    ids=["generator", "records", "buffered records"],
 )
 def test_endless_validation_data_goes_on_after_a_restart(tmp_path, make):
     def history(name, preempt_at=None):

@@ -38,11 +38,11 @@ def trained(keras, arguments, directory=None, preempt_at=None):
     """Return the weights and the epochs. Without a directory, Keras trains alone."""
     table.as_in_a_new_process()
     keras.utils.set_random_seed(3)
-    model, steps = noisy_model(keras), []
+    model, _steps = noisy_model(keras), []
 
     def count(batch, logs):
-        steps.append(batch)
-        if len(steps) == preempt_at:
+        _steps.append(batch)
+        if len(_steps) == preempt_at:
             signal.raise_signal(signal.SIGTERM)
 
     options = arguments() | {"epochs": 3, "verbose": 0}
@@ -154,7 +154,7 @@ class OwnStep(tf.data.Dataset):
 def in_two_stages(keras, make, fit, options, preempt_at=None):
     table.as_in_a_new_process()
     keras.utils.set_random_seed(3)
-    model, data, hooks = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), make(), []
+    model, data, _hooks = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), make(), []
     model.compile("sgd", "mse", steps_per_execution=options.get("steps_per_execution", 1))
     next(iter(data))
 
@@ -164,8 +164,8 @@ def in_two_stages(keras, make, fit, options, preempt_at=None):
 
         def on_train_batch_end(self, batch, logs=None):
             self.model.layers[0].bias.assign([batch / 10])
-            hooks.append(batch)
-            if len(hooks) == preempt_at:
+            _hooks.append(batch)
+            if len(_hooks) == preempt_at:
                 signal.raise_signal(signal.SIGTERM)
 
     for first in 0, 2:
@@ -221,12 +221,12 @@ def test_groups_of_steps_run_in_few_calls_and_resume_from_any_save(directory, mo
     def trained(fit, preempt_at=None):
         table.as_in_a_new_process()
         keras.utils.set_random_seed(3)
-        model, hooks = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), []
+        model, _hooks = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), []
         model.compile("sgd", "mse", steps_per_execution=8)
 
         def note(batch, logs):
-            hooks.append(batch)
-            if len(hooks) == preempt_at:
+            _hooks.append(batch)
+            if len(_hooks) == preempt_at:
                 signal.raise_signal(signal.SIGTERM)
 
         data, callbacks = rows().take(21).batch(2), [keras.callbacks.LambdaCallback(on_train_batch_end=note)]
@@ -246,7 +246,7 @@ def validated(keras, is_split, steps, fit, preempt_at=None, steps_per_epoch=None
     """Return what two stages score, and the order that the script gets after them."""
     table.as_in_a_new_process()
     keras.utils.set_random_seed(3)
-    model, calls = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), itertools.count(1)
+    model, _calls = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), itertools.count(1)
     model.compile("sgd", "mse")
     data = rows().shuffle(22)
     held_out = (data if is_split else rows().shuffle(22)).skip(12).batch(4)
@@ -255,7 +255,7 @@ def validated(keras, is_split, steps, fit, preempt_at=None, steps_per_epoch=None
     options["callbacks"] = [
         keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda *_, **__: (
-                next(calls) == preempt_at and signal.raise_signal(signal.SIGTERM)
+                next(_calls) == preempt_at and signal.raise_signal(signal.SIGTERM)
             )
         )
     ]

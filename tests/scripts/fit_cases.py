@@ -545,11 +545,11 @@ def with_reknit(name, keras, strategy, folder, preemptions):
         return {"saved": np.concatenate(fresh.get_weights(), None)}
 
     def preempt_at(hook, number):
-        calls = []
+        _calls = []
 
         def count(*args, **options):
-            calls.append(hook)
-            if len(calls) == number:
+            _calls.append(hook)
+            if len(_calls) == number:
                 signal.raise_signal(signal.SIGTERM)
 
         (callback := keras.callbacks.LambdaCallback()).__dict__[hook] = count

@@ -202,10 +202,10 @@ class _Parser:
 
     def _parsed(self, ticket: Any) -> Any:
         step, ahead = self._taken.pop(int(ticket)), self._ahead
-        before = _global_draws() if self._has_state is None else None
+        before = (_global_draws(), self._code.outlines()) if self._has_state is None else None
         result = ahead[1].result() if ahead and ahead[0] is step else self._parse_step(step)
         if before:
-            self._has_state = _global_draws() != before or bool(self._code.changes())
+            self._has_state = (_global_draws(), self._code.outlines()) != before
         if not self._has_state and (following := self._cursor.following()):
             # Its error is raised above when the step is due, and does not matter if it never is.
             self._ahead = following, in_background(holding_up_exit()(lambda: self._parse_step(following)))

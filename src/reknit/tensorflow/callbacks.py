@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,12 +18,12 @@ from reknit.cluster.discovery import is_evaluator
 from reknit.cluster.tf_config import current_cluster
 from reknit.errors import ConfigError, StateError
 from reknit.state import values
+from reknit.state.inventory import State
 from reknit.state.keras_kinds import is_a, keras_of
-from reknit.state.keras_models import optimizers_of
-from reknit.state.keras_optimizers import backing, variables_of
 from reknit.state.tf_data_code import DataCode
-from reknit.state.tf_tensors import assign_all, local_copies, parts_of
+from reknit.state.tf_variables import saved_with
 from reknit.tensorflow.patching import replaced
+from reknit.tensorflow.reached import ModelCode, Reached
 
 _STATE_FIELDS = {
     "EarlyStopping": ("wait", "best", "best_epoch", "best_weights", "stopped_epoch"),
@@ -36,6 +36,7 @@ _STATE_FIELDS = {
 }  # fmt: skip
 _SET_UP_AGAIN = {"min_delta", "keys", "append_header"}
 """Keras changes these on first use, and would change a restored value once more."""
+_MODEL = "model"  # Beside the callbacks, whose names end in a number.
 _ARRAY_HEAD = 2**20  # Values of an array that are looked at for a change in place.
 _TEST_HOOKS = "on_test_begin", "on_test_batch_begin", "on_test_batch_end", "on_test_end"
 
@@ -81,24 +82,31 @@ class CallbackStates:
             counts[kind := type(each).__name__] += 1
             self._callbacks[f"{kind}_{counts[kind]}"] = each
         self._initial: dict[str, dict[str, Any]] = {}
-        self._reached: dict[str, _Reached] = {}
+        self._reached: dict[str, Reached] = {}
         self._is_restored = False
         self._held: dict[str, Any] | None = None
 
-    def mark_initial(self, model: Any) -> None:
+    def mark_initial(self, model: Any, state: State, feeds: Sequence[DataCode]) -> None:
         """Note the attributes of the script's own callbacks. Those that change from now on are state."""
         self._initial = {
             name: _outlines(each)
             for name, each in self._callbacks.items()
             if not (hasattr(each, "state_dict") or type(each).__module__.startswith(("keras.", "tf_keras.")))
         }
-        own = (each for optimizer in optimizers_of(model).values() for each in variables_of(optimizer))
-        saved = {id(backing(each)) for each in (*model.weights, *own)}
+
+        def saved() -> set[int]:
+            owners = model, *model.metrics, *state.values()
+            return {id(each) for owner in owners for each in saved_with(owner)}
+
         self._reached = {
-            name: _Reached(each, model, saved)
+            name: Reached([each], model, saved, feeds)
             for name, each in self._callbacks.items()
             if not hasattr(each, "state_dict")
-        }
+        } | {_MODEL: ModelCode(model, saved, feeds)}
+
+    def check_variables(self) -> None:
+        for each in self._reached.values():
+            each.check_variables()
 
     def mark_restored(self) -> None:
         """Save variables from now on. A restore would insist on any that the state had before it."""
@@ -124,12 +132,15 @@ class CallbackStates:
             return self._held
         state = {name: _dump(each, self._changed(name)) for name, each in self._callbacks.items()}
         for name, each in self._reached.items() if self._is_restored else ():
-            state[name] |= each.state_dict()
+            own = state.setdefault(name, {"fields": {}})
+            own |= each.state_dict([*own["fields"], *_SET_UP_AGAIN])
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in state.keys() & self._callbacks.keys():
             _load(self._callbacks[name], state[name])
+            for field in state[name]["fields"]:  # A later call of `fit` must save it too.
+                self._initial.get(name, {}).pop(field, None)
         for name in state.keys() & self._reached.keys():
             self._reached[name].load_state_dict(state[name])
 
@@ -138,29 +149,6 @@ class CallbackStates:
             return []
         now = _outlines(self._callbacks[name])
         return [key for key, outline in now.items() if key not in initial or initial[key] != outline]
-
-
-class _Reached:
-    """The random generators that a callback can reach, and the variables that are not the model's."""
-
-    def __init__(self, callback: Any, model: Any, saved: set[int]) -> None:
-        attributes = {name: each for name, each in vars(callback).items() if each is not model}
-        self._code = DataCode(attributes, type(callback), most_bytes=0)
-        self._variables = {
-            f"{path}/{number}": part
-            for path, variable in self._code.variables.items()
-            for number, part in enumerate(parts_of(variable))
-            if id(variable) not in saved and part.dtype != tf.string
-        }
-
-    def state_dict(self) -> dict[str, Any]:
-        variables = {path: local_copies(each)[0].read_value() for path, each in self._variables.items()}
-        return {"draws": self._code.draws(), "variables": variables}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._code.set_draws(state.get("draws", {}))
-        for path in state.get("variables", {}).keys() & self._variables.keys():
-            assign_all(local_copies(self._variables[path]), state["variables"][path])
 
 
 def _outlines(callback: Any) -> dict[str, Any]:

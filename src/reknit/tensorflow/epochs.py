@@ -108,7 +108,8 @@ class FitLoop:
                 return  # The script goes on to its next `fit`, as the workers' have.
             raise SystemExit(EXIT_DONE)
         self._callbacks.on_train_begin()  # Before the restore, since callbacks reset themselves in it.
-        self._callback_states.mark_initial(model)
+        feeds = filter(None, (self._training, self._validation))
+        self._callback_states.mark_initial(model, extra, [each.code for each in feeds])
         with running(session):
             self._after_restore()
             self._callback_states.mark_restored()
@@ -186,6 +187,7 @@ class FitLoop:
         with session.phase("callbacks"):
             logs = self._end_epoch(logs)
             self._training.close_epoch()
+        self._callback_states.check_variables()
         has_run_out = self._batch < (self._schedule.steps or 0)
         self._epoch, self._batch, self._results = self._epoch + 1, 0, None
         scalars = {name: value for name, value in logs.items() if isinstance(value, numbers.Real)}

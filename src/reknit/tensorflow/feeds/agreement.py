@@ -64,7 +64,7 @@ class BatchAgreement:
         self._follows_chief = self._has_warned = True
 
     def _chiefs(self, batch: Any) -> Any:
-        data = self._peers.from_chief(_encode(batch) if self._peers.is_chief else b"")
+        data = self._peers.from_chief(encode_batch(batch) if self._peers.is_chief else b"")
         if self._peers.is_chief or not data:
             return batch if data else None
         with tf.device("CPU"):
@@ -73,7 +73,7 @@ class BatchAgreement:
             return tf.nest.pack_sequence_as(self._example, leaves, expand_composites=True)
 
 
-def _encode(batch: Any) -> bytes:
+def encode_batch(batch: Any) -> bytes:
     if batch is None:
         return b""
     with tf.device("CPU"):
@@ -91,4 +91,4 @@ def digest_of(batch: Any) -> int:
         targets = [leaf.numpy() for leaf in tf.nest.flatten(batch[1]) if isinstance(leaf, tf.Tensor)]
         if any(np.any(each != each[:1]) for each in targets):
             batch = batch[1]
-    return xxhash.xxh3_64_intdigest(_encode(batch)) >> 1
+    return xxhash.xxh3_64_intdigest(encode_batch(batch)) >> 1

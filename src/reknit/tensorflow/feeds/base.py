@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from reknit.errors import ConfigError
-from reknit.state.tf_data_code import DataCode
 from reknit.tensorflow.feeds.agreement import BatchAgreement
 from reknit.tensorflow.feeds.epoch_hooks import Call
 from reknit.tensorflow.feeds.identity import DataIdentity
 from reknit.tensorflow.feeds.tensors import as_tensors, has_known_ranks, map_tensors, with_rows
 from reknit.tensorflow.peers import Peers
+from reknit.tensorflow.python_state import PythonState
 
 Resume = Literal["exact", "skip", "restart"]
 
@@ -48,10 +48,10 @@ class Feed(ABC):
     stage = 0
     """The number of earlier calls of `fit`, whose orders this one must not repeat."""
 
-    def __init__(self, peers: Peers, spec: Any = None, code: DataCode | None = None) -> None:
+    def __init__(self, peers: Peers, spec: Any = None, code: PythonState | None = None) -> None:
         """Without a `spec` that has all ranks, the batches show their types and shapes only as they come."""
         self.passes = 0
-        self.code = code or DataCode()
+        self.code = code or PythonState()
         self._peers = peers
         self._agreement = BatchAgreement(peers)
         self._taken = 0
@@ -97,7 +97,7 @@ class Feed(ABC):
 
     def validation_state(self, training: "Feed") -> dict[str, Any]:
         """Return what its Python code has changed, except for what `training` shares and saves."""
-        return {"changes": self.code.changes(without=training.code)}
+        return {"changes": self.code.changes(training.code)}
 
     def load_validation_state(self, state: dict[str, Any], calls: list[Call] | None) -> None:
         self.code.apply(state.get("changes", b""))

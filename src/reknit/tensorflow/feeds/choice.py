@@ -52,7 +52,7 @@ def feed_of(
     if isinstance(data, tf.data.Dataset):
         return (BufferedRecordsFeed if records_under(data) else DatasetFeed)(data, peers, resume, seed)
     if hasattr(data, "on_epoch_end"):
-        return PyDatasetFeed(data, peers, seed or 0, shuffle=shuffle)
+        return PyDatasetFeed(data, peers, seed or 0, shuffle=shuffle, must_repeat=resume != "restart")
     refused = tf.distribute.DistributedDataset | list | tuple | dict
     if isinstance(data, refused) or not isinstance(data, Iterable):
         raise ConfigError(

@@ -15,7 +15,7 @@ from tensorflow.python.data.util import random_seed
 
 from reknit.records.tf_data import RecordsDataset
 from reknit.state.tf_counted_draws import keeping_counts, taking_counts
-from reknit.state.tf_data_code import DataCode, python_functions_in
+from reknit.state.tf_data_code import python_functions_in
 from reknit.state.tf_random_ops import (
     draws_without_a_seed,
     is_unseeded_shuffle,
@@ -25,6 +25,7 @@ from reknit.state.tf_random_ops import (
     taking_a_key,
 )
 from reknit.tensorflow.patching import replaced
+from reknit.tensorflow.python_state import PythonState
 
 _Function = structured_function.StructuredFunctionWrapper
 _as_it_is = tf.autograph.experimental.do_not_convert
@@ -50,9 +51,9 @@ def steps_of(dataset: Any, *, into_records: bool = False) -> Iterator[Any]:
             yield from steps_of(each, into_records=into_records)
 
 
-def code_of(dataset: Any) -> DataCode:
+def code_of(dataset: Any) -> PythonState:
     functions = (each for step in steps_of(dataset, into_records=True) for each in step._functions())
-    return DataCode(*python_functions_in(each.function.graph for each in functions))
+    return PythonState(*python_functions_in(each.function.graph for each in functions))
 
 
 def records_under(dataset: Any) -> list[RecordsDataset]:

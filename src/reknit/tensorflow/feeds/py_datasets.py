@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from tensorflow.python.eager.context import global_seed
 
-from reknit.records.fingerprint import fingerprint_of
+from reknit.errors import ConfigError
+from reknit.records.fingerprint import fingerprint_of, first_difference
 from reknit.state.keras_kinds import is_keras3
-from reknit.state.tf_data_code import DataCode, is_partial
-from reknit.state.tf_random_kernels import python_generators
+from reknit.state.tf_data_code import MOST_BYTES, Binding, is_private
 from reknit.tensorflow.feeds.base import Feed, order_of_pass
 from reknit.tensorflow.feeds.epoch_hooks import Call, EpochHooks
 from reknit.tensorflow.feeds.identity import DataIdentity, RowHashes, columns_of
 from reknit.tensorflow.feeds.keras_order import shuffle_batches
+from reknit.tensorflow.feeds.read_effects import SMALL, ReadEffects, try_reads
 from reknit.tensorflow.patching import replaced
 from reknit.tensorflow.peers import Peers
-from reknit.tensorflow.savepoints import keeping
+from reknit.tensorflow.python_state import PythonState, differences, is_under
 
 _HEAD = 64  # Items that show the order of a long list.
-_MOST_BYTES = 2**20  # Enough for counters. A restart gets the rest by calling the epoch hooks again.
 
 
 @dataclass
@@ -31,7 +31,9 @@ class _Past:
     """How a dataset began, and what all calls of `fit` have done to it since."""
 
     orders: dict[str, bytes]
+    outlines: dict[str, object]
     hooks: EpochHooks
+    reads: ReadEffects | None = None
     fingerprint: str = ""
     rows: tuple[int | None, bytes] = None, b""
     """As in `DataIdentity`, for a constructor that has shuffled its rows without a seed."""
@@ -43,33 +45,35 @@ _pasts: weakref.WeakKeyDictionary[Any, _Past] = weakref.WeakKeyDictionary()
 class PyDatasetFeed(Feed):
     """In a seeded script it draws what it would in Keras. Otherwise all orders come from `seed`."""
 
-    def __init__(self, source: Any, peers: Peers, seed: int, *, shuffle: bool) -> None:
-        super().__init__(peers, code=DataCode(source, most_bytes=_MOST_BYTES))
-        self._source, self._seed, self._shuffles = source, seed, shuffle
+    def __init__(self, source: Any, peers: Peers, seed: int, *, shuffle: bool, must_repeat: bool) -> None:
+        super().__init__(peers)
+        self._source, self._seed, self._shuffles, self._must_repeat = source, seed, shuffle, must_repeat
         self.length = math.inf if (count := self._count()) is None else count
-        if source not in _pasts:
+        if source in _pasts:
+            self.code = PythonState(source, since=_pasts[source].outlines)
+        else:
             orders = {
                 name: peers.from_chief(np.asarray(value, np.int64).tobytes())
                 for name, value in vars(source).items()
                 if _may_be_order(value) and peers.gather([_is_order(value)]).all()
             }
             self._put_in_order(orders)
-            _pasts[source] = _Past(orders, EpochHooks(source))
+            self.code = PythonState(source)
+            outlines = self.code.outlines()
+            _pasts[source] = _Past(orders, outlines, EpochHooks(source, outlines))
         self._past = _pasts[source]
         self._earlier_calls = self._past.hooks.seeded_calls // 2 * 2
         self._is_as_keras = self._is_for_validation = False
         self._order: bytes | None = None
         """Of a pass that follows Keras, until its last hook has run."""
-        self._assigned: set[str] = set()
-        """The attributes that reading a batch has assigned."""
-        batch, changed = self._read_first()  # No hook may run before the restore.
-        # A counter changes when a batch is read again. A cache, or the number of the loaded file, does not.
-        self._counters = self._read_first()[1] if changed & self.code.numbers() else set()
-        self.code.undo_counting(self._counters)
+        reads = ReadEffects()
         if count != 0:
+            batch, reads = try_reads(source, count, self.code)  # No hook may run before the restore.
             self._prepare(batch)  # For the spec.
-        self._filled = [name for name in vars(source) if f"0/{name}" in changed]
-        self._has_cache = bool(changed - self._counters)
+        self._reads = self._past.reads = self._past.reads or reads  # Caches may be full by a later call.
+        self._times_read = 0
+        self._filled = [name for name in vars(source) if f"0/{name}" in self._reads.filled]
+        self._has_cache = bool(self._reads.filled - self._reads.counters)
         self._past.fingerprint = self._past.fingerprint or self._fingerprint()
 
     def follow_keras(self, model: Any, steps_per_epoch: int | None) -> None:
@@ -83,11 +87,7 @@ class PyDatasetFeed(Feed):
         return self._past.hooks.calls.copy() if self._is_as_keras else None
 
     def validation_state(self, training: Feed) -> dict[str, Any]:
-        calls = self._past.hooks.seeded_calls
-        return super().validation_state(training) | {
-            "seeded_calls": calls,
-            "assigned": sorted(self._assigned),
-        }
+        return self._changes(training.code) | {"seeded_calls": self._past.hooks.seeded_calls}
 
     def load_validation_state(self, state: dict[str, Any], calls: list[Call] | None) -> None:
         self._replay(calls)
@@ -95,17 +95,25 @@ class PyDatasetFeed(Feed):
         self._apply_changes(state)
 
     def check_changes(self) -> None:
-        """The epoch hooks make what is too large to save again, and so do reads if it is a cache."""
+        if path := min(self._reads.iterators, default=None):
+            raise ConfigError(
+                f"The dataset reads from `{path.rpartition('/')[2]}`, an iterator that would start anew "
+                "after a restart. Find each batch by its index, or give `fit` a generator of batches and "
+                'resume="skip". If starting anew does no harm, begin its name with an underscore.'
+            )
+        super().check_changes()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "orders": self._past.orders,
-            "earlier_calls": self._earlier_calls,
-            "hook_calls": self.hook_calls(),
-            "order": self._order,
-            "assigned": sorted(self._assigned),
-            "changes": self.code.changes(),
-        }
+        return (
+            self._changes()
+            | super().state_dict()
+            | {
+                "orders": self._past.orders,
+                "earlier_calls": self._earlier_calls,
+                "hook_calls": self.hook_calls(),
+                "order": self._order,
+            }
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -119,6 +127,7 @@ class PyDatasetFeed(Feed):
         if not self._is_as_keras:
             self._call_with_seeds(2 * self.passes + 1 + bool(self._taken))
         self._apply_changes(state)
+        self.code.set_draws(state.get("draws", {}))  # A hook may have made a new generator.
 
     def mark_epoch(self) -> None:
         super().mark_epoch()
@@ -134,28 +143,43 @@ class PyDatasetFeed(Feed):
             self._end_as_keras()
         super().rewind()
 
-    def _read_first(self) -> tuple[Any, set[str]]:
-        """Return the first batch, and the paths of the values that reading it has changed."""
-        before = self.code.outlines()
-        with keeping([*python_generators(), *self.code.generators.values()]):
-            batch = None if self._count() == 0 else self._read(0)
-        return batch, {path for path, outline in self.code.outlines().items() if before.get(path) != outline}
-
     def _read(self, index: int) -> Any:
-        before = vars(self._source).copy()
-        batch = self._source[index]
-        self._assigned |= {name for name, each in vars(self._source).items() if each is not before.get(name)}
+        """Note what the read changes. Only ever fewer reads look for changes in place, which takes long."""
+        self._times_read += 1
+        outlines = self.code.outlines() if self._times_read.bit_count() == 1 else None
+        before, batch = vars(self._source).copy(), self._source[index]
+        after = vars(self._source).items()
+        self._reads.filled.update(f"0/{name}" for name, each in after if each is not before.get(name))
+        self._reads.filled.update(differences(outlines, self.code.outlines()) if outlines else ())
         return batch
 
+    def _changes(self, *without: PythonState) -> dict[str, Any]:
+        """Return the changed values, less large ones that reads or the hooks will make again."""
+        code, hooks, changed = self.code, self._past.hooks, self.code.changed()
+        if not code.can_save(caches := self._caches_among(changed), SMALL):
+            changed = {path: each for path, each in changed.items() if path not in caches}
+        made = {path: each for path, each in changed.items() if hooks.have_made(path, each.value)}
+        # A hook may read what other code has changed, or draw from a generator that it makes itself.
+        has_other_inputs = code.variables or changed.keys() - made.keys() - caches.keys()
+        most = SMALL if hooks.have_drawn and not has_other_inputs else MOST_BYTES
+        large = [path for path, each in made.items() if not code.can_save({path: each}, most)]
+        replayed = {path: fingerprint_of({"value": changed.pop(path).value}) for path in large}
+        return {"changes": code.changes(*without, changed=changed), "replayed": replayed}
+
+    def _caches_among(self, changed: dict[str, Binding]) -> dict[str, Binding]:
+        """They are saved all or none, since one may say what another holds."""
+        paths = self._reads.filled - self._reads.counters
+        found = {path: each for path, each in changed.items() if is_under(path, paths)}
+        # Reads would not fill a value again in the order that a hook has given it.
+        return found if self._reads.has_only_caches and self._past.hooks.filled.isdisjoint(found) else {}
+
     def _apply_changes(self, state: dict[str, Any]) -> None:
-        """If they lack a value, leave out what reads may have noted about it, such as the file it is from."""
-        changes, self._assigned = state.get("changes", b""), self._assigned | {*state.get("assigned", ())}
-        settings = {
-            f"0/{name}"
-            for name, value in vars(self._source).items()
-            if isinstance(value, int | float | str | tuple | None) and name not in self._assigned
-        }
-        self.code.apply(changes, self._counters | settings if is_partial(changes) else None)
+        self.code.apply(state.get("changes", b""))
+        bindings = self.code.bindings()
+        for path, saved in state.get("replayed", {}).items():
+            if path in bindings and first_difference(saved, fingerprint_of({"value": bindings[path].value})):
+                reason = "it is too large to save, and the epoch hooks have now made it differently"
+                self.code.unsaved |= {} if is_private(path) else {path: reason}
 
     def _replay(self, calls: list[Call] | None) -> None:
         self._is_as_keras = calls is not None
@@ -173,7 +197,9 @@ class PyDatasetFeed(Feed):
             order = hashes.order_for(identity.ranks)
             for name, rows in columns_of(self._source, [*past.orders, *self._filled]).items():
                 vars(self._source)[name] = [rows[at] for at in order] if type(rows) is list else rows[order]
-            self.code = DataCode(self._source, most_bytes=_MOST_BYTES)
+            self.code = PythonState(self._source)
+            past.outlines = self.code.outlines()
+            past.hooks = EpochHooks(self._source, past.outlines)
             past.fingerprint, past.rows = self._fingerprint(), (digest, identity.ranks)
             self._own_identity = self._own_identity._replace(fingerprint=past.fingerprint)
         super()._go_on_with(identity)
@@ -194,6 +220,9 @@ class PyDatasetFeed(Feed):
         return {name: np.sort(vars(self._source)[name]) for name in names}
 
     def _open(self) -> Iterator[Any]:
+        if self._must_repeat:
+            self._changes()
+            self.check_changes()
         if not self._is_as_keras:
             self._call_with_seeds(2 * self.passes + 2)
         elif not self._taken:

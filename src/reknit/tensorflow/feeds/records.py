@@ -69,9 +69,8 @@ class RecordsFeed(Feed):
 
     def load_validation_state(self, state: dict[str, Any], calls: list[Call] | None) -> None:
         super().load_validation_state(state, calls)
-        if "records" in state and not is_evaluator():
-            with suppress(StateError):  # A restart may validate on other records, from their start.
-                self.records.load_state_dict(state["records"])
+        if "records" in state:
+            _resume_validation(self.records, state["records"])
 
     def take(self) -> Any:
         batch = super().take()
@@ -157,6 +156,15 @@ class BufferedRecordsFeed(DatasetFeed):
         for part, start in zip(self._parts, self._starts, strict=False):
             part.records.load_state_dict(start)
 
+    def validation_state(self, training: Feed) -> dict[str, Any]:
+        return super().validation_state(training) | {"starts": self._starts}
+
+    def load_validation_state(self, state: dict[str, Any], calls: list[Call] | None) -> None:
+        super().load_validation_state(state, calls)
+        for part, start in zip(self._parts, state.get("starts", ()), strict=False):
+            _resume_validation(part.records, start)
+        self._starts = [part.records.state_dict() for part in self._parts]
+
     def rewind(self) -> None:
         super().rewind()
         self._starts = self._begin_pass()
@@ -182,6 +190,12 @@ def _unread(datasets: list[RecordsDataset]) -> Iterator[None]:
     yield
     for dataset, state in zip(datasets, before, strict=True):
         dataset.records.load_state_dict(state)
+
+
+def _resume_validation(records: Any, state: dict[str, Any]) -> None:
+    if not is_evaluator():
+        with suppress(StateError):  # A restart may validate on other records, from their start.
+            records.load_state_dict(state)
 
 
 def _seek_to_pass(dataset: RecordsDataset, number: int) -> None:
