@@ -1,5 +1,6 @@
 """Saves objects that have `state_dict` and `load_state_dict`, such as schedulers and samplers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from reknit.state import values
 from reknit.state.frameworks import tensor_adapters
 from reknit.state.holder import Holder, Kind, Load, Wanted
 from reknit.state.inputs import ResumableInput, input_of
+from reknit.state.state_dicts import load_state_dict, state_dict_of
 from reknit.state.tensor import ArrayTensor, Tensor
 from reknit.state.values import Json
 
@@ -90,7 +92,8 @@ def from_state_dict(owner: Any) -> Tree:
         return _InputPosition(source)
     # A loader's position counts this rank's batches, which means nothing at another world size.
     tied_to_rank = hasattr(owner, "__iter__") and not getattr(owner, "reshardable", False)
-    return Tree(owner.state_dict, owner.load_state_dict, "iterator" if tied_to_rank else "object")
+    get, put = functools.partial(state_dict_of, owner), functools.partial(load_state_dict, owner)
+    return Tree(get, put, "iterator" if tied_to_rank else "object")
 
 
 def as_tensor(value: Any) -> tuple[str, Tensor | None]:

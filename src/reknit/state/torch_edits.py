@@ -19,6 +19,7 @@ from reknit.state.captured import Captured
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory
 from reknit.state.objects import Tree
+from reknit.state.state_dicts import load_state_dict, state_dict_of
 from reknit.state.torch_optimizers import outermost
 from reknit.state.torch_schedules import StepOrder, parts_of, step_orders, steps_of
 
@@ -129,7 +130,7 @@ class TorchHyperparameters:
                     f"{name}[{n}]": _comparable(group) for n, group in enumerate(self._fresh[name])
                 }
             elif _is_scheduler(scheduler := getattr(each, "scheduler", each)):  # Accelerate wraps it.
-                self._schedulers[name], self._fresh[name] = scheduler, copy.deepcopy(scheduler.state_dict())
+                self._schedulers[name], self._fresh[name] = scheduler, copy.deepcopy(state_dict_of(scheduler))
                 self._on_entry[name] = _comparable(self._fresh[name]) | {"function": _sample(scheduler)}
                 if _LAUNCH in self._on_entry:
                     self._on_entry[name][_NUMBERS] = [each.numbers for each in captured_by(scheduler)]
@@ -143,7 +144,7 @@ class TorchHyperparameters:
         for group, fresh in zip(optimizer.param_groups, self._fresh[name], strict=False):
             group.update(copy.deepcopy(fresh))
         for own, scheduler in schedulers.items():
-            scheduler.load_state_dict(copy.deepcopy(self._fresh[own]))
+            load_state_dict(scheduler, copy.deepcopy(self._fresh[own]))
 
     def _edit(self, name: str, optimizer: Any, edits: Settings) -> str | None:
         """Edit one optimizer and its schedulers, or say why the result cannot be worked out."""
@@ -182,7 +183,7 @@ class TorchHyperparameters:
         counts, last_rates = {}, _last_rates(schedulers)
         for own, each in schedulers.items():
             last = steps_of(each)
-            each.load_state_dict(copy.deepcopy(self._fresh[own]))
+            load_state_dict(each, copy.deepcopy(self._fresh[own]))
             if last is None or (first := steps_of(each)) is None:
                 return f"reknit cannot tell which steps the {type(each).__name__} has been through"
             counts[own], old = last - first, self.edits().get(own, {}).get("total_iters")
@@ -233,7 +234,7 @@ class TorchHyperparameters:
                 group.update(old[f"{name}[{number}]"])
             for own, scheduler in schedulers.items():
                 settings = {key: old[own].get(key, each) for key, each in self._fresh[own].items()}
-                scheduler.load_state_dict(copy.deepcopy(settings))
+                load_state_dict(scheduler, copy.deepcopy(settings))
         order.repeat(schedulers)
         return [float(group["lr"]) for group in optimizer.param_groups]
 

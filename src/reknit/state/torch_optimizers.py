@@ -14,10 +14,22 @@ from reknit.state import values
 from reknit.state.heap import instances_of
 from reknit.state.holder import Holder, Load, Wanted
 from reknit.state.inventory import Inventory
+from reknit.state.objects import Tree
 from reknit.state.tensor import Tensor
 from reknit.state.torch_layout import layout_of
 from reknit.state.torch_tensors import empty, wrap
+from reknit.state.torch_wrappers import (
+    Bare,
+    data_of,
+    is_wrapper,
+    keeping_containers,
+    optimizers_in,
+    usual_state_of,
+)
 from reknit.state.values import Json
+
+_first_shapes: weakref.WeakKeyDictionary[Any, dict[str, list[int] | None]] = weakref.WeakKeyDictionary()
+"""Of each optimizer's parameters that belong to no model, when it was first part of a state."""
 
 
 class _Slots(NamedTuple):
@@ -32,14 +44,30 @@ class _Slots(NamedTuple):
 class TorchOptimizerHolder(Holder):
     """Builds absent slots from the checkpoint's description, never by taking a dummy step."""
 
-    def __init__(self, optimizer: Any, inventory: Inventory) -> None:
+    def __init__(self, optimizer: Any, inventory: Inventory, prefix: str = "") -> None:
+        """The paths of its tensors begin with `prefix`."""
         self._optimizer = optimizer
         self._inventory = inventory
+        self._prefix = prefix
+        if optimizer not in _first_shapes:
+            _first_shapes[optimizer] = {
+                name: _shape(each) for name, each in self._parameters().items() if name[0] == "#"
+            }
+        self._first_shapes = _first_shapes[optimizer]
 
     def dump(self) -> tuple[Json, dict[str, Tensor]]:
         tensors: dict[str, Tensor] = {}
         described = self._describe_quickly(tensors) or self._describe()
+        if resized := self._resized():
+            described["resized"] = resized
         return values.encode(described, functools.partial(self._refer, tensors)), tensors
+
+    def _resized(self) -> dict[str, list[Any]]:
+        """Return the first shape and the value of each parameter of no model that training has resized."""
+        if not (first := self._first_shapes):
+            return {}
+        loose = ((name, each) for name, each in self._parameters().items() if first.get(name) is not None)
+        return {name: [first[name], each.detach()] for name, each in loose if _shape(each) != first[name]}
 
     def _describe(self) -> dict[str, Any]:
         parameters = self._parameters()
@@ -85,12 +113,12 @@ class TorchOptimizerHolder(Holder):
             return None
         owner = self._inventory.tensors.get(_owner(path))
         is_replicated = owner is not None and owner.placement == "replicated"
-        tensor = tensors[path] = wrap(value, "replicated" if is_replicated else "per-rank")
-        return {"torch": [path, tensor.dtype, tensor.shape]}
+        tensor = tensors[self._prefix + path] = wrap(value, "replicated" if is_replicated else "per-rank")
+        return {"torch": [self._prefix + path, tensor.dtype, tensor.shape]}
 
     def load(self, saved: Json, wanted: Wanted) -> Load:
         described, live = values.decode(saved, lambda *_: None), self._optimizer.state_dict()
-        added = self._groups_added(described)
+        added, prefix = self._groups_added(described), self._prefix
         parameters = self._parameters(added)
         own_names = self._match(described, parameters, wanted, added)
         index = {name: position for position, name in enumerate(parameters)}
@@ -98,20 +126,22 @@ class TorchOptimizerHolder(Holder):
         incomplete = set()
 
         def allocate(_: str, reference: Json) -> Any:
-            path, dtype, shape = reference[0], reference[1], tuple(reference[2])
+            path, dtype, shape = reference[0].removeprefix(prefix), reference[1], tuple(reference[2])
             owner = own_names.get(_owner(path))
-            if not wanted(path):
+            if not wanted(prefix + path):
                 incomplete.add(_owner(path))
                 return None
             slot = live["state"].get(index[owner], {}).get(path.rpartition("/")[2]) if owner else None
             if not (isinstance(slot, torch.Tensor) and wrap(slot).dtype == dtype and slot.shape == shape):
                 # Scalars start on the CPU. `load_state_dict` knows where this optimizer wants them.
                 slot = empty(dtype, shape, _like(parameters[owner]) if owner and shape else None)
-            targets[path] = wrap(slot)
+            targets[prefix + path] = wrap(slot)
             return slot
 
         restored = values.decode(saved, allocate)
         del restored["class"]
+        resized = restored.pop("resized", {}).items()
+        new_values = [(parameters[own_names[name]], each) for name, (_, each) in resized if each is not None]
         kept = {index[own_names[n]] for n in incomplete & own_names.keys()} & live["state"].keys()
         restored["state"] = {position: live["state"][position] for position in kept} | {
             index[own_names[name]]: slots
@@ -122,22 +152,30 @@ class TorchOptimizerHolder(Holder):
         live_groups = live["param_groups"] + [{"params": [next(positions) for _ in each]} for each in added]
         for group, live_group in zip(restored["param_groups"], live_groups, strict=True):
             group.update({key: live_group[key] for key in ("params", "param_names") if key in live_group})
-        return Load(targets, lambda: self._apply(restored, list(parameters.values()), added))
+
+        def apply() -> None:
+            for parameter, value in new_values:  # It stays the same object, since the script refers to it.
+                parameter.grad, parameter.data = None, value.to(parameter.device)
+            self._apply(restored, list(parameters.values()), added)
+
+        return Load(targets, apply)
 
     def _apply(self, restored: dict[str, Any], parameters: list[Any], added: list[list[Any]]) -> None:
         names = [group.get("param_names") for group in restored["param_groups"]][
             len(self._optimizer.param_groups) :
         ]
-        for group, own_names in zip(added, names, strict=True):
+        # A wrapper that shares its groups may have added them already.
+        for group, own_names in zip(added[len(added) - len(names) :], names, strict=True):
             self._optimizer.add_param_group(
                 {"params": list(zip(own_names, group, strict=True)) if own_names else group}
             )
-        self._optimizer.load_state_dict(restored)
+        with keeping_containers(self._optimizer):
+            self._optimizer.load_state_dict(restored)
         # It casts slots to their parameter's dtype, which would round a float32 master copy.
         for position, slots in restored["state"].items():
-            loaded = self._optimizer.state[parameters[position]]
+            loaded = getattr(self._optimizer, "state", {}).get(parameters[position], {})
             for key, slot in slots.items():
-                if isinstance(slot, torch.Tensor) and loaded[key].dtype != slot.dtype:
+                if isinstance(slot, torch.Tensor) and loaded.get(key, slot).dtype != slot.dtype:
                     loaded[key] = slot.to(loaded[key].device)
 
     def _groups_added(self, saved: Json) -> list[list[Any]]:
@@ -180,13 +218,66 @@ class TorchOptimizerHolder(Holder):
                     raise StateError(f"it trains {own} in the state, {name} in the checkpoint.")
             own_names = by_position
         for name, own in own_names.items():
-            has_slots = any(wanted(f"state/{name}/{key}") for key in saved["state"].get(name, ()))
-            if has_slots and _shape(parameters[own]) not in (shapes[name], None):
+            has_slots = any(
+                wanted(f"{self._prefix}state/{name}/{key}") for key in saved["state"].get(name, ())
+            )
+            first = saved.get("resized", {}).get(name)
+            is_resized = first and first[0] == self._first_shapes.get(own)
+            if (
+                (has_slots or first)
+                and not is_resized
+                and _shape(parameters[own]) not in (shapes[name], None)
+            ):
                 raise StateError(
                     f"{own} has shape {list(parameters[own].shape)} in the state, "
                     f"{shapes[name]} in the checkpoint."
                 )
         return own_names
+
+
+class _WrapperHolder(Holder):
+    """Saves an optimizer that holds others, and under the key "wrapped" what its `state_dict` leaves out."""
+
+    def __init__(self, optimizer: Any, inventory: Inventory) -> None:
+        self._members = members = optimizers_in(optimizer)
+        self._shown = optimizer if usual_state_of(optimizer) is not None else Bare(optimizer)
+        self._outer = TorchOptimizerHolder(self._shown, inventory)
+        self._data = Tree(
+            lambda: {"data": {path: data_of(each) for path, each in members.items()}}, self._put_data
+        )
+        self._inner = {
+            path: TorchOptimizerHolder(Bare(each), inventory, f"wrapped/{path}")
+            for path, each in members.items()
+        }
+
+    def dump(self) -> tuple[Json, dict[str, Tensor]]:
+        (outer, tensors), (data, more) = self._outer.dump(), self._data.dump()
+        for each in more.values():
+            each.is_statistic = True  # Such copies of the weights are the same on all ranks.
+        inner, seen = {}, set(map(id, (usual_state_of(self._shown) or {}).values()))
+        for path, member in self._members.items():
+            slots = set(map(id, getattr(member, "state", {}).values()))
+            if not (slots and slots <= seen):
+                inner[path], own = self._inner[path].dump()
+                more, seen = more | own, seen | slots
+        return {"dict": [*outer["dict"], ["wrapped", [data, _encoded(inner)]]]}, tensors | more
+
+    def load(self, saved: Json, wanted: Wanted) -> Load:
+        entries = dict(saved.get("dict", ())) if isinstance(saved, dict) else {}
+        wrapped = entries.pop("wrapped", None)
+        loads = [self._outer.load(_encoded(entries), wanted)]
+        if wrapped:
+            data, inner = wrapped[0], dict(wrapped[1]["dict"])
+            if absent := inner.keys() - self._inner.keys():
+                raise StateError(f"it has no optimizer at {min(absent)[:-1]!r}, as it has in the checkpoint.")
+            loads += [self._inner[path].load(each, wanted) for path, each in inner.items()]
+            loads.append(self._data.load(data, wanted))
+        tensors = {path: each for load in loads for path, each in load.tensors.items()}
+        return Load(tensors, lambda: [each.apply() for each in loads])
+
+    def _put_data(self, saved: dict[str, Any]) -> None:
+        for path, each in self._members.items():
+            vars(each).update(saved["data"].get(path, {}))
 
 
 class _ZeroHolder(TorchOptimizerHolder):
@@ -255,7 +346,7 @@ def outermost(optimizer: Any) -> Any:
 
 def optimizer_holder(optimizer: Any, inventory: Inventory) -> Holder:
     if not hasattr(zero := outermost(optimizer), "consolidate_state_dict"):
-        return TorchOptimizerHolder(optimizer, inventory)
+        return (_WrapperHolder if is_wrapper(optimizer) else TorchOptimizerHolder)(optimizer, inventory)
     if getattr(zero, "_overlap_with_ddp", True):
         raise StateError(
             "its share is not known until training has begun. Use it without `overlap_with_ddp`."

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from reknit.state.generators import standard_generator
 from reknit.state.inputs import input_of
 from reknit.state.inventory import State
+from reknit.state.state_dicts import state_dict_of
 from reknit.state.values import is_plain
 from reknit.worker.loops import contents, item_assignments, members
 from reknit.worker.loops.dataset_attributes import changed_by_methods
@@ -158,7 +159,7 @@ class Walk:
             return "object" if input_of(value) or _wraps_a_pass(value) else "iterator", None
         if hasattr(type(value), "load_state_dict") and not hasattr(type(value), "__iter__"):
             with suppress(RuntimeError):  # A sharded optimizer has none on one rank alone.
-                return "state_dict", value.state_dict()
+                return "state_dict", state_dict_of(value, self.in_state)
         return "object", None
 
 

@@ -1,11 +1,13 @@
 """Puts the records of a script's variables back, in place wherever something else may hold the value."""
 
 import copy
+import functools
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from reknit.errors import StateError
 from reknit.state.inventory import State
+from reknit.state.state_dicts import load_state_dict
 from reknit.worker.loops import contents
 from reknit.worker.loops.descriptions import remake
 from reknit.worker.loops.item_assignments import is_only_added_to
@@ -127,6 +129,9 @@ class VariableRestorer:
                 assign(made)
             return True
         if kind == "data":
+            # A parameter that the loop has replaced must remain the one that the optimizer trains.
+            if is_of_type and record["type"] == "Parameter" and contents.refill(live, content):
+                return True
             if not (
                 (record["is_as_entered"] or self._may_overwrite(live)) and contents.refill(live, content)
             ):
@@ -144,7 +149,7 @@ class VariableRestorer:
             return all([contents.refill(tensors.get(name), each) for name, each in content.items()])  # noqa: C419
         generator = generator_of(live)
         try:
-            (generator[1] if generator else live.load_state_dict)(content)
+            (generator[1] if generator else functools.partial(load_state_dict, live))(content)
         except ValueError:  # This is the optimizer of an earlier stage, which has other parameters.
             return False
         return True
