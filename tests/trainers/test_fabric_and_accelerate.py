@@ -71,6 +71,26 @@ def with_accelerate(enter, fault):
     return [each.tolist() for each in model.parameters()], schedule.get_last_lr()
 
 
+@pytest.mark.parametrize("setting", ["use_stateful_dataloader", "use_seedable_sampler"])
+def test_a_second_prepared_loader_goes_on_with_its_next_pass(directory, setting):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    def train(enter, fault):
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**{setting: True}))
+        loader, held_out = accelerator.prepare(*(DataLoader(range(5), size, shuffle=True) for size in (2, 5)))
+        with enter(state := {"seen": []}) as run:
+            for _ in run.epochs(2):
+                for rows in run.batches(loader):
+                    fault()
+                    others = torch.cat(list(held_out)).tolist() if len(state["seen"]) % 2 else None
+                    state["seen"].append((rows.tolist(), others, torch.rand(()).item()))
+        return state["seen"]
+
+    result, launches = interrupted(train, directory, "preempt")
+    assert launches > 3
+    assert result == undisturbed(train)
+
+
 class Shuffling(torch.utils.data.IterableDataset):
     def __init__(self):
         self.random = random.Random(0)

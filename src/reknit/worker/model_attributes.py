@@ -26,6 +26,7 @@ from reknit.worker.loops.saved_values import Models, content_of
 
 PART = "attributes"
 ATTRIBUTES = f"{RUN_PARTS}/{PART}"
+_FIXED = int | float | str | None
 _WRAPPED = "module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 
 _Saved = dict[str, Any]
@@ -161,7 +162,7 @@ def _assign(module: Any, saved: _Saved) -> None:
 def _first_sight(module: Any, *, is_whole: bool, may_be_trained: bool = False) -> _FirstSight:
     if module not in _first_sights:
         found = _attributes_of(module)
-        is_fixed = all(isinstance(each, int | float | str | None) for each in found.values())
+        is_fixed = all(step[0] != "layer" and isinstance(each, _FIXED) for step, each in found.items())
         _first_sights[module] = _FirstSight(
             found,
             {

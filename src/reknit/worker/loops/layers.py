@@ -1,19 +1,17 @@
 """Presents what training does to a PyTorch module's layers and hooks as plain values, and puts that back."""
 
+import ast
 import functools
 import inspect
 import logging
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from reknit.errors import StateError
 from reknit.state.own_code import is_own_module
-from reknit.state.values import is_plain
 from reknit.worker.loops.control_flow import instructions_of
-
-Layer = tuple[str, str, dict[str, Any] | None, list[str]]
-"""A class's module and name, the attributes if they are all plain, and the buffers that are None."""
 
 log = logging.getLogger("reknit")
 
@@ -40,18 +38,18 @@ def part_of(module: Any, how: str, name: str) -> tuple[Any, Callable[[Any], obje
     return module._buffers.get(name), functools.partial(module._buffers.__setitem__, name)
 
 
-def _describe_layer(module: Any) -> Layer | None:
-    """Describe one that has no tensors, such as a loss or an activation, which a script may swap."""
+def _describe_layer(module: Any) -> str | None:
+    """Describe one without parameters, which a script may swap. Text is quick to compare at each step."""
     kind = type(module)
     if module is None or module._modules or module._parameters:
         return None
     own = {name: vars(module)[name] for name in sorted(vars(module).keys() - built_in_attributes())}
     is_whole = all(each is None for each in module._buffers.values()) and all(map(_is_setting, own.values()))
-    return kind.__module__, kind.__qualname__, own if is_whole else None, list(module._buffers)
+    return repr((kind.__module__, kind.__qualname__, own if is_whole else None, list(module._buffers)))
 
 
-def _put_layer(parent: Any, name: str, layer: Layer) -> None:
-    module, (home, qualname, attributes, buffers) = parent._modules.get(name), layer
+def _put_layer(parent: Any, name: str, layer: str) -> None:
+    module, (home, qualname, attributes, buffers) = parent._modules.get(name), ast.literal_eval(layer)
     if (type(module).__module__, type(module).__qualname__) != (home, qualname):
         base, kind = sys.modules["torch"].nn.Module, getattr(sys.modules.get(home), qualname, None)
         if attributes is None or not (isinstance(kind, type) and issubclass(kind, base)):
@@ -72,6 +70,8 @@ def _own_hooks(module: Any) -> tuple[str, ...]:
     """Return the names of the script's functions that are hooks of a module or of its parameters."""
     tables = [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]
     tables += [each._backward_hooks for each in module._parameters.values() if each is not None]
+    if not any(tables):
+        return ()
     hooks = (getattr(hook, "func", hook) for table in tables if table for hook in table.values())
     own = (each for each in hooks if is_own_module(getattr(each, "__module__", None)))
     return tuple(sorted({getattr(each, "__qualname__", type(each).__qualname__) for each in own}))
@@ -105,7 +105,9 @@ def built_in_attributes() -> frozenset[str]:
 
 
 def _is_setting(value: Any) -> bool:
-    return not isinstance(value, list | dict | set) and is_plain(value)
+    if type(value) is tuple:
+        return all(map(_is_setting, value))
+    return type(value) in (int, bool, str, type(None)) or (type(value) is float and math.isfinite(value))
 
 
 @functools.cache

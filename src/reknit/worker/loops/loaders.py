@@ -119,7 +119,13 @@ class Loaders:
 
 def _name_of(loader: Any) -> str:
     size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
-    return f"{type(loader.dataset).__name__} {size} {loader.batch_size} {type(loader.sampler).__name__}"
+    name = f"{type(loader.dataset).__name__} {size} {loader.batch_size} {type(loader.sampler).__name__}"
+    if loader.batch_size is None and (batches := loader.batch_sampler) is not None:  # As Accelerate makes it.
+        batches = getattr(batches, "stands_in_for", batches)
+        batches = getattr(batches, "batch_sampler", batches)
+        sampler = getattr(batches, "sampler", None)
+        name += f" {getattr(batches, 'batch_size', None)} {type(sampler).__name__}"
+    return name
 
 
 def pass_over(loader: Any, heartbeat: Callable[[], object]) -> Pass:

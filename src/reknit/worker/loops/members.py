@@ -46,6 +46,8 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
     attributes = attributes_of(value)
     if torch and issubclass(kind, torch.nn.Module):
         return _members_of_module(value, assigned)
+    if "base_dataloader" in attributes and "iteration" in attributes:
+        return {("attribute", "iteration"): attributes["iteration"]}  # Accelerate seeds each pass with it.
     if is_tf_module(value):
         if is_a(value, "Layer"):
             return _members_of_layer(value, assigned)
