@@ -170,7 +170,7 @@ class AdvanceLoops:
                 self._metrics.save_now()
             act(not stop.has_left or is_generator(at.frame) or not is_outermost)
             if stop.has_left and is_outermost:
-                self._end_stage()
+                self._end_stage(stop.positions)
             at_exit = is_outermost and self._saves.between_loops
             if (self._metrics.are_on_some_ranks or self._saves.at_end) and stop.has_left and not is_outermost:
                 self.at_next_round(outside(stop.positions), lambda can_go_on: None)
@@ -211,10 +211,10 @@ class AdvanceLoops:
         if not outside(positions):
             stage = _stage_of(positions)
             self._earlier = self._stages.earlier(stage) if self._session.is_resumed_in_block else None
-            if self._earlier:
-                self._stages.repeat(self._earlier, self._variables.script, scopes_around(positions))
-            else:
+            if not self._earlier:
                 self._begin_stage(stage)
+            elif not self._stages.repeat(self._earlier, self._variables.script, scopes_around(positions)):
+                self._variables.put_early(scopes_around(positions))
 
     @property
     def is_passing(self) -> bool:
@@ -234,6 +234,8 @@ class AdvanceLoops:
         if not outside(positions):
             self._outermost.add(names_of_loops(positions)[0])
         self.arrival.on_end(positions)
+        if not (outside(positions) or self._earlier):
+            self._end_stage(positions)
 
     def _check(self, positions: list[FramePosition]) -> None:
         if (site := _site_of(positions)) not in self._sites:
@@ -270,7 +272,7 @@ class AdvanceLoops:
             self._session.request(StepRequests(save=True))
             self._metrics.save_now()
             self._session.end_loop()
-            self._end_stage()
+            self._end_stage(self._at)
 
     def _begin_stage(self, stage: Stage) -> None:
         if self._earlier:
@@ -281,8 +283,8 @@ class AdvanceLoops:
         if stage != self._stages.present:
             self._stages.begin(stage)
 
-    def _end_stage(self) -> None:
-        self._stages.end(self._variables.script, scopes_around(self._at), has_run_out=False)
+    def _end_stage(self, positions: list[FramePosition]) -> None:
+        self._stages.end(self._variables.script, scopes_around(positions), has_run_out=False)
 
     def _line_of_advance(self, position: FramePosition) -> int:
         offset = next(each.offset for each in self._advanced_at if each.frame is position.frame)

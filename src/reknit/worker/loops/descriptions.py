@@ -144,18 +144,18 @@ def _name_of(kind: type) -> tuple[str, str]:
 
 
 def _class_named(module: str, qualname: str) -> Any:
-    found = _named(module, qualname)
+    found = named(module, qualname)
     return found if isinstance(found, type) and members.is_own(found) else None
 
 
 def _function_named(module: str, qualname: str) -> Any:
     """Return one of the script's functions, or a loss or an activation of PyTorch's."""
-    found = _named(module, qualname)
+    found = named(module, qualname)
     owner = found.__module__ if type(found) is types.FunctionType else None
     return found if is_own_module(owner) or owner == "torch.nn.functional" else None
 
 
-def _named(module: str, qualname: str) -> Any:
+def named(module: str, qualname: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
         found = getattr(found, "__dict__", {}).get(part)

@@ -12,7 +12,7 @@ from reknit.state.inputs import input_of
 from reknit.state.inventory import State
 from reknit.state.state_dicts import state_dict_of
 from reknit.state.values import is_plain
-from reknit.worker.loops import contents, item_assignments, members
+from reknit.worker.loops import contents, item_assignments, members, tables
 from reknit.worker.loops.dataset_attributes import changed_by_methods
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.members import Step
@@ -114,14 +114,17 @@ class Walk:
         else:
             kind, content = self._classify(value)
             fingerprint, is_data, is_sampled = contents.survey(content, self.in_state)
-            if is_sampled and self._has_items_assigned({name, *(each for _, each in steps)}, owner):
+            names = {name, *(each for _, each in steps)}
+            if is_sampled and self._has_items_assigned(names, owner):
                 fingerprint, is_data, _ = contents.survey(content, self.in_state, is_whole=True)
             has_members = is_module or not is_data or kind == "object"
             has_members |= kind == "iterator" and self._enters_iterators and members.is_own(type(value))
             if not is_data or kind in ("object", "iterator"):
                 kind = "iterator" if kind == "iterator" else "object"
                 is_surveyed = type(value) in contents.CONTAINERS and not members.has_items(value)
-                content, fingerprint = None, fingerprint if is_surveyed else _fingerprint_of_object(value)
+                is_whole = tables.is_table(value) and self._has_items_assigned(names, owner)
+                content = None
+                fingerprint = fingerprint if is_surveyed else _fingerprint_of_object(value, is_whole=is_whole)
             yield Leaf(scope, name, steps, key, kind, value, content, fingerprint)
         if has_members and sum(how != "submodule" for how, _ in steps) < _DEEPEST:
             assigned = self._assigned
@@ -185,10 +188,11 @@ def _wraps_a_pass(value: Any) -> bool:
     return any(map(members.is_iterator_of_a_loader, parts))
 
 
-def _fingerprint_of_object(value: Any) -> int:
+def _fingerprint_of_object(value: Any, *, is_whole: bool = False) -> int:
     """Return a number that changes when an object is replaced, or grows in a way that no member shows."""
-    is_table = type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "shape")
-    return hash((id(value), len(value) if type(value) is list else value.shape if is_table else 0))
+    if tables.is_table(value):
+        return hash((id(value), tables.fingerprint_of(value, is_whole=is_whole)))
+    return hash((id(value), len(value) if type(value) is list else 0))
 
 
 def parts_of(value: Any) -> Iterator[Any]:

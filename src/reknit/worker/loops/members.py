@@ -19,7 +19,9 @@ from reknit.worker.loops import contents, layers
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.process_objects import is_of_a_process
 
-Step = tuple[Literal["attribute", "item", "submodule", "layer", "buffer", "hooks", "cell", "module"], Any]
+Step = tuple[
+    Literal["attribute", "item", "submodule", "layer", "buffer", "hooks", "hook_owner", "cell", "module"], Any
+]
 
 ABSENT = object()
 CODE = type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType
@@ -65,12 +67,18 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
             batches = attributes["batch_sampler"]
             attributes["batch_sampler"] = getattr(batches, "stands_in_for", batches)
     elif not (is_own(kind) or kind.__module__.startswith(_WITH_TRAINING_STATE)):
-        if is_of_a_process(value):
-            return {}
-        if not all(contents.survey(each, ()).is_data for each in attributes.values()):
-            settings = (name for name, each in attributes.items() if type(each) in _SETTINGS)
-            attributes = {name: attributes[name] for name in settings if name in assigned and name[0] != "_"}
+        attributes = {} if is_of_a_process(value) else _data_of_a_librarys(attributes, assigned)
     return {("attribute", name): each for name, each in attributes.items()}
+
+
+def _data_of_a_librarys(attributes: dict[str, Any], assigned: Container[str]) -> dict[str, Any]:
+    """Return all data of an object that has only data, or that draws, as a sampler of SciPy's does."""
+    data = {name: each for name, each in attributes.items() if contents.survey(each, ()).is_data}
+    generators = {name: each for name, each in attributes.items() if _is_generator(each)}
+    if generators or len(data) == len(attributes):
+        return data | generators
+    settings = (name for name, each in attributes.items() if type(each) in _SETTINGS)
+    return {name: attributes[name] for name in settings if name in assigned and name[0] != "_"}
 
 
 def data_of(part: Any) -> dict[str, Any]:
@@ -144,7 +152,9 @@ def is_iterator_of_a_loader(value: object) -> bool:
 
 
 def _is_generator(value: Any) -> bool:
-    return bool(standard_generator(value)) or isinstance(value, sys.modules["torch"].Generator)
+    return bool(standard_generator(value)) or isinstance(
+        value, getattr(sys.modules.get("torch"), "Generator", ())
+    )
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -184,6 +194,8 @@ def member(owner: Any, how: str, name: Any) -> tuple[Any, Callable[[Any], object
             return layers.part_of(owner, how, name)
         if how == "module":
             return sys.modules[owner.__module__], _ignore
+        if how == "hook_owner":
+            return _owners_of_hooks(owner)[name], _ignore
         if how == "cell":
             cell = owner.__closure__[owner.__code__.co_freevars.index(name)]
             return cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
@@ -222,6 +234,8 @@ def _members_of_module(module: Any, assigned: Container[str]) -> dict[Step, Any]
         is_visible = is_metric or name[0] != "_" or (has_private_state and type(each) is not bool)
         if (is_trained or (is_kept and is_visible)) and (name in carried or not _is_from_a_batch(each)):
             found["attribute", name] = each
+    if module._forward_hooks or module._forward_pre_hooks:
+        found |= {("hook_owner", index): each for index, each in enumerate(_owners_of_hooks(module))}
     return found
 
 
@@ -232,6 +246,12 @@ def _is_numeric(value: Any) -> bool:
 def _is_of_floats(value: Any) -> bool:
     """Return whether it is a float or a dict of them, such as the scale of each LoRA adapter."""
     return type(value) is float or (type(value) is dict and set(map(type, value.values())) == {float})
+
+
+def _owners_of_hooks(module: Any) -> list[Any]:
+    """Return the script's objects that a module calls in `forward`, which the loop need not name."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return [owner for each in hooks if is_own(type(owner := getattr(each, "__self__", each)))]
 
 
 def _members_of_layer(layer: Any, assigned: Container[str]) -> dict[Step, Any]:
@@ -277,6 +297,7 @@ def _counters_of(code: Any, assigned: Container[str]) -> dict[Step, Any]:
         found = {("attribute", name): each for name, each in vars(code).items()}
     elif inspect.isfunction(code):
         found = {("cell", name): member(code, "cell", name)[0] for name in code.__code__.co_freevars}
+        found |= {("attribute", name): each for name, each in vars(code).items()}
     kept = {
         (how, name): each
         for (how, name), each in found.items()

@@ -33,6 +33,12 @@ class Models:
         modules = (each for root in self._modules.values() for each in root.modules())
         return next((each for each in modules if type(each).__qualname__ == name), None)
 
+    def name_of(self, tensor: Any) -> str | None:
+        return self._names.get(_memory_of(tensor)) if contents.is_tensor(tensor) else None
+
+    def tensor_named(self, name: str) -> Any:
+        return self._tensors.get(name)
+
     def detach(self, value: Any) -> tuple[Any, list[str]]:
         """Return a value without the models' own tensors, and each tensor's name there or its device."""
         homes: list[str] = []

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from types import FrameType
 from typing import Any, NamedTuple
 
+from reknit.state.own_code import is_own_module
 from reknit.worker.loops.liveness import Live, live_at, read_by_functions
 
 _NONE_LIVE = Live(frozenset(), frozenset(), frozenset())
@@ -84,5 +85,7 @@ def scopes_at(places: list[tuple[FrameType, int]]) -> list[Scope]:
 
 
 def _only_passes_items_on(frame: FrameType) -> bool:
-    is_reknit = frame.f_globals.get("__name__", "").partition(".")[0] == "reknit"
-    return is_reknit or bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+    module, code = frame.f_globals.get("__name__", ""), frame.f_code
+    is_the_scripts = is_own_module(module) and code.co_name != "<genexpr>"
+    is_reknit = module.partition(".")[0] == "reknit"
+    return is_reknit or bool(code.co_flags & inspect.CO_GENERATOR and not is_the_scripts)

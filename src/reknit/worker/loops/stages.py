@@ -108,8 +108,8 @@ class Stages:
         ends = [*self._ends.values(), *([self._ends[stage]] if stage in self._ends else [])]
         return list(ends[-1]["changed"]) if ends else None
 
-    def repeat(self, stage: Stage, variables: Variables, scopes: list[Scope]) -> None:
-        """Give the script what an `earlier` stage had left."""
+    def repeat(self, stage: Stage, variables: Variables, scopes: list[Scope]) -> bool:
+        """Give the script what an `earlier` stage had left, and return whether that is known."""
         self._to_pass.remove(stage)
         if (end := self._ends.get(stage)) and stage not in self._to_pass:
             assert self._saved
@@ -117,6 +117,8 @@ class Stages:
             if self._saved["ranks"] == self._session.world_size:
                 variables.restorer.put(end["records"], scopes, is_resized=False)
                 self._rewind(end["states"])
+                return True
+        return False
 
     def _place(self) -> Place | None:
         is_awaiting = self._awaited and self.awaits(self._awaited.kind)

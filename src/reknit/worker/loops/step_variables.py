@@ -239,4 +239,6 @@ def _lacking(records: Records) -> Records:
 
 
 def _comes_back(record: Record) -> bool:
-    return "content" in record or bool(record["same_as"] and record["kind"] != "iterator")
+    return (
+        "content" in record or "recipe" in record or bool(record["same_as"] and record["kind"] != "iterator")
+    )

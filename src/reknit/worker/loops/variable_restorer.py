@@ -8,7 +8,7 @@ from typing import Any
 from reknit.errors import StateError
 from reknit.state.inventory import State
 from reknit.state.state_dicts import load_state_dict
-from reknit.worker.loops import contents
+from reknit.worker.loops import contents, torch_recipes
 from reknit.worker.loops.descriptions import remake
 from reknit.worker.loops.item_assignments import is_only_added_to
 from reknit.worker.loops.leaves import Walk, generator_of, tf_variables_of
@@ -51,7 +51,8 @@ class VariableRestorer:
                 "These keep the checkpoint's values, since the block makes them from the state: "
                 f"{', '.join(kept)}. To edit one, set it before the `with` block."
             )
-        for name, record in records.items():
+        # A scheduler that has to be made needs its optimizer.
+        for name, record in sorted(records.items(), key=lambda each: _needs_others(each[1])):
             is_of_one_rank = is_resized and record["kind"] == "generator"  # Each rank keeps its own.
             if is_of_one_rank or record["path"][0] not in by_name:
                 continue
@@ -111,6 +112,13 @@ class VariableRestorer:
         is_of_state = any(live is each for each in self._objects.values())
         is_as_entered = is_of_state or self._on_entry.get(key, (None,))[0] == id(live)
         kind, is_of_type = record["kind"], type(live).__qualname__ == record["type"]
+        if "recipe" in record and ("content" in record or kind == "object"):
+            made = self._make(record, ABSENT if is_as_entered else live, by_name, models)
+            if made is not None:
+                assign(live := made)
+                if kind == "object":
+                    return True
+                is_of_type = True
         if "content" not in record:  # The top of the epoch may have made it again.
             is_whole = is_of_type and (is_resized or length_of(live) == record["length"])
             return is_whole and not is_as_entered and kind != "iterator"
@@ -154,6 +162,19 @@ class VariableRestorer:
             return False
         return True
 
+    def _make(self, record: Record, live: Any, by_name: dict[str, Scope], models: Models) -> Any:
+        """Return the object of a record's recipe, which is `live` if that fits."""
+        recipe = record["recipe"]
+        place = recipe.get("optimizer", "")
+        optimizer = self._objects.get(place) if isinstance(place, str) else find(place, by_name)
+        optimizer = None if optimizer is ABSENT else optimizer
+        if "buffers" not in recipe and torch_recipes.fits(live, recipe, models, optimizer):
+            return live
+        buffers = (
+            models.attach(record["content"], record["homes"], False) if record["kind"] == "module" else {}
+        )
+        return torch_recipes.make(recipe, buffers, models, optimizer)
+
     def _may_overwrite(self, live: Any) -> bool:
         """Return whether the loop has made this object, so that nothing else depends on its contents."""
         if id(live) in self.older() or id(live) in self._refilled:
@@ -162,6 +183,12 @@ class VariableRestorer:
             return True
         self._refilled.add(id(live))  # Two variables may share it only until one of them is assigned.
         return contents.owns_its_memory(live)
+
+
+def _needs_others(record: Record) -> bool:
+    return "optimizer" in record.get("recipe", ()) or bool(
+        record["same_as"] and record["kind"] == "state_dict"
+    )
 
 
 def _is_a_history(record: Record, scopes: dict[str, Scope]) -> bool:

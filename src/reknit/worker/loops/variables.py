@@ -19,6 +19,7 @@ from reknit.worker.loops.members import (
 from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_values import Models, content_of
 from reknit.worker.loops.scopes import Scope
+from reknit.worker.loops.torch_recipes import recipe_of
 from reknit.worker.loops.unsaved import check_iterator, is_made_again
 from reknit.worker.loops.variable_records import Record, Records, find, length_of
 from reknit.worker.loops.variable_restorer import VariableRestorer
@@ -156,6 +157,7 @@ class Variables:
         """Return what has changed, or all. Records `to_keep` copy small values, and leave out the others."""
         records, models = {}, Models(self._objects)
         described: tuple[Any, ...] = (None,)
+        of_torch: list[tuple[Any, Record]] = []
         for leaf in self._leaves(scopes):
             identity, fingerprint = self._on_entry.get(leaf.key, (None, None))
             place = leaf.scope.name, leaf.variable, *leaf.steps
@@ -184,7 +186,20 @@ class Variables:
                 with suppress(StateError):
                     record |= content_of(describe(leaf.value, self._instances), models, to_keep)
                 described = place if "content" in record else described
+            if leaf.kind in ("state_dict", "module", "object") and not record["same_as"]:
+                of_torch.append((leaf.value, record))
+        self._add_recipes(of_torch, models)
         return records
+
+    def _add_recipes(self, recorded: list[tuple[Any, Record]], models: Models) -> None:
+        paths = {id(value): record["path"] for value, record in reversed(recorded)}
+        places = {id(each): name for name, each in self._objects.items()} | paths
+        for value, record in recorded:
+            if not record["is_as_entered"] and (
+                recipe := recipe_of(value, models, lambda each: places.get(id(each)))
+            ):
+                first = paths[id(value)]
+                record |= {"recipe": recipe} if first == record["path"] else {"same_as": first}
 
     def _has_changed_data(self, leaf: Leaf) -> bool:
         return leaf.kind == "data" and self._on_entry.get(leaf.key, (None, None))[1] != leaf.fingerprint

@@ -1,0 +1,91 @@
+"""Values come back that the loop changes without assigning a variable, or in a function that yields."""
+
+import pandas as pd
+import pytest
+import torch
+from scipy.stats import qmc
+
+from support.interrupting import interrupted, undisturbed
+
+
+def edits_a_table(enter, fault):
+    table = pd.DataFrame(0.0, index=["loss"], columns=["total"])
+    with enter({}) as run:
+        for _ in run.epochs(2):
+            for batch in run.batches([1, 2]):
+                fault()
+                table.loc["loss", "total"] += batch
+    return table.to_dict()
+
+
+def yields_each_epoch(enter, fault):
+    def train():
+        for _ in run.epochs(2):
+            total = 0
+            for batch in run.batches([1, 2]):
+                fault()
+                total += batch
+            yield total
+
+    totals = []
+    with enter({}) as run:
+        for total in train():
+            totals.append(total)
+    return totals
+
+
+class Centering:
+    def __init__(self, module):
+        self.mean = torch.zeros(1)
+        module.register_forward_hook(self.center)
+
+    def center(self, module, inputs, output):
+        self.mean = 0.5 * self.mean + output.detach()
+        return output - self.mean
+
+
+def has_a_hook(enter, fault):
+    model, outputs = torch.nn.Linear(1, 1), []
+    Centering(model)
+    with enter({"model": model}) as run:
+        for _ in run.steps(4):
+            fault()
+            outputs.append(model(torch.ones(1)).item())
+    return outputs
+
+
+def draws_from_a_librarys_sampler(enter, fault):
+    sampler, drawn = qmc.LatinHypercube(2, seed=0), []
+    with enter({}) as run:
+        for _ in run.steps(4):
+            fault()
+            drawn.append(sampler.random(2).tolist())
+    return drawn
+
+
+def counts_in_a_functions_attribute(enter, fault):
+    def step():
+        fault()
+        step.calls += 1
+
+    step.calls = 0
+    with enter({}) as run:
+        for _ in run.steps(4):
+            step()
+    return step.calls
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        edits_a_table,
+        yields_each_epoch,
+        has_a_hook,
+        draws_from_a_librarys_sampler,
+        counts_in_a_functions_attribute,
+    ],
+)
+def test_it_resumes_exactly(directory, train):
+    result, processes = interrupted(train, directory, "preempt")
+    assert result == undisturbed(train)
+    assert processes >= 4
