@@ -722,18 +722,19 @@ def test_what_a_datasets_own_methods_change_comes_back_and_its_cache_does_not(di
     assert interrupted(train, directory, how)[0] == undisturbed(train)
 
 
-def test_a_transform_that_an_earlier_epoch_gave_the_dataset_is_refused_on_resuming(directory):
+def test_a_transform_that_an_earlier_epoch_gave_the_dataset_comes_back(directory):
     def train(enter, fault):
-        loader = DataLoader(Curriculum(), 2)
+        loader, seen = DataLoader(Curriculum(), 2), []
         with enter({}) as run:
             for epoch in run.epochs(EPOCHS):
                 if epoch == 1:
                     loader.dataset.augment()
-                for _ in run.batches(loader):
+                for batch in run.batches(loader):
                     fault()
+                    seen.append(batch.tolist())
+        return seen
 
-    with pytest.raises(reknit.StateError, match="a new Tanh, which a resumed run does not make again"):
-        interrupted(train, directory, "preempt")
+    assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
 
 
 def counting():

@@ -126,7 +126,7 @@ def test_a_running_total_of_epochs_is_added_to_once(directory):
     assert interrupted(train, directory, "preempt")[0] == [(0, 1), (1, 2), (1, 2), (2, 2), (2, 2)]
 
 
-def test_an_optimizer_that_has_replaced_the_states_is_not_lost_in_silence(directory):
+def test_an_optimizer_that_has_replaced_the_states_comes_back(directory):
     def train(epochs):
         new_process(directory)
         model = torch.nn.Linear(1, 1)
@@ -137,7 +137,6 @@ def test_an_optimizer_that_has_replaced_the_states_is_not_lost_in_silence(direct
                     optimizer = torch.optim.SGD(model.parameters())
                 for _ in run.batches(range(2)):
                     optimizer.step()
+        return len(optimizer.param_groups[0]["params"])
 
-    train(2)
-    with pytest.raises(reknit.StateError, match="gave `optimizer` a new SGD"):
-        train(3)
+    assert train(2) == train(3) == 2

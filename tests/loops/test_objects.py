@@ -146,24 +146,26 @@ def test_a_script_ends_as_without_reknit(directory, train):
     assert processes > 3
 
 
-def test_an_optimizer_from_an_earlier_epoch_is_refused_until_the_script_makes_it(directory):
+def test_a_schedule_with_a_function_from_an_earlier_epoch_is_refused_until_the_script_makes_it(directory):
     def train(*, in_stages, total):
         new_process(directory)
         model = torch.nn.Linear(2, 1)
-        optimizer = torch.optim.SGD(model.parameters())
-        with reknit.Run({"model": model}, directory=directory) as run:
+        optimizer, scheduler = torch.optim.SGD(model.parameters()), None
+        with reknit.Run({"model": model, "optimizer": optimizer}, directory=directory) as run:
             if in_stages:
                 list(run.epochs(1))
-                optimizer = torch.optim.Adam(model.parameters())
+                scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
             for epoch in run.epochs(total):
                 if epoch == 1:
-                    optimizer = torch.optim.Adam(model.parameters())
+                    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
                 for x in run.batches(torch.ones(1, 2)):
                     train_on(model, optimizer, x)
-        return optimizer.state[model.bias]["step"]
+                if scheduler:
+                    scheduler.step()
+        return scheduler.last_epoch
 
     train(in_stages=False, total=2)
-    with pytest.raises(StateError, match="`optimizer` a new Adam"):
+    with pytest.raises(StateError, match="`scheduler` a new LambdaLR"):
         train(in_stages=False, total=3)
     assert train(in_stages=True, total=3) == 2
 
