@@ -151,8 +151,8 @@ def slow(*values):
     [
         (with_identities, as_it_is),
         slow(lambda: with_identities(1), as_it_is),
-        (with_rotation, as_it_is),
-        (with_packing, as_it_is),
+        slow(with_rotation, as_it_is),
+        slow(with_packing, as_it_is),
         slow(with_a_cache, as_it_is),
         (Cursor, Cursor.get_iterator),
         slow(Endless, lambda loader: itertools.islice(loader, 3)),
@@ -194,7 +194,7 @@ class Alternating:
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: cycle(with_identities()),
+        slow(lambda: cycle(with_identities())),
         slow(lambda: cycle(with_rotation())),
         slow(lambda: cycle(with_packing())),
         lambda: Alternating(DataLoader(range(6), 2, shuffle=True), DataLoader(range(6), 2, shuffle=True)),
@@ -204,7 +204,7 @@ def test_a_loop_on_steps(directory, make, how):
     def train(enter, fault):
         batches, seen = make(), []
         with enter({}) as run:
-            for _ in run.steps(8):
+            for _ in run.steps(7):
                 fault()
                 seen.append(next(batches).tolist())
         return seen

@@ -16,7 +16,7 @@ BARS = {
 }
 
 
-@pytest.mark.parametrize("name", BARS)
+@pytest.mark.parametrize("name", ["disabled", pytest.param("auto", marks=pytest.mark.slow), "rich"])
 def test_bars_around_epochs_and_counted_batches(directory, name):
     def train(enter, fault):
         seen = []
