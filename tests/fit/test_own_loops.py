@@ -331,9 +331,11 @@ def distilled(package, directory, crash_at=None):
     student, average = (keras.Sequential([keras.Input([2]), keras.layers.Dense(1)]) for _ in range(2))
     optimizer, mean, noise = (
         keras.optimizers.Adam(0.1),
-        keras.metrics.Mean(),
+        keras.metrics.R2Score(),
         tf.random.Generator.from_seed(1),
     )
+    norm = keras.layers.BatchNormalization()  # Only the loop builds it.
+    flatten = keras.layers.Flatten()
     counts, state = [tf.Variable(0.0) for _ in range(101)], {"all": tf.train.Checkpoint(student=student)}
     with (
         reknit.Run(state, directory=directory, save_every=1) if directory else contextlib.nullcontext() as run
@@ -344,12 +346,13 @@ def distilled(package, directory, crash_at=None):
         for step in run.steps(STEPS) if run else range(STEPS):
             if step == crash_at:
                 raise Crash
-            rows = noise.normal([4, 2]) + counts[-1].assign_add(1)
+            rows = norm(noise.normal([4, 2]), training=True) + norm.moving_mean + counts[-1].assign_add(1)
             with tf.GradientTape() as tape:
-                loss = tf.reduce_mean((student(rows) - teacher(rows) - average(rows)) ** 2)
+                loss = tf.reduce_mean((student(flatten(rows)) - teacher(rows) - average(rows)) ** 2)
             optimizer.apply_gradients(zip(tape.gradient(loss, student.weights), student.weights, strict=True))
-            average.weights[0].assign((average.weights[0] + student.weights[0]) / 2)
-            mean.update_state(loss)
+            for frozen, weight in zip(average.weights, student.weights, strict=True):
+                frozen.assign((frozen + weight) / 2)
+            mean.update_state(rows[:, :1], student(rows))
     return [each.tolist() for each in student.get_weights()], float(mean.result())
 
 

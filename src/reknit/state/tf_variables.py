@@ -1,5 +1,6 @@
 """Saves the TensorFlow variables of what is not in the state, such as a teacher, a metric or a generator."""
 
+import inspect
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,7 @@ from reknit.state.keras_kinds import is_a, is_optimizer
 from reknit.state.keras_models import optimizers_of
 from reknit.state.keras_optimizers import KerasOptimizerHolder, backing, variables_of
 from reknit.state.tf_tensors import AssignedTensor, assign_all, local_copies, parts_of
+from reknit.state.values import is_plain
 from reknit.units import MIB
 
 _HASHED_BYTES = 4 * MIB  # Of each variable, since a frozen model is looked at for each save.
@@ -61,7 +63,8 @@ class OtherVariables:
                 self._copies += zip(local_copies(each)) if is_apart else [local_copies(each)]
 
     def __bool__(self) -> bool:
-        return bool(self._copies)
+        """Whether it has any, or may get some when it is built."""
+        return bool(self._copies) or is_a(self._owner, "Layer", "Metric")
 
     def read(self) -> list[Any]:
         return [copies[0].read_value() for copies in self._copies]
@@ -78,16 +81,34 @@ class OtherVariables:
         return hash(tuple(map(_checksum, self.read())))
 
     def dump(self, state: State) -> dict[str, Any]:
-        """Return the values, and for an optimizer the names of the variables that it has slots for."""
+        """Return the values, and what a layer or an optimizer was built for, if the loop has built it."""
         owner = self._owner
         names = KerasOptimizerHolder(owner, Inventory(state)).built_for() if is_optimizer(owner) else []
-        return {"values": self.read(), "built_for": names}
+        shapes = owner.get_build_config() if is_a(owner, "Layer") else None
+        return {"values": self.read(), "built_for": names, "shapes": shapes if is_plain(shapes) else None}
 
     def load(self, saved: dict[str, Any], state: State) -> bool:
-        if saved["built_for"] and len(saved["values"]) > len(self._copies):
+        owner, lacks_some = self._owner, len(saved["values"]) > len(self._copies)
+        if lacks_some and is_a(owner, "Metric") and _is_unbuilt(owner):
+            _build_metric(owner, max((each.shape for each in saved["values"]), key=len))
+        if lacks_some and saved["built_for"]:
             with suppress(StateError):
-                KerasOptimizerHolder(self._owner, Inventory(state)).build(saved["built_for"])
-        return OtherVariables(self._owner, self._in_state).write(saved["values"])
+                KerasOptimizerHolder(owner, Inventory(state)).build(saved["built_for"])
+        if lacks_some and saved["shapes"] and _is_unbuilt(owner):
+            owner.build_from_config(saved["shapes"])
+        return OtherVariables(owner, self._in_state).write(saved["values"])
+
+
+def _is_unbuilt(value: Any) -> bool:
+    is_keras = is_a(value, "Layer", "Metric")
+    return is_keras and not (getattr(value, "built", True) and getattr(value, "_built", True))
+
+
+def _build_metric(metric: Any, shape: Any) -> None:
+    """Build one that waits for its first batch. `AUC` takes one shape, and `F1Score` those of two batches."""
+    build = getattr(metric, "_build", None) or metric.build
+    shapes = [[None, *shape]] * 2 if len(inspect.signature(build).parameters) == 2 else [shape]
+    build(*shapes)
 
 
 def _is_variable(value: Any) -> bool:
