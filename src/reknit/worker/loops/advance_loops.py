@@ -295,7 +295,7 @@ class AdvanceLoops:
             return False
         if self._epoch_lengths is None:
             self._epoch_lengths = epoch_lengths_in(positions)
-        return self._loaders.is_pass_over or any(
+        return self._loaders.tracker.is_pass_over or any(
             not self._session.step % each for each in self._epoch_lengths
         )
 

@@ -86,13 +86,17 @@ def loops_of(positions: list[FramePosition]) -> Iterator[tuple[FramePosition, St
 
 def names_of_loops(positions: list[FramePosition]) -> list[str]:
     """Return names that most edits of the script leave alone. Each call of a function has its own."""
-    codes = [each.frame.f_code for each in positions]
-    callers = zip(codes, positions[1:], strict=False)
-    calls = [_times_named(each.frame.f_code, callee.co_name, each.offset) for callee, each in callers]
+    return _names_at(tuple((each.frame.f_code, each.offset, each.loops) for each in positions)).copy()
+
+
+@functools.lru_cache(256)  # A loop on `advance` asks several times in each step.
+def _names_at(places: tuple[tuple[CodeType, int, tuple[Statement, ...]], ...]) -> list[str]:
+    callers = itertools.pairwise(places)
+    calls = [_times_named(code, callee.co_name, offset) for (callee, _, _), (code, offset, _) in callers]
     return [
         f"{code.co_qualname} {statements_in(code).index(loop)} {calls[at:]}"
-        for at, code in enumerate(codes)
-        for loop in positions[at].loops
+        for at, (code, _, loops) in enumerate(places)
+        for loop in loops
     ]
 
 

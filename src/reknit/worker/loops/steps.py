@@ -316,7 +316,7 @@ class Steps:
         return has_open_graph(self.frames())
 
     def _intervals(self) -> set[int]:
-        return intervals_in(self.frames()) | self.loaders.steps_per_pass
+        return intervals_in(self.frames()) | self.loaders.tracker.steps_per_pass
 
     def _deadlines(self) -> dict[object, float]:
         return deadlines_in(self.frames())

@@ -5,7 +5,6 @@ step, and one that cannot is refused in its first steps. For the rest, a checkpo
 stood, and the first step that it feeds after a restart is compared with that before it counts.
 """
 
-import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,7 +17,7 @@ from reknit.state.inventory import Inventory, State
 from reknit.worker.loops.block_start import BlockStart
 from reknit.worker.loops.checks import WATCHED_STEPS
 from reknit.worker.loops.counters import counters_in
-from reknit.worker.loops.loader_positions import LoaderPosition, epochs_since, history_of
+from reknit.worker.loops.loader_positions import LoaderPosition, epochs_since
 from reknit.worker.loops.loader_refusals import (
     check_can_resume,
     check_place,
@@ -27,6 +26,7 @@ from reknit.worker.loops.loader_refusals import (
     refusal,
     refusal_to_resize,
 )
+from reknit.worker.loops.pass_tracker import PassTracker
 from reknit.worker.loops.randomness import (
     States,
     global_states,
@@ -61,24 +61,12 @@ class StrayLoaders:
             session, state, lambda: ReadingFrames(*self._entry), is_in_step, self.may_skip
         )
         self._passes: list[ScriptPass] = []
-        self._positions: dict[str, LoaderPosition] = {}
-        """Of the loaders that fed the last step or will feed more, by name."""
+        self.tracker = PassTracker(session, self._on_next_pass, self._check_early)
         self._restored: dict[str, Any] | None = None
         self._of_earlier_run: dict[str, Any] | None = None
         """It is saved again until the first step, so that a run without steps changes nothing."""
         self._expected: dict[str, LoaderPosition] = {}
         """The restored positions of the loaders that have not fed a step since."""
-        self._cuts: dict[str, tuple[ScriptPass, LoaderPosition]] = {}
-        """The passes that were taken to follow one that the script had cut short at the checkpoint."""
-        self._latest: dict[str, ScriptPass] = {}
-        self._last: dict[str, LoaderPosition] = {}
-        """Of each loader, when it last fed a step."""
-        self._fed: set[str] = set()
-        """The loaders that fed the last step."""
-        self._strides: dict[str, int] = {}
-        """For each loader of which a pass has fed two steps: its batches in a step if it is cycled, or 0."""
-        self._kept: set[str] = set()
-        """The loaders whose dataset has served more than one pass."""
         self._older: dict[int, object] = {}
         """The datasets from before the run, which will too."""
         self._steps = 0
@@ -112,7 +100,7 @@ class StrayLoaders:
             self._has_counter = restored["has_counter"]
             self._skipping = Skipping(sys.modules["torch"].initial_seed())
             self._expected = {name: LoaderPosition(*each) for name, each in restored["positions"].items()}
-            self._kept, self._is_in_batches = set(restored["kept"]), restored["is_in_batches"]
+            self.tracker.kept, self._is_in_batches = set(restored["kept"]), restored["is_in_batches"]
         if restored and any(restored["datasets"].values()):
             datasets = (
                 getattr(each, "dataset", None) for each in instances_of("torch.utils.data", "DataLoader")
@@ -145,19 +133,6 @@ class StrayLoaders:
     @property
     def has_passes(self) -> bool:
         return bool(self._passes)
-
-    @property
-    def is_pass_over(self) -> bool:
-        """Whether the last step has had the last batch of a loader."""
-        return any(each.taken == each.length for name, each in self._positions.items() if name in self._fed)
-
-    @property
-    def steps_per_pass(self) -> set[int]:
-        return {
-            math.ceil(each.length / each.stride)
-            for each in self._positions.values()
-            if each.length and each.stride
-        }
 
     @property
     def has_moved(self) -> bool:
@@ -213,7 +188,7 @@ class StrayLoaders:
     def forget(self) -> None:
         """Record no position for this step, which is one of `run.batches`, or was left."""
         self._stop_expecting(list(self._expected))
-        self._restored, self._positions, self._is_in_batches = None, {}, True
+        self._restored, self.tracker.positions, self._is_in_batches = None, {}, True
         self.block_start.give_way()
         self._replays.is_rewound = False
         for each in self._passes:
@@ -231,29 +206,18 @@ class StrayLoaders:
             before, self._counters = self._counters, list(counters_in(self._state))
             self._has_counter |= self._steps > 1 and before != self._counters
         self._replays.is_rewound = False
-        if self._passes or self._positions or self._expected:
+        if self._passes or self.tracker.positions or self._expected:
             self._note_positions()
 
     def _note_positions(self) -> None:
         self._stop_expecting(list(self._replays.end_step()))
-        before, fed_before, self._positions, self._fed = self._positions, self._fed, {}, set()
-        for each in self._passes:
-            if (taken := each.count()) > each.taken:
-                self._note(each, taken, fed_before)
-        for name, position in before.items():
-            if name in self._fed:
-                continue
-            if (stride := self._strides.get(name)) and position.length:
-                taken = (position.taken + stride - 1) % position.length + 1
-                self._positions[name] = position._replace(taken=taken)
-            elif position.is_lasting and self._latest[name].is_open():
-                self._positions[name] = position
-        self._idle.end_step(self._fed.__contains__)
+        self.tracker.end_step(self._passes, self._expected)
+        self._idle.end_step(self.tracker.fed.__contains__)
         is_resized = bool(self._restored and self._restored["ranks"] != self._session.world_size)
-        for name in self._fed & self._expected.keys():
-            check_place(self._session, self._expected[name], self._latest[name], is_resized=is_resized)
+        for name in self.tracker.fed & self._expected.keys():
+            check_place(self._session, self._expected[name], self.tracker.latest[name], is_resized=is_resized)
         self._stop_expecting(
-            [name for name, each in self._expected.items() if name in self._fed or not each.is_lasting]
+            [name for name, each in self._expected.items() if name in self.tracker.fed or not each.is_lasting]
         )
 
     def _stop_expecting(self, names: list[str]) -> None:
@@ -285,7 +249,7 @@ class StrayLoaders:
                 new.begin_from_here()
             is_resized = self._restored["ranks"] != self._session.world_size
             of_dataset = {} if is_resized else self._restored["datasets"][new.name]
-            if saved.is_at_end and (new.name in self._kept or id(new.dataset) in self._older):
+            if saved.is_at_end and (new.name in self.tracker.kept or id(new.dataset) in self._older):
                 set_own_states(new.dataset, of_dataset)
             self._skipping.begin(new, begin_with_workers, saved, of_dataset, lambda: self._replay_stream(new))
         else:
@@ -314,7 +278,10 @@ class StrayLoaders:
         if (since := epochs_since(saved, new)) == 1 and self._has_read_step:
             same = (each for each in self._passes if each.name == new.name)
             if not any(each.is_exhausted and epochs_since(saved, each) == 0 for each in same):
-                self._cuts[new.name] = new, saved  # Otherwise this step has read the rest of that pass.
+                self.tracker.cuts[new.name] = (
+                    new,
+                    saved,
+                )  # Otherwise this step has read the rest of that pass.
             has_ended = True
         elif since != 0 and not saved.left_at and (stream := self._restored["streams"].get(new.name)):
             with self._session.working("skipping batches") as heartbeat:
@@ -324,53 +291,17 @@ class StrayLoaders:
         self._expected[new.name] = saved._replace(left_at=saved.taken) if has_ended else saved
         return self._expected[new.name]
 
-    def _note(self, current: "ScriptPass", taken: int, fed_before: set[str]) -> None:
-        name, stride, current.taken = current.name, taken - current.taken, taken
-        saved, last = self._expected.get(name), self._last.get(name)
-        if self._latest.get(name) is not current:
-            if last and last.is_lasting and not self._replays.follows(current):
-                self._idle.check_next_pass(current, last.taken, last.stride)
-            if last and self._latest[name].dataset is current.dataset:
-                self._kept.add(name)
-            self._latest[name], is_lasting = current, bool(saved and saved.is_lasting)
-            history = history_of(current, saved or last, is_restored=bool(saved))
-            stride = min(stride, saved.stride) if saved else stride  # The rest was skipped.
-            # `itertools.cycle` lets go of a pass that ends within the next step, before that could notice it.
-            is_short = not last and taken + stride > (current.length or math.inf)
-            if is_short and current.is_cycled():
-                self._strides[name], is_lasting = stride, True
-                self._check_early(current, is_every_step=True)
-        else:
-            assert last
-            history, is_lasting = (last.left_at, last.first_seed, last.repeats_seeds), True
-            if name not in self._strides:
-                self._strides[name] = stride if current.is_cycled() else 0
-                self._idle.leave_to_script(current)
-                self._check_early(current, is_every_step=name in fed_before)
-        if name in self._cuts and self._cuts[name][0] is current:
-            cut = self._cuts[name][1]
-            if cut.length and taken > cut.taken:
-                raise refusal(self._session.resumed_step, cut.taken, current, "has left out its rest")
-        worker_seed, is_cycled = current.workers()["seed"], bool(self._strides.get(name))
-        order = current.length, current.first, current.order.seed
-        self._fed.add(name)
-        self._positions[name] = self._last[name] = LoaderPosition(
-            taken,
-            stride,
-            *order,
-            worker_seed,
-            is_cycled,
-            *history,
-            current.epoch,
-            is_lasting,
-            current.next_sample(),
-        )
+    def _on_next_pass(self, current: "ScriptPass", last: LoaderPosition) -> None:
+        if not self._replays.follows(current):
+            self._idle.check_next_pass(current, last.taken, last.stride)
 
-    def _check_early(self, current: "ScriptPass", *, is_every_step: bool) -> None:
+    def _check_early(self, current: "ScriptPass", *, is_every_step: bool, has_fed_two_steps: bool) -> None:
+        if has_fed_two_steps:
+            self._idle.leave_to_script(current)
         if self.may_resize and is_every_step:
             raise refusal_to_resize(current)
         if not self._replays.follows(current):
-            is_cycled = bool(self._strides[current.name])
+            is_cycled = bool(self.tracker.strides[current.name])
             may_skip = self.may_skip() or current.is_begun_in_step
             # A step that does not read a cycled loader leaves no sign of where that stands.
             is_hidden = is_cycled and not is_every_step
@@ -383,9 +314,11 @@ class StrayLoaders:
         if not self._is_following or (saved and not (self._steps or self._is_in_batches)):
             return saved
         waiting = self._restored or {"datasets": {}, "streams": {}}
-        current = {name: self._latest[name] for name in self._positions}
+        current = {name: self.tracker.latest[name] for name in self.tracker.positions}
         return {
-            "positions": {name: list(each) for name, each in (self._expected | self._positions).items()},
+            "positions": {
+                name: list(each) for name, each in (self._expected | self.tracker.positions).items()
+            },
             "datasets": waiting["datasets"]
             | {name: own_states(each.dataset) for name, each in current.items()},
             "streams": {
@@ -397,7 +330,7 @@ class StrayLoaders:
             "idle": self._idle.place(
                 None if self._is_in_batches else [each.loader() for each in current.values()]
             ),
-            "kept": sorted(self._kept),
+            "kept": sorted(self.tracker.kept),
             "is_in_batches": self._is_in_batches,
             "has_counter": self._has_counter,
             "run": self._session.run_number,
