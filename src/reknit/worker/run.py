@@ -146,9 +146,8 @@ class Run:
     def __enter__(self) -> Self:
         self._exit.enter_context(running(self._session, self._leave_loops))
         script = entering_frame(sys._getframe(1))
-        if "torch" in sys.modules:
-            self._splits.enter(self._state, script)
         self._steps.enter(script)
+        self._splits.enter(self._steps.variables.script.loader_parts)
         self._epochs.enter(self._state, script)
         self._exit.enter_context(self._steps.loaders.following(script))
         self._steps.watch()

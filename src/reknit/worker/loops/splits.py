@@ -1,21 +1,19 @@
-"""Gives a resumed script the split of its data that the run began with, also if it has no seed.
+"""Gives a resumed script the split of its data that the run began with, also if nothing has seeded it.
 
-Another draw of `random_split` would move validation samples into training.
+Without `reknit run`, another draw of `random_split` would move validation samples into training.
 """
 
 import sys
-from types import FrameType
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from reknit.state.holder import Holder
-from reknit.state.inventory import Inventory, State
+from reknit.state.inventory import Inventory
 from reknit.worker.loops.members import attributes_of, is_part_of_a_loader
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.saved_place import SavedPlace
-from reknit.worker.loops.scopes import scopes_of
-from reknit.worker.loops.variables import Variables
 from reknit.worker.session import Session
 
 _DEEPEST = 3
@@ -30,10 +28,10 @@ class Splits:
     def holder(self, inventory: Inventory) -> Holder:
         return SavedPlace(lambda: self._place, self._restore)
 
-    def enter(self, state: State, script: FrameType) -> None:
-        """Note each `Subset` among the script's values, and put its saved indices back."""
+    def enter(self, loader_parts: Mapping[str, Any]) -> None:
+        """Note each `Subset` in the script's datasets and loaders, and put its saved indices back."""
         session, subsets = self._session, dict[str, Any]()
-        for name, each in Variables(state, session.objects).values(scopes_of([script])).items():
+        for name, each in loader_parts.items():
             subsets |= _subsets_in(each, name, _DEEPEST)
         now = {name: np.array(each.indices) for name, each in subsets.items() if type(each.indices) is list}
         # Indices in order were chosen and not drawn, so other ones are an edit.

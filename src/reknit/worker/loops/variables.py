@@ -43,8 +43,9 @@ class Variables:
         self.before_run: dict[object, int] = {}
         self.entry: tuple[FrameType, int] | None = None
         """The frame that has entered the run, and the line that did."""
-        self._from_before: dict[int, object] = {}
+        self.loader_parts: dict[str, Any] = {}
         """The datasets and samplers from before the run, which the state has no part in."""
+        self._from_before: set[int] = set()
         self._derived: set[str] = set()
         """The variables that the block has computed from the state."""
         self._analysed: set[object] = set()
@@ -62,7 +63,8 @@ class Variables:
         """Note which variables the script has when it enters the run."""
         leaves = list(self._leaves(scopes))
         self.before_run = {leaf.key: leaf.fingerprint for leaf in leaves}
-        self._from_before = {id(leaf.value): leaf.value for leaf in leaves if is_part_of_a_loader(leaf.value)}
+        self.loader_parts = {_name_of(each): each.value for each in leaves if is_part_of_a_loader(each.value)}
+        self._from_before = set(map(id, self.loader_parts.values()))
 
     def share_entry(self, other: "Variables") -> None:
         """Take over what another has noted when the run was entered."""
