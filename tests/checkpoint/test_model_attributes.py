@@ -88,6 +88,19 @@ def test_what_a_run_has_saved_is_restored_by_hand(directory):
     assert train(model, 2) == train(Net(), 4)
 
 
+@pytest.mark.slow
+def test_an_evaluator_scores_the_model_with_its_attributes(launch, directory):
+    script = launch.script("""
+        import torch, reknit
+        model = torch.nn.Linear(1, 1)
+        model.temperature = 8.0
+        with reknit.Run({"model": model}, evaluate=lambda: print("at", model.temperature) or {"x": 1}) as run:
+            for _ in run.steps(2):
+                model.temperature /= 2
+    """)
+    assert "at 2.0" in launch.run("--dir", directory, "--evaluator", script).finish()
+
+
 @pytest.mark.parametrize("way", ["same directory", "init_from", "init_from a run"])
 def test_a_run_keeps_what_it_has_begun_with_through_its_restarts(directory, tmp_path, way):
     if way == "init_from a run":
