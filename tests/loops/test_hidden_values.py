@@ -1,5 +1,7 @@
 """Values come back that the loop changes without assigning a variable, or in a function that yields."""
 
+from collections import defaultdict
+
 import pandas as pd
 import pytest
 import torch
@@ -75,10 +77,23 @@ def counts_in_a_functions_attribute(enter, fault):
     return step.calls
 
 
+def keys_a_dict_by_parameters(enter, fault):
+    model = torch.nn.Linear(1, 1)
+    average, counts = {each: each.detach().clone() for each in model.parameters()}, defaultdict(int)
+    with enter({"model": model}) as run:
+        for _ in run.steps(4):
+            fault()
+            for each in model.parameters():
+                counts[each] += 1
+                each.data += average[each].lerp_(each.data, 0.5) * counts[each]
+    return [each.tolist() for each in model.parameters()]
+
+
 @pytest.mark.parametrize(
     "train",
     [
         edits_a_table,
+        keys_a_dict_by_parameters,
         yields_each_epoch,
         has_a_hook,
         draws_from_a_librarys_sampler,

@@ -100,6 +100,8 @@ def _has_no_place(value: Any, *, is_fed: bool) -> bool:
     if inspect.isfunction(value) and is_own_module(module):
         has_for = any(each.targets is not None for each in statements_in(value.__code__))
         return inspect.isgeneratorfunction(value) and has_for and not is_fed
+    if inspect.isgenerator(value) and value.gi_frame:
+        return str(value.gi_frame.f_globals.get("__name__")).startswith("rich.")
     if kind.__module__.startswith("tqdm"):
         return _has_no_place(value.iterable, is_fed=is_fed)
     if kind.__module__.startswith("tensorflow.python.data"):

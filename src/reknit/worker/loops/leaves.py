@@ -16,6 +16,7 @@ from reknit.worker.loops import contents, item_assignments, members, tables
 from reknit.worker.loops.dataset_attributes import changed_by_methods
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.members import Step
+from reknit.worker.loops.parameter_keys import has_object_keys, with_plain_keys
 from reknit.worker.loops.scopes import Scope
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ class Walk:
         self._is_derived = is_derived
         self._enters_iterators = enters_iterators
         self._state = state
-        self.in_state = set(map(id, parts_of(state)))
+        self._parts = list(parts_of(state))
+        self.in_state = set(map(id, self._parts))
         self._seen: set[int] = set()
         self._assigned: set[str] = set()
         self._scopes: Sequence[Scope] = ()
@@ -121,7 +123,8 @@ class Walk:
             has_members |= kind == "iterator" and self._enters_iterators and members.is_own(type(value))
             if not is_data or kind in ("object", "iterator"):
                 kind = "iterator" if kind == "iterator" else "object"
-                is_surveyed = type(value) in contents.CONTAINERS and not members.has_items(value)
+                is_walked = members.has_items(value) and not has_object_keys(value)
+                is_surveyed = type(value) in contents.CONTAINERS and not is_walked
                 is_whole = tables.is_table(value) and self._has_items_assigned(names, owner)
                 content = None
                 fingerprint = fingerprint if is_surveyed else _fingerprint_of_object(value, is_whole=is_whole)
@@ -146,6 +149,8 @@ class Walk:
 
     def _classify(self, value: Any) -> tuple[LeafKind, Any]:
         torch: Any = sys.modules.get("torch")
+        if has_object_keys(value):
+            return "data", with_plain_keys(value, self._parts)
         if type(value) in contents.CONTAINERS or contents.is_tensor(value) or is_plain(value):
             return "data", value
         if members.is_tracked(value):

@@ -11,11 +11,12 @@ from reknit.state.state_dicts import load_state_dict
 from reknit.worker.loops import contents, torch_recipes
 from reknit.worker.loops.descriptions import remake
 from reknit.worker.loops.item_assignments import is_only_added_to
-from reknit.worker.loops.leaves import Walk, generator_of, tf_variables_of
+from reknit.worker.loops.leaves import Walk, generator_of, parts_of, tf_variables_of
 from reknit.worker.loops.members import (
     ABSENT,
     is_own,
 )
+from reknit.worker.loops.parameter_keys import with_own_keys
 from reknit.worker.loops.saved_values import Models
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.unsaved import check_lost
@@ -137,6 +138,7 @@ class VariableRestorer:
                 assign(made)
             return True
         if kind == "data":
+            content = with_own_keys(content, parts_of(self._state))
             # A parameter that the loop has replaced must remain the one that the optimizer trains.
             if is_of_type and record["type"] == "Parameter" and contents.refill(live, content):
                 return True
