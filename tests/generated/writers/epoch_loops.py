@@ -37,10 +37,13 @@ def write(script, choices, training, ending):
     elif training.is_accelerated and not is_remade:
         # `run.batches` calls it. By itself, Accelerate would repeat the order of an epoch that was cut short.
         set_epoch = either("loader.set_epoch(epoch)", "")
+    if has_new_optimizer := not training.is_accelerated and choices.chance("new optimizer", 0.12):
+        del training.reported["optimizer"]  # An export has only what is in the state.
     epoch = lines(
         is_remade and dataset.assigned("loader = "),
         set_epoch,
         training.begin_period("epoch"),
+        has_new_optimizer and "if epoch == 1:\n    optimizer = torch.optim.RMSprop(net.parameters(), 0.01)",
         batches,
         training.end_period(),
         leaves and (either(f"if {condition}:\n    break", "") if _has_stopped(ending, leaves) else leave),
@@ -50,6 +53,12 @@ def write(script, choices, training, ending):
         second = either(f"for epoch in range(1, {count}):", f"for epoch in run.epochs({count}):")
         between = 'optimizer.param_groups[0]["lr"] = 0.015'
         return dataset, lines(before, block(_head(1), epoch), between, block(second, epoch))
+    if ending == "break" and leaves == "after an epoch" and choices.chance("a stage after a break", 0.6):
+        second = either(
+            f"for epoch in range(epoch + 1, {count + 2}):", f"for epoch in run.epochs({count + 2}):"
+        )
+        between = 'optimizer.param_groups[0]["lr"] *= random.random()\nbad = 0'
+        return dataset, lines(before, block(_head(count), epoch), between, block(second, epoch))
     return dataset, lines(before, block(_head(count), epoch))
 
 
