@@ -453,7 +453,8 @@ def test_the_last_step_keeps_the_metric_that_was_measured_on_it(directory):
 
 
 @pytest.mark.parametrize("how", ["preempt", "kill"])
-def test_the_rest_of_a_stopped_epoch_runs_once_though_the_stop_is_interrupted(directory, how):
+@pytest.mark.parametrize("seen", [[1, 2, 3, 1, 2], [1, 2, 3, 1, 2, 3]])
+def test_the_rest_of_a_stopped_epoch_runs_once_though_the_stop_is_interrupted(directory, how, seen):
     def train(enter, fault):
         validated = []
         with enter(state := {"seen": [], "scores": []}) as run:
@@ -461,14 +462,14 @@ def test_the_rest_of_a_stopped_epoch_runs_once_though_the_stop_is_interrupted(di
                 for batch in run.batches([1, 2, 3]):
                     state["seen"].append(batch)
                     fault()
-                    if len(state["seen"]) == 5:
+                    if state["seen"] == seen:
                         run.stop()
                 fault()
                 state["scores"].append(sum(state["seen"]))
                 validated.append(epoch)
         return state, validated
 
-    expected = {"seen": [1, 2, 3, 1, 2], "scores": [6, 9]}, [0, 1]
+    expected = {"seen": seen, "scores": [6, sum(seen)]}, [0, 1]
     assert interrupted(train, directory, how)[0] == expected
     new_process(directory)
     assert train(lambda state: reknit.Run(state, directory=directory), lambda: None) == expected

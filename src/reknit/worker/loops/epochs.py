@@ -179,8 +179,8 @@ class Epochs:
         session.end_loop()
 
     def _is_last_epoch_unfinished(self) -> bool:
-        """Return whether the run stopped in a pass, and the code after that pass has yet to run."""
-        return bool(self._saved and self._saved["pass"] and self._session.is_stop_unfinished)
+        """Return whether the run stopped in a pass or at its end, and the code after that pass has yet to run."""
+        return bool(self._saved and _is_in_epoch(self._saved) and self._session.is_stop_unfinished)
 
     def batches(self, loader: Any, per_step: int) -> Iterator[Any]:
         if type(loader).__module__.startswith("tqdm"):
@@ -247,7 +247,8 @@ class Epochs:
         self._variables.leave_pass()
 
     def _skip_pass(self) -> None:
-        if (saved := self._saved) and self._is_last_epoch_unfinished() and self._passes == saved["passes"]:
+        saved = self._saved
+        if saved and saved["pass"] and self._is_last_epoch_unfinished() and self._passes == saved["passes"]:
             self._catch_up()
             self._pass = StoppedPass(saved["pass"])
             return
