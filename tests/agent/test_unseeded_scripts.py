@@ -78,6 +78,22 @@ def test_a_leader_with_an_empty_disk_learns_the_seed(hosts, script):
     assert run(4) == first
 
 
+@pytest.mark.parametrize(("seeding", "starts"), [("", 2), ("np.random.seed(0)", 1)])
+def test_a_directory_that_only_the_script_names_keeps_its_seed(launch, seeding, starts):
+    script = launch.script(f"""
+        import sys, numpy as np, reknit
+        {seeding}
+        split = np.random.permutation(20)
+        with reknit.Run({{}}, directory="run") as run:
+            print("prepared", *split, np.random.default_rng().random() * {starts - 1})
+            for step in run.steps(int(sys.argv[1])):
+                pass
+    """)
+    first, second = (launch.run(script, steps).finish() for steps in (2, 4))
+    assert re.findall("prepared .*", first) == re.findall("prepared .*", second) != []
+    assert second.count("reknit: Started") == starts
+
+
 def test_the_scripts_own_seeds_win(launch, directory):
     script = launch.script("""
         import random

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -89,10 +90,42 @@ def keys_a_dict_by_parameters(enter, fault):
     return [each.tolist() for each in model.parameters()]
 
 
+def fills_an_array_of_objects(enter, fault):
+    buffer = np.zeros(6, object)
+    with enter({}) as run:
+        for step in run.steps(4):
+            fault()
+            buffer[step] = np.arange(2) + step, "next"
+    return repr(buffer)
+
+
+class WithNegatives(torch.utils.data.Dataset):
+    place = 0
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        self.place = (self.place + 1) % 5
+        return self.place
+
+
+def moves_a_cursor_as_it_loads(enter, fault):
+    loader, seen = torch.utils.data.DataLoader(WithNegatives()), []
+    with enter({}) as run:
+        for _ in run.epochs(2):
+            for batch in run.batches(loader):
+                fault()
+                seen.append(batch.item())
+    return seen
+
+
 @pytest.mark.parametrize(
     "train",
     [
         edits_a_table,
+        fills_an_array_of_objects,
+        moves_a_cursor_as_it_loads,
         keys_a_dict_by_parameters,
         yields_each_epoch,
         has_a_hook,

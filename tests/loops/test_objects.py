@@ -146,7 +146,11 @@ def test_a_script_ends_as_without_reknit(directory, train):
     assert processes > 3
 
 
-def test_a_schedule_with_a_function_from_an_earlier_epoch_is_refused_until_the_script_makes_it(directory):
+def test_a_chain_of_schedulers_from_an_earlier_epoch_is_refused_until_the_script_makes_it(directory):
+    def chain(optimizer):
+        parts = [torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma) for gamma in (0.9, 0.5)]
+        return torch.optim.lr_scheduler.SequentialLR(optimizer, parts, [1])
+
     def train(*, in_stages, total):
         new_process(directory)
         model = torch.nn.Linear(2, 1)
@@ -154,10 +158,10 @@ def test_a_schedule_with_a_function_from_an_earlier_epoch_is_refused_until_the_s
         with reknit.Run({"model": model, "optimizer": optimizer}, directory=directory) as run:
             if in_stages:
                 list(run.epochs(1))
-                scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+                scheduler = chain(optimizer)
             for epoch in run.epochs(total):
                 if epoch == 1:
-                    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+                    scheduler = chain(optimizer)
                 for x in run.batches(torch.ones(1, 2)):
                     train_on(model, optimizer, x)
                 if scheduler:
@@ -165,7 +169,7 @@ def test_a_schedule_with_a_function_from_an_earlier_epoch_is_refused_until_the_s
         return scheduler.last_epoch
 
     train(in_stages=False, total=2)
-    with pytest.raises(StateError, match="`scheduler` a new LambdaLR"):
+    with pytest.raises(StateError, match="`scheduler` a new SequentialLR"):
         train(in_stages=False, total=3)
     assert train(in_stages=True, total=3) == 2
 

@@ -1,9 +1,12 @@
 """Scripts with several loops in one block, or that replace their optimizer in an epoch, resume exactly."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, random_split
+from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, random_split
 
 import reknit
 
@@ -185,6 +188,40 @@ def replaces_its_optimizer_at_a_step(enter, fault):
     return training.weights()
 
 
+def halving(step, *, every):
+    return 0.5 ** (step / every)
+
+
+def warms_up_again(enter, fault):
+    training, length = Training(fault), 3
+    scheduler = LambdaLR(training.optimizer, lambda step: 1.0)
+    with enter(training.state | {"scheduler": scheduler}) as run:
+        for step in run.steps(5):
+            if step == 1:
+                training.optimizer = torch.optim.Adam(
+                    [{"params": each.parameters()} for each in training.model[::2]]
+                )
+                functions = [lambda step: (step + 1) / length, functools.partial(halving, every=2)]
+                scheduler = LambdaLR(training.optimizer, functions)
+            training.update(1.0)
+            scheduler.step()
+    return training.weights()
+
+
+def labels_its_data_in_each_epoch(enter, fault):
+    def labelled(model):
+        labels = model(ROWS).detach()
+        return Subset(TensorDataset(ROWS, labels), labels.flatten().argsort()[:3].tolist())
+
+    training, known = Training(fault), TensorDataset(ROWS[:1], ROWS[:1])
+    with enter(training.state) as run:
+        for _ in run.epochs(2):
+            guessed = labelled(training.model)
+            for rows, labels in run.batches(DataLoader(ConcatDataset([known, guessed]), 2, shuffle=True)):
+                training.update(labels + 1, rows)
+    return training.weights()
+
+
 @pytest.mark.parametrize("how", ["preempt", pytest.param("kill", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "train",
@@ -194,10 +231,32 @@ def replaces_its_optimizer_at_a_step(enter, fault):
         leaves_in_mid_epoch,
         unfreezes_in_an_epoch,
         replaces_its_optimizer_at_a_step,
+        warms_up_again,
+        labels_its_data_in_each_epoch,
     ],
 )
 def test_other_shapes_resume_exactly(directory, train, how):
     assert interrupted(train, directory, how)[0] == undisturbed(train)
+
+
+def test_a_head_of_another_size_between_two_loops_is_refused_at_once(directory):
+    training = Training(lambda: None)
+    with reknit.Run(training.state, directory=directory) as run:
+        first_epochs(run, training, stops=False)
+        training.model[2] = torch.nn.Linear(3, 2)
+        with pytest.raises(reknit.ConfigError, match=r"changes the parameter 'model/2\.bias'"):
+            next(run.epochs(2))
+
+
+def test_a_second_fold_does_not_take_the_first_ones_checkpoint(directory):
+    def train(steps):
+        training = Training(lambda: None)
+        with reknit.Run(training.state, directory=directory) as run:
+            return list(run.steps(steps))
+
+    assert train(2) + train(3) == [0, 1, 2]
+    with pytest.raises(reknit.ConfigError, match="a directory of its own"):
+        train(3)
 
 
 def test_a_loop_that_would_go_on_after_its_break_is_refused(directory):

@@ -45,6 +45,12 @@ class Raised(Event, tag=Tag.RAISED.value, kw_only=True):
     step: int = 0
 
 
+class OtherSeed(Event, tag=True):
+    """The directory's run began with this seed, and the script has drawn from the job's."""
+
+    seed: str
+
+
 class WentCold(Event, tag=Tag.WENT_COLD.value):
     """A fork found another environment than its standby's, and gave up."""
 
@@ -85,7 +91,16 @@ class Evaluating(Event, tag="evaluating"):
 
 
 ForController = (
-    AnyEvent | UsesRun | ImportsReknit | Raised | WentCold | Durable | RunsLeft | Rescuable | Evaluating
+    AnyEvent
+    | UsesRun
+    | ImportsReknit
+    | Raised
+    | WentCold
+    | OtherSeed
+    | Durable
+    | RunsLeft
+    | Rescuable
+    | Evaluating
 )
 REPORTS = msgspec.json.Decoder(ForController | Imported | Ready | Forked)
 

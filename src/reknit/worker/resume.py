@@ -1,12 +1,14 @@
 """Begins a run from its own newest checkpoint, from another run's, or afresh."""
 
 import logging
+import os
 from collections import Counter
 from typing import Any, NamedTuple
 
 from reknit import units
 from reknit.checkpoint.format.manifest import Origin
 from reknit.checkpoint.manager import CheckpointManager
+from reknit.checkpoint.repository import fencing
 from reknit.checkpoint.repository.repository import Step
 from reknit.checkpoint.repository.retention import Summary, diverged
 from reknit.checkpoint.restore.selection import Selection
@@ -15,11 +17,12 @@ from reknit.cluster.group import LEFT_TO_THE_WATCHDOG, RoundType
 from reknit.errors import CheckpointError, ConfigError, StateError
 from reknit.events import types
 from reknit.ipc.context import LastFailure, WorkerContext
-from reknit.ipc.messages import RunsLeft, send_report
+from reknit.ipc.messages import OtherSeed, RunsLeft, send_report
 from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import Inventory, PendingSteps, State
 from reknit.storage import Location, open_store
 from reknit.worker import model_attributes
+from reknit.worker.bootstrap.seeding import has_used_seed
 from reknit.worker.directory import disks_of_all_hosts
 from reknit.worker.loops.checks import check_loaders
 from reknit.worker.loops.resizing import check_resizable
@@ -126,6 +129,8 @@ def resume(
 
     with manager.store.observed(timer.beat):  # Before the claim, which would write to a bare mount point.
         manager.await_known_commit()
+        if worker and manager.group.is_chief and not (worker.restarts or _runs_left.total()):
+            _check_seed(manager, worker)
     # Before restoring, so that an older job can commit nothing that this one would miss.
     manager.claim(wait_for_ranks=LEFT_TO_THE_WATCHDOG if worker else 0)
     origin, has_ended, first_step = manager.group.gather_broadcast(
@@ -166,6 +171,15 @@ def report_resumed(
     elif summary or event.steps_lost:
         sink.note(str(event))
     sink.send(event)
+
+
+def _check_seed(manager: CheckpointManager, worker: WorkerContext) -> None:
+    """Have the job start again if its agents did not know the run's seed, as without `--dir`."""
+    if has_used_seed():
+        seed = fencing.newest_claim(manager.store, fencing.latest(manager.store))[1].seed
+        if seed not in ("", worker.history.seed):
+            send_report(OtherSeed(seed))
+            os._exit(1)
 
 
 def _warn_if_diverged(manager: CheckpointManager, summary: Summary) -> None:

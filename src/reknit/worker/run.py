@@ -16,6 +16,7 @@ from reknit.state.scalars import finite_metrics
 from reknit.storage import DEFAULT_TIMEOUT, Location
 from reknit.worker.consensus import StepRequests
 from reknit.worker.evaluator import Evaluate
+from reknit.worker.later_runs import LaterRun
 from reknit.worker.loops.epochs import Epochs
 from reknit.worker.loops.resizing import kept_batches
 from reknit.worker.loops.script_loops import entering_frame
@@ -84,6 +85,7 @@ class Run:
         self._steps.loaders.may_resize = bool(kept)
         self._steps.loaders.is_repeating = lambda: self._epochs.is_replaying
         self._state = state
+        self._later: LaterRun | None = None
         self._exit = ExitStack()
 
     @property
@@ -107,7 +109,8 @@ class Run:
         `start` is the first epoch of a run that does not know its own, as after an import.
         """
         first = None if start is None else whole_number(start, "start", least=0)
-        return self._epochs.epochs(whole_number(total, "The number of epochs", least=0), first)
+        total = whole_number(total, "The number of epochs", least=0)
+        return self._epochs.epochs(self._checked("epochs", total), first)
 
     def batches(self, loader: Iterable[Any], *, per_step: int = 1) -> Iterator[Any]:
         """Yield the batches that are left of one pass over `loader`, with a step for every `per_step`."""
@@ -115,7 +118,7 @@ class Run:
 
     def steps(self, total: int) -> Iterator[int]:
         """Yield each step that is left of `total`, and save after the last."""
-        return self._steps.steps(whole_step(total))
+        return self._steps.steps(self._checked("steps", whole_step(total)))
 
     def advance(self) -> bool:
         """Count one finished step, for a loop that is not `steps`. Returns whether to go on."""
@@ -145,6 +148,8 @@ class Run:
 
     def __enter__(self) -> Self:
         self._exit.enter_context(running(self._session, self._leave_loops))
+        session = self._session
+        self._later = LaterRun(session.location, session.objects.values(), is_first=not session.run_number)
         script = entering_frame(sys._getframe(1))
         self._steps.enter(script)
         self._splits.enter(self._steps.variables.script.loader_parts)
@@ -159,6 +164,11 @@ class Run:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._exit.__exit__(kind, error, traceback)
+
+    def _checked(self, kind: str, total: int) -> int:
+        if self._later:
+            self._later.check_loop(kind, total)
+        return total
 
     def _watch_backward_passes(self) -> None:
         from reknit.worker.loops.rank_weights import RankWeights, weighing_losses

@@ -87,6 +87,10 @@ class Session:
         return self._manager.group.size
 
     @property
+    def location(self) -> str:
+        return self._manager.store.location
+
+    @property
     def grace(self) -> float:
         """The seconds between a preemption's signal and the end of the process."""
         return self._starter.grace
@@ -132,7 +136,6 @@ class Session:
         """Claim the directory and restore the state. With nothing to restore, count from `first_step`."""
         if self._cleanup:
             raise ConfigError("A Run can be entered once. Make a new one.")
-        end_seeding()
         with ExitStack() as cleanup:
             self._started = self._starter.start(cleanup, first_step, self._report_end)
             resumed = self._started.resumed
@@ -172,6 +175,7 @@ class Session:
 
     def mark_caught_up(self) -> None:
         """Say that the script has done again all that it had done before the checkpoint."""
+        end_seeding()
         if self._started and self._started.torch:
             self._started.torch.mark_caught_up()
 

@@ -312,9 +312,8 @@ class JobController:
         self._keeper.end_generation(group)
         out.cancel_timers()
         out.send(protocol.EndGeneration())
-        if group.must_start_cold and outcome.ending not in ("preempted", "interrupted"):
-            out.emit(reports.Notice.WENT_COLD)
-            self._status.is_cold = True
+        if group.false_start and outcome.ending not in ("preempted", "interrupted"):
+            self._keeper.note_false_start(group.false_start)
             self._meet_again()
             return
         self._keeper.note_cost(group, outcome.failure)

@@ -16,6 +16,7 @@ class Notice(enum.Enum):
     DISKS_CLOSED = enum.auto()
     AWAITING_REPAIRS = enum.auto()
     WENT_COLD = enum.auto()
+    OTHER_SEED = enum.auto()
     AWAITING_EVALUATOR = enum.auto()
     EVALUATOR_LOST = enum.auto()
     SUPERSEDED = enum.auto()

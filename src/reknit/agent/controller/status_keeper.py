@@ -125,6 +125,14 @@ class StatusKeeper:
                 self._out.emit(types.Recovered(now - self._down_since))
                 self._down_since = None
 
+    def note_false_start(self, cause: messages.WentCold | messages.OtherSeed) -> None:
+        if isinstance(cause, messages.OtherSeed):
+            self._out.emit(reports.Notice.OTHER_SEED)
+            self.status.seed = cause.seed
+        else:
+            self._out.emit(reports.Notice.WENT_COLD)
+            self.status.is_cold = True
+
     def end_generation(self, group: WorkerGroup) -> None:
         self.note_step(group)
         if self._down_since is None:

@@ -57,7 +57,8 @@ class WorkerGroup:
         self.state = State.RUNNING
         self.started_at = out.now
         self.failed_at: float | None = None
-        self.must_start_cold = False
+        self.false_start: messages.WentCold | messages.OtherSeed | None = None
+        """Why the workers must start again before they have trained."""
         self.is_resizing = False
         self.workers = workers = Workers(out, start.membership.ranks)
         self.auxiliary = AuxiliaryRoles(out, workers, start, job.max_restarts)
@@ -123,8 +124,8 @@ class WorkerGroup:
                 self._on_heartbeat(node, event)
             case protocol.GenerationReady(self._start.membership.generation) if self._may_restart:
                 self._fail(self.auxiliary.on_node_ready(node, event.ip))
-            case messages.WentCold() if self.state is not State.SCORING:
-                self.must_start_cold = True
+            case messages.WentCold() | messages.OtherSeed() if self.state is not State.SCORING:
+                self.false_start = event
                 self._kill_all()
             case types.Event(rank=int(rank)) if rank < len(self.workers.trainers):
                 self._on_trainer_event(rank, event)
@@ -337,7 +338,7 @@ class WorkerGroup:
             return
         if self.state is not State.SCORING:
             is_cut_short = self.is_resizing and len(workers.finished()) < len(workers.trainers)
-            if self.must_start_cold or self._request or self._failures or is_cut_short:
+            if self.false_start or self._request or self._failures or is_cut_short:
                 self.state = State.ENDED
                 return
             self._begin_scoring()

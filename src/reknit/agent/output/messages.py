@@ -245,6 +245,8 @@ class Messages:
         match notice:
             case reports.Notice.AWAITING_REPAIRS:
                 yield Say("Waiting for the hosts to check their copies.")
+            case reports.Notice.OTHER_SEED:
+                yield Say("The script sets no seed, so it starts again with the one that its run began with.")
             case reports.Notice.WENT_COLD:
                 yield Say("The script's imports differ from the standby's. From now on it starts cold.")
             case reports.Notice.AWAITING_EVALUATOR:

@@ -20,13 +20,15 @@ from reknit.worker.bootstrap.preload import is_import
 _Seeders = dict[str, Callable[[Any, str], None]]
 
 _marks: list[float] = []
+_signs_of_use: list[Callable[[], bool]] = []
 
 
 def seed_generators(seed: str) -> None:
     """Seed Python's, NumPy's and PyTorch's, each as soon as it is loaded. The script's own seeds win."""
     random.seed(seed)
     random.gauss()  # It leaves a spare value in the state, which stays through draws and goes with a seed.
-    _marks.append(random.getstate()[-1])
+    _marks.append((first := random.getstate())[-1])
+    _signs_of_use.append(lambda: not has_own_seed() and random.getstate() != first)
     seeders: _Seeders = {"numpy.random": _seed_numpy, "torch": _seed_torch}
     for name in seeders.keys() & sys.modules.keys():
         seeders.pop(name)(sys.modules[name], seed)
@@ -36,6 +38,11 @@ def seed_generators(seed: str) -> None:
 def has_own_seed() -> bool:
     """Return whether the script has seeded Python's generator, so that what imports draw from it counts."""
     return bool(_marks) and random.getstate()[-1] not in _marks
+
+
+def has_used_seed() -> bool:
+    """Return whether the script has drawn numbers that come from the run's seed."""
+    return any(each() for each in _signs_of_use)
 
 
 def seed_anew() -> None:
@@ -55,13 +62,17 @@ def end_seeding() -> None:
 
 
 def _seed_numpy(numpy_random: Any, seed: str) -> None:
-    numpy_random.seed(_bits(f"{seed} numpy", 32))
+    numpy_random.set_bit_generator(bits := numpy_random.MT19937(_bits(f"{seed} numpy", 64)))
+    first = repr(bits.state)
+    # A seed of the script's drops the sequence.
+    _signs_of_use.append(lambda: bits.seed_seq is not None and repr(bits.state) != first)
     numpy_random.bit_generator.randbits = _RepeatedEntropy(numpy_random.bit_generator.randbits, seed)
     os.register_at_fork(after_in_child=end_seeding)
 
 
 def _seed_torch(torch: Any, seed: str) -> None:
-    torch.manual_seed(_bits(f"{seed} torch", 32))  # Scripts pass `initial_seed()` on to NumPy.
+    torch.manual_seed(own := _bits(f"{seed} torch", 32))  # Scripts pass `initial_seed()` on to NumPy.
+    _signs_of_use.append(lambda: bool(torch.initial_seed() == own))
 
 
 def _bits(key: str, count: int) -> int:
@@ -80,6 +91,8 @@ class _RepeatedEntropy:
         # Calls are counted for each module, since a warm worker skips those that imports make.
         caller = sys._getframe(1).f_globals.get("__name__", "")
         self._calls[caller] += 1
+        if "-packages/" not in sys._getframe(1).f_code.co_filename:
+            _signs_of_use.append(lambda: True)
         return _bits(f"{self._seed} {caller} {self._calls[caller]}", count)
 
 

@@ -37,6 +37,7 @@ class BlockUndo:
         self._tracer: Tracer | None = None
         self._is_checked = False
         self._shape: dict[str, object] = {}
+        self._sizes: dict[str, tuple[int, ...]] | None = None
 
     def enter(self, script: FrameType, saved: Place | None) -> None:
         """`saved` is where the checkpoint's loop stood."""
@@ -98,6 +99,7 @@ class BlockUndo:
 
     def check_shape(self) -> None:
         """Raise if the top of a new run's block has added to the state, which a restore would not find."""
+        self._check_sizes()
         before, self._shape = self._shape, {}
         for name, now in self._shape_now().items() if before else ():
             if now != before.get(name, now) and not (isinstance(now, int) and self._knows_its_step()):
@@ -105,6 +107,30 @@ class BlockUndo:
                     f"The top of the `with` block changes which parameters or buffers {name!r} has, so a "
                     "restart could not restore it. Move that code above the block."
                 )
+
+    def note_loop_ended(self) -> None:
+        self._sizes = self._sizes_now()
+
+    def _check_sizes(self) -> None:
+        """Raise if the code between two loops has given a model parameters that a restore would not find."""
+        before, self._sizes = self._sizes, None
+        if before and (changed := self._sizes_now().items() ^ before.items()):
+            raise ConfigError(
+                f"The code between two loops changes the parameter {min(changed)[0]!r}, so a restart could "
+                "not restore it. End the `with` block there, and train on in a `Run` with another directory."
+            )
+
+    def _sizes_now(self) -> dict[str, tuple[int, ...]]:
+        """Pruning only renames a parameter."""
+        models = [
+            (name, each) for name, each in self._session.objects.items() if hasattr(each, "named_modules")
+        ]
+        return {
+            f"{name}/{path.removesuffix('_orig')}": tuple(each.shape)
+            for name, model in models
+            for path, each in model.named_parameters()
+            if not hasattr(each, "materialize")
+        }
 
     def _shape_now(self) -> dict[str, object]:
         """Return the names in each model, and the number of groups in each optimizer."""

@@ -74,6 +74,10 @@ def is_tensor(value: object) -> bool:
     return is_of_torch or type(value) is np.ndarray or type(value).__name__ == "EagerTensor"
 
 
+def is_array_of_objects(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype == object
+
+
 def owns_its_memory(tensor: Any) -> bool:
     if type(tensor) is np.ndarray:
         return tensor.base is None

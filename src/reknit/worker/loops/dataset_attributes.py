@@ -2,14 +2,13 @@
 
 import functools
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from reknit.worker.loops import contents
-from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.item_assignments import called_ahead
 from reknit.worker.loops.liveness import assigned_attributes
-from reknit.worker.loops.loop_code import increments_in
 from reknit.worker.loops.members import attributes_of, is_own
 from reknit.worker.loops.mutations import IN_PLACE
 from reknit.worker.loops.pass_data import changed_in_a_pass
@@ -40,10 +39,17 @@ def _methods_of(kind: type) -> tuple[Functions, set[str], set[str]]:
     """Return the methods that assign attributes, those that loading assigns, and its counters."""
     methods = frozenset(functions_in([kind]))
     loading = called_from(_LOADING, methods)
-    stores = (one for each in called_from(_READING, methods) for one in increments_in(instructions_of(each)))
     others = (each for each in methods - loading if each.co_name != "__init__" and _changed_in(each))
-    counters = {each.argval for each in stores if each.opname == "STORE_ATTR"}
+    counters = set[str]().union(*map(_counted_in, called_from(_READING, methods)))
     return frozenset(others), set().union(*map(_changed_in, loading)), counters
+
+
+def _counted_in(method: CodeType) -> Iterator[str]:
+    """Yield the attributes that a line computes from themselves, as in `self.at = (self.at + 1) % n`."""
+    for line in lines_of(method, 0, sys.maxsize):
+        if any(each.opname == "BINARY_OP" for each in line):
+            read = {each.argval for each in line if each.opname == "LOAD_ATTR"}
+            yield from (each.argval for each in line if each.opname == "STORE_ATTR" and each.argval in read)
 
 
 @functools.lru_cache(1024)

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
+import numpy as np
+
 from reknit.errors import StateError
 from reknit.state.own_code import is_own_module
 from reknit.worker.loops import contents, histories, members, tables
@@ -41,6 +43,8 @@ def describe(value: Any, older: Container[int], depth: int = _DEEPEST) -> tuple[
         return "data", None, value
     if kind in _AS_TEXT:
         return "text", name, _AS_TEXT[kind][0](value)
+    if contents.is_array_of_objects(value) and depth:
+        return "objects", None, _describe_objects(value, older, depth)
     if tables.is_table(value):
         return "table", None, tables.describe_table(value)
     if kind is types.FunctionType and _function_named(value.__module__, value.__qualname__) is value:
@@ -72,6 +76,8 @@ def remake(description: tuple[str, Any, Any], live: Any, older: Container[int]) 
         return live if is_refilled and contents.refill(live, content) else content
     if form == "text":
         return next(parse(content) for kind, (_, parse) in _AS_TEXT.items() if kind.__qualname__ == name[1])
+    if form == "objects":
+        return _remake_objects(content, older)
     if form == "table":
         return tables.remake_table(content)
     if form == "function":
@@ -100,6 +106,24 @@ def remake(description: tuple[str, Any, Any], live: Any, older: Container[int]) 
     if form == "tuple":
         return tuple.__new__(kind, items.values())
     return items if form == "dict" else list(items.values())
+
+
+def _describe_objects(array: Any, older: Container[int], depth: int) -> tuple[Any, ...]:
+    """Leave out the places of a buffer that are not filled yet, so that the others pack as rows."""
+    items = array.ravel().tolist()
+    blank = items[-1] if items and type(items[-1]) in (int, type(None)) else None
+    places = [at for at, each in enumerate(items) if each is not blank]
+    form, name, content = describe([items[at] for at in places], older, depth - 1)
+    filled = form, name, histories.pack(content) if form == "data" else content
+    return array.shape, blank, np.array(places, np.int64), filled
+
+
+def _remake_objects(description: tuple[Any, ...], older: Container[int]) -> Any:
+    shape, blank, places, (form, name, content) = description
+    items = histories.unpack(content) if form == "data" else remake((form, name, content), None, older)
+    array = np.full(shape, blank, object)
+    array.reshape(-1)[places] = np.fromiter(items, object, len(items))
+    return array
 
 
 def _as_rows(items: Any, older: Container[int]) -> tuple[tuple[str, str], list[str], Any] | None:

@@ -179,7 +179,7 @@ class Epochs:
         session.end_loop()
 
     def _is_last_epoch_unfinished(self) -> bool:
-        """Return whether the run stopped in a pass or at its end, and the code after that pass has yet to run."""
+        """Return whether the run stopped in an epoch, and the code after its pass has yet to run."""
         return bool(self._saved and _is_in_epoch(self._saved) and self._session.is_stop_unfinished)
 
     def batches(self, loader: Any, per_step: int) -> Iterator[Any]:
@@ -265,8 +265,9 @@ class Epochs:
     def _open(self, loader: Any, site: tuple[Any, int]) -> tuple[Pass, Iterator[Any]]:
         session, key = self._session, self._key_of(site)
         place, ranks = (self._saved["pass"], self._saved["ranks"]) if self._saved else (None, 0)
+        derived = self._variables.saved_data if place and ranks == session.world_size else None
         self._catch_up(shuffled_without_a_copy(loader, place.get("data", {})) if place else ())
-        self._variables.open_pass(loader)
+        self._variables.open_pass(loader, derived)
         if self._kept:
             self._kept.keep(loader, key, session.objects, is_training=not self._is_validating())
         state = self._state if place else {}

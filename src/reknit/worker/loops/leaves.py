@@ -195,6 +195,8 @@ def _wraps_a_pass(value: Any) -> bool:
 
 def _fingerprint_of_object(value: Any, *, is_whole: bool = False) -> int:
     """Return a number that changes when an object is replaced, or grows in a way that no member shows."""
+    if contents.is_array_of_objects(value):
+        return hash((id(value), value.tobytes()))  # These are the addresses of its items.
     if tables.is_table(value):
         return hash((id(value), tables.fingerprint_of(value, is_whole=is_whole)))
     return hash((id(value), len(value) if type(value) is list else 0))

@@ -6,6 +6,7 @@ from typing import Any
 
 from reknit.errors import StateError
 from reknit.state.inventory import State
+from reknit.worker.loops import derived_data
 from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.loop_code import increments_in, loop_at, stored_in
 from reknit.worker.loops.own_iterators import comes_back
@@ -29,6 +30,8 @@ class LoopVariables:
         self._of_pass: list[Scope] = []
         self._at_epoch_start: Records = {}
         self._after_passes: dict[int, Records] = {}
+        self._data: list[Any] = []
+        """What the present pass's loader has from the model."""
         self._unsavable: set[tuple[object, int]] = set()
         self._saved: Place | None = None
         self._is_resized = False
@@ -38,7 +41,12 @@ class LoopVariables:
             "now": self._variables.record(self._of_pass or self._of_epochs),
             "epoch_start": self._at_epoch_start,
             "after_passes": dict(self._after_passes),
+            "data": self._data,
         }
+
+    @property
+    def saved_data(self) -> list[Any] | None:
+        return self._saved["data"] if self._saved else None
 
     def restore(self, place: Place, *, is_resized: bool, is_in_epoch: bool) -> None:
         if is_resized and is_in_epoch:  # What one rank has made for this epoch does not fit another share.
@@ -72,7 +80,7 @@ class LoopVariables:
         self._variables.may_be_set_again.update(self._at_epoch_start)
 
     def end_epoch(self) -> None:
-        self._at_epoch_start, self._after_passes, self._of_pass = {}, {}, []
+        self._at_epoch_start, self._after_passes, self._of_pass, self._data = {}, {}, [], []
         self._variables.may_be_set_again.clear()
 
     def begin_pass(self) -> None:
@@ -86,7 +94,10 @@ class LoopVariables:
             self._put(records := self._saved["after_passes"].get(number, {}))
             self._after_passes = {**self._saved["after_passes"], number: records}
 
-    def open_pass(self, loader: object) -> None:
+    def open_pass(self, loader: object, saved_data: list[Any] | None) -> None:
+        if saved_data:
+            derived_data.put_data(loader, saved_data)
+        self._data = self._variables.derived_data_of(loader, self._of_pass) if self._of_epochs else []
         self._loader = loader
         self._unsavable = self._variables.open_pass(self._of_pass)
 

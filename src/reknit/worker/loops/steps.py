@@ -98,6 +98,7 @@ class Steps:
     ) -> None:
         if stage is self.stages.present and not self._session.is_over:
             self.stages.end(variables, scopes, has_run_out=has_run_out)
+            self.variables.top.note_loop_ended()
             self.on_advance.await_next_loop()
 
     def _steps(self, stage: Stage, *, is_nested: bool) -> Iterator[int]:

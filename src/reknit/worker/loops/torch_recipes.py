@@ -6,12 +6,14 @@ A recipe names a class that the script has imported. Its constructor is not run.
 import functools
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from reknit.state.values import is_plain
 from reknit.worker.loops.descriptions import named
 from reknit.worker.loops.layers import built_in_attributes
 from reknit.worker.loops.saved_values import Models
+from reknit.worker.loops.schedule_functions import describe_function, make_function
 
 Recipe = dict[str, Any]
 
@@ -31,7 +33,9 @@ def recipe_of(value: Any, models: Models, place_of: Callable[[Any], object]) -> 
         is_whole, of_base = not (value._modules or value._parameters), {*built_in_attributes()} - {"training"}
     else:
         recipe["optimizer"] = place_of(attributes.get("optimizer"))
-        is_whole, of_base = bool(recipe["optimizer"]), {"optimizer"}
+        recipe["functions"] = [*map(describe_function, attributes.get("lr_lambdas", ()))]
+        is_whole = bool(recipe["optimizer"]) and all(recipe["functions"])
+        of_base = {"optimizer", "lr_lambdas"}
     recipe["attributes"] = {name: each for name, each in attributes.items() if name not in of_base}
     return recipe if is_whole and is_plain(recipe) else None
 
@@ -42,7 +46,7 @@ def fits(value: Any, recipe: Recipe, models: Models, optimizer: Any) -> bool:
     return own is not None and all(own.get(key) == recipe.get(key) for key in ("class", "groups"))
 
 
-def make(recipe: Recipe, content: Any, models: Models, optimizer: Any) -> Any:
+def make(recipe: Recipe, content: Any, models: Models, optimizer: Any, frames: list[FrameType]) -> Any:
     """Return an object that is ready for its saved `content`, or None if the script lacks a part of it."""
     kind = named(*recipe["class"])
     if not (isinstance(kind, type) and (base := _base_of(kind))):
@@ -57,10 +61,11 @@ def make(recipe: Recipe, content: Any, models: Models, optimizer: Any) -> Any:
         base.__init__(made)
         for name in recipe["buffers"]:
             made.register_buffer(name, content.get(name))
-    elif optimizer is None:
-        return None
     else:
-        made.optimizer = optimizer
+        functions = [make_function(each, frames) for each in recipe["functions"]]
+        if optimizer is None or not all(functions):
+            return None
+        vars(made).update({"lr_lambdas": functions} if functions else {}, optimizer=optimizer)
     vars(made).update(recipe["attributes"])
     return made
 

@@ -84,16 +84,19 @@ class VariableRestorer:
                 found += [f"`{label}.{each}`" for each, value in now.items() if value != content[each]]
         return found
 
-    def check_awaited(self, scopes: list[Scope]) -> None:
+    def check_awaited(self, scopes: list[Scope], *, only_stale: bool = False) -> None:
+        """With `only_stale`, raise only for a `state_dict` whose variable still has an older object."""
         by_name, awaited, self._awaited = {scope.name: scope for scope in scopes}, self._awaited, []
         for record in awaited:
+            if only_stale and not (record["is_stale"] and record["kind"] == "state_dict"):
+                continue
             scope_name, variable, _ = record["path"]
             bare = {key: each for key, each in record.items() if key != "content"}
             if scope_name in by_name and not self._put(bare, by_name, Models({}), False):
                 raise StateError(
-                    f"An earlier epoch gave `{variable}` a new {record['type']}, which a resumed run does "
-                    "not make again. End the loop on `run.epochs` at that epoch, make it there, and go on "
-                    "in a second loop. The checkpoint will then resume."
+                    f"The loop had given `{variable}` a new {record['type']}, which a resumed run does not "
+                    "make again. End the loop at that epoch or step, make it there, and go on in a second "
+                    "loop. The checkpoint will then resume."
                 )
 
     def older(self) -> set[int]:
@@ -119,7 +122,14 @@ class VariableRestorer:
                 assign(live := made)
                 if kind == "object":
                     return True
-                is_of_type = True
+                is_of_type, is_as_entered = True, False
+        if (
+            kind == "state_dict"
+            and is_as_entered
+            and not record["is_as_entered"]
+            and hasattr(live, "last_epoch")
+        ):
+            return False  # This scheduler has other settings, and may step another optimizer.
         if "content" not in record:  # The top of the epoch may have made it again.
             is_whole = is_of_type and (is_resized or length_of(live) == record["length"])
             return is_whole and not is_as_entered and kind != "iterator"
@@ -175,7 +185,9 @@ class VariableRestorer:
         buffers = (
             models.attach(record["content"], record["homes"], False) if record["kind"] == "module" else {}
         )
-        return torch_recipes.make(recipe, buffers, models, optimizer)
+        return torch_recipes.make(
+            recipe, buffers, models, optimizer, [each.frame for each in by_name.values()]
+        )
 
     def _may_overwrite(self, live: Any) -> bool:
         """Return whether the loop has made this object, so that nothing else depends on its contents."""

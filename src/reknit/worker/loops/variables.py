@@ -10,12 +10,14 @@ from reknit.state.heap import held_by
 from reknit.state.inventory import State
 from reknit.worker.loops import contents
 from reknit.worker.loops.derived import Derived
+from reknit.worker.loops.derived_data import new_values_in, save_data
 from reknit.worker.loops.descriptions import describe, is_simple
 from reknit.worker.loops.leaves import Leaf, Path, Walk, parts_of
 from reknit.worker.loops.members import (
     is_iterator_of_a_loader,
     is_part_of_a_loader,
 )
+from reknit.worker.loops.operands import variable_in
 from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_values import Models, content_of
 from reknit.worker.loops.scopes import Scope
@@ -48,6 +50,8 @@ class Variables:
         self._from_before: set[int] = set()
         self._derived: set[str] = set()
         """The variables that the block has computed from the state."""
+        self._derived_at: dict[object, set[str]] = {}
+        """The same for each place where a pass begins, which includes the top of the epoch."""
         self._analysed: set[object] = set()
         self._kept: set[object] = set()
         """The keys of the leaves that are saved only for that reason."""
@@ -79,7 +83,7 @@ class Variables:
         """Note what the script has before its loop. What stays so is not saved, and an edit takes effect."""
         new = {scope.name for scope in scopes} - self._entered
         self._entered |= new
-        derived, site = None, tuple((each.f_code, each.f_lasti) for each in _frames_of(scopes))
+        derived, site = None, _site_of(scopes)
         if self.entry and (new or site not in self._analysed):
             derived = Derived(_frames_of(scopes), self.entry, list(parts_of(self._state)))
             self._derived |= derived.variables
@@ -118,6 +122,18 @@ class Variables:
                     check_iterator(leaf, is_from_before=is_from_before)
         self.restorer.check_awaited(scopes)
         return {(leaf.key, leaf.fingerprint) for leaf in leaves}
+
+    def derived_data_of(self, loader: Any, scopes: list[Scope]) -> list[Any]:
+        """Return the data of a loader that the loop has made from the state, or none."""
+        older = self._from_before | self.restorer.older()
+        if not (self.entry and (values := list(new_values_in(loader, older)))[1:]):
+            return []
+        frames = _frames_of(scopes)
+        if (site := _site_of(scopes)) not in self._derived_at:
+            self._derived_at[site] = Derived(frames, self.entry, list(parts_of(self._state))).variables
+        derived = {id(variable_in(frames, name)) for name in self._derived_at[site]}
+        parts = (one for _, each in values for one in [each, *(each if type(each) is tuple else ())])
+        return [] if derived.isdisjoint(map(id, parts)) else save_data(values, older)
 
     def in_state(self) -> set[int]:
         """Return the identities of the state's objects."""
@@ -235,6 +251,10 @@ class Variables:
 
 def _frames_of(scopes: list[Scope]) -> list[FrameType]:
     return list(dict.fromkeys(each.frame for each in scopes))
+
+
+def _site_of(scopes: list[Scope]) -> object:
+    return tuple((each.f_code, each.f_lasti) for each in _frames_of(scopes))
 
 
 def _stable_fingerprint(leaf: Leaf) -> int:
