@@ -1,7 +1,7 @@
 PYTHON ?= python3
 FRAMEWORK ?= torch
 FRAMEWORK_TESTS := tests/training tests/loops tests/trainers tests/fit tests/gpu/test_jobs.py tests/cli/test_docs.py tests/cli/test_install.py \
-	tests/cli/test_torchrun.py tests/worker/test_long_steps.py tests/platforms/test_sagemaker_local.py
+	tests/cli/test_torchrun.py tests/worker/test_long_steps.py tests/platforms/test_sagemaker_local.py tests/agent/test_unseeded_scripts.py
 CLUSTER_TESTS := tests/hosts tests/servers tests/chaos
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kubernetes/bin:$(CURDIR)/.tools/node_modules/.bin:$(PATH)
 

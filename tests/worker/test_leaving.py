@@ -10,6 +10,7 @@ import torch
 from reknit import Checkpoints, ConfigError, Keep, Run
 
 from support.checkpoints import on_ranks, restore
+from support.interrupting import new_process
 from support.processes import free_port
 
 
@@ -81,6 +82,7 @@ def with_a_fused_optimizer():
 def test_each_way_out_commits_and_the_next_command_goes_on(directory, loop, make):
     _, train_alone, expected = make()
     for began, until in (0, 5), (5, 9):
+        new_process(directory)
         state, train, _ = make()
         with suppress(SystemExit), Run(state, directory=directory) as run:
             loop(run, train, until)

@@ -111,6 +111,7 @@ class Epochs:
             self._undo()
 
     def epochs(self, total: int, start: int | None) -> Iterator[int]:
+        self._session.check_running()
         if start is not None and not (self._is_used or self._saved):
             self._epoch, self._is_used, self._is_placed_by_step = start, True, True
         elif self._is_used and self._epoch >= total and not self._saved:

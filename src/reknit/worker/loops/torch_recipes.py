@@ -29,8 +29,12 @@ def recipe_of(value: Any, models: Models, place_of: Callable[[Any], object]) -> 
         recipe["groups"] = [[*map(models.name_of, each["params"])] for each in value.param_groups]
         is_whole, of_base = all(map(all, recipe["groups"])), _attributes_of_every_optimizer()
     elif base is torch.nn.Module:
-        recipe["buffers"] = list(value._buffers)
-        is_whole, of_base = not (value._modules or value._parameters), {*built_in_attributes()} - {"training"}
+        module = value
+        recipe["buffers"] = list(module._buffers)
+        is_whole, of_base = (
+            not (module._modules or module._parameters),
+            {*built_in_attributes()} - {"training"},
+        )
     else:
         recipe["optimizer"] = place_of(attributes.get("optimizer"))
         recipe["functions"] = [*map(describe_function, attributes.get("lr_lambdas", ()))]
