@@ -1,8 +1,10 @@
 """Scripts with several loops in one block, or that replace their optimizer in an epoch, resume exactly."""
 
 import functools
+import queue
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.optim.lr_scheduler import LambdaLR
@@ -10,7 +12,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, r
 
 import reknit
 
-from support.interrupting import interrupted, undisturbed
+from support.interrupting import Killed, interrupted, new_process, undisturbed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -222,6 +224,57 @@ def labels_its_data_in_each_epoch(enter, fault):
     return training.weights()
 
 
+def goes_from_easy_rows_to_hard_ones(enter, fault):
+    training = Training(fault)
+    with enter(training.state) as run:
+        for _ in run.epochs(1):
+            order = training.model(ROWS).mul(99).sin().flatten().argsort()
+            for indices in run.batches(order.split(3)):
+                training.update(1.0, ROWS[indices])
+    return training.weights()
+
+
+class TableRows(torch.utils.data.Dataset):
+    def __init__(self, table):
+        self.table = table
+
+    def __len__(self):
+        return len(self.table)
+
+    def __getitem__(self, index):
+        return self.table["label"].iloc[index]
+
+
+def labels_a_table_in_the_call(enter, fault):
+    def labelled(model):
+        return DataLoader(TableRows(pd.DataFrame({"label": model(ROWS).detach().flatten().numpy()})), 3)
+
+    training = Training(fault)
+    with enter(training.state) as run:
+        for _ in run.epochs(1):
+            for labels in run.batches(labelled(training.model)):
+                training.update(labels.sum())
+    return training.weights()
+
+
+class Annealed(torch.optim.SGD):
+    count = 0
+
+    def step(self):
+        self.count += 1
+        for each in self.param_groups[0]["params"]:
+            each.data -= each.grad / (9 + self.count)
+
+
+def counts_in_its_optimizer(enter, fault):
+    training = Training(fault)
+    training.optimizer = Annealed(training.model.parameters())
+    with enter(training.state | {"optimizer": training.optimizer}) as run:
+        for _ in run.steps(3):
+            training.update(1.0)
+    return training.weights()
+
+
 @pytest.mark.parametrize("how", ["preempt", pytest.param("kill", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "train",
@@ -232,6 +285,9 @@ def labels_its_data_in_each_epoch(enter, fault):
         unfreezes_in_an_epoch,
         replaces_its_optimizer_at_a_step,
         warms_up_again,
+        goes_from_easy_rows_to_hard_ones,
+        labels_a_table_in_the_call,
+        counts_in_its_optimizer,
         labels_its_data_in_each_epoch,
     ],
 )
@@ -256,7 +312,27 @@ def test_a_second_fold_does_not_take_the_first_ones_checkpoint(directory):
 
     assert train(2) + train(3) == [0, 1, 2]
     with pytest.raises(reknit.ConfigError, match="a directory of its own"):
-        train(3)
+        train(2)
+
+
+def test_a_fold_that_has_stopped_early_stays_so_when_a_later_one_resumes(tmp_path):
+    def train(fails_in):
+        for fold in range(2):
+            new_process(tmp_path / str(fold))
+            with reknit.Run({}, directory=tmp_path / str(fold), save_every=1) as run:
+                for epoch in run.epochs(9):
+                    for _ in run.batches("a"):
+                        if (fold, epoch) == fails_in:
+                            raise Killed
+                        trained.put((fold, epoch))
+                    if epoch >= 1:
+                        break
+
+    trained = queue.SimpleQueue()  # A list would be restored.
+    with pytest.raises(Killed):
+        train((1, 1))
+    train(None)
+    assert [trained.get() for _ in range(trained.qsize())] == [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 
 def test_a_loop_that_would_go_on_after_its_break_is_refused(directory):

@@ -1,5 +1,8 @@
 """Finds what an optimizer has beside its `state_dict` if it wraps others, as SAM and Lookahead do."""
 
+import dis
+import functools
+import inspect
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -34,7 +37,9 @@ def is_wrapper(optimizer: Any) -> bool:
     """Return whether its `state_dict` may leave something out. Accelerate's wrapper only passes calls on."""
     members = optimizers_in(optimizer).values()
     if len(members) == 1:
-        return "state" in vars(optimizer) and not _is_initialized(optimizer)
+        is_uninitialized = "state" in vars(optimizer) and not _is_initialized(optimizer)
+        kind: type = type(optimizer)
+        return is_uninitialized or _assigns_attributes(kind)
     states = {id(getattr(each, "state", None)) for each in members}
     return len(states) > 1 or any(is_own_module(type(each).__module__) for each in members)
 
@@ -110,6 +115,15 @@ def put(optimizer: Any, described: dict[str, Any]) -> None:
         if parts := {name: described[path + name] for name in _SHARED if path + name in described}:
             with keeping_containers(bare := Bare(member)):
                 bare.load_state_dict(bare.state_dict() | parts)
+
+
+@functools.cache
+def _assigns_attributes(kind: type) -> bool:
+    """Return whether the script's own `step` keeps something beside the slots, such as a count."""
+    step = inspect.unwrap(getattr(kind, "step", _is_data))
+    is_own = inspect.isfunction(step) and is_own_module(step.__module__)
+    instructions = dis.get_instructions(step) if is_own else ()
+    return any(each.opname == "STORE_ATTR" and each.argval not in ("data", "grad") for each in instructions)
 
 
 def _is_initialized(optimizer: Any) -> bool:

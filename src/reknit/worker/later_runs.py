@@ -1,20 +1,27 @@
-"""Refuses a second training, such as another fold, that would take the first one's checkpoint for its own."""
+"""Keeps the trainings of one script apart, such as the folds of a cross-validation."""
 
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from reknit.errors import ConfigError
+from reknit.checkpoint.format import keys
+from reknit.checkpoint.manager import CheckpointManager
+from reknit.errors import ConfigError, StorageError
+from reknit.ipc.context import current_context
+from reknit.storage import Missing, Store
+from reknit.units import KIB
 
 
 @dataclass
 class _LastRun:
     trained: "weakref.WeakValueDictionary[int, Any]"
-    totals: set[tuple[str, int]] = field(default_factory=set)
+    totals: dict[str, int] = field(default_factory=dict)
 
 
 _last_runs: dict[str, _LastRun] = {}
+_left_early: list[tuple[Store, keys.Commit]] = []
 
 
 class LaterRun:
@@ -23,15 +30,45 @@ class LaterRun:
         trained = [each for each in objects if any(hasattr(each, name) for name in ("weights", "zero_grad"))]
         last = None if is_first else _last_runs.get(location)
         is_new = last and any(last.trained.get(id(each)) is not each for each in trained)
-        self._location, self._done = location, last.totals if last and is_new else set()
+        self._location, self._done = location, last.totals if last and is_new else {}
         self._own = _last_runs[location] = _LastRun(weakref.WeakValueDictionary({id(x): x for x in trained}))
 
     def check_loop(self, kind: str, total: int) -> None:
         """A higher total is a script that trains longer with new objects."""
-        if (kind, total) in self._done:
+        if total <= self._done.get(kind, -1) and not self._own.totals.get(kind):
             raise ConfigError(
-                f"An earlier `Run` of this script has trained in {self._location} for {total} {kind}, and "
+                f"An earlier `Run` of this script has trained in {self._location} for as many {kind}, and "
                 "this one has restored that into new objects. Give each training, such as each fold, "
                 'a directory of its own, as in Run(state, directory=f"runs/fold{fold}").'
             )
-        self._own.totals.add((kind, total))
+        self._own.totals[kind] = total
+
+
+def note_left_early(manager: CheckpointManager) -> None:
+    """Remember a run that `break` has ended. The same command would go on with it, as after a time limit."""
+    if manager.group.is_chief and not _is_spread(manager.store.location):
+        with suppress(StorageError):
+            _left_early[:] = [(manager.store, each) for each in manager.repository.commits()[-1:]]
+
+
+def end_earlier_run(location: str) -> None:
+    """Record that such a run is over, now that the script goes on to another directory."""
+    while _left_early:
+        store, commit = _left_early.pop()
+        if store.location != location:
+            with suppress(StorageError):
+                if store.exists(commit.key):  # The script may have deleted the directory since.
+                    store.put(keys.FOLLOWED, commit.key.encode())
+
+
+def is_followed(store: Store, commit: keys.Commit) -> bool:
+    if _is_spread(store.location):
+        return False
+    with suppress(Missing):
+        return bytes(store.read(keys.FOLLOWED, 0, KIB)) == commit.key.encode()
+    return False
+
+
+def _is_spread(location: str) -> bool:
+    """Such disks serve each other only the keys that they copy."""
+    return bool((worker := current_context()) and worker.disks and worker.is_at(location))

@@ -21,7 +21,7 @@ from reknit.ipc.messages import OtherSeed, RunsLeft, send_report
 from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import Inventory, PendingSteps, State
 from reknit.storage import Location, open_store
-from reknit.worker import model_attributes
+from reknit.worker import later_runs, model_attributes
 from reknit.worker.bootstrap.seeding import has_used_seed
 from reknit.worker.directory import disks_of_all_hosts
 from reknit.worker.loops.checks import check_loaders
@@ -95,6 +95,7 @@ def resume(
     memory: SnapshotMemory,
 ) -> ResumePoint:
     """Check the state, claim the directory, and restore."""
+    later_runs.end_earlier_run(manager.store.location)
     inventory = manager.inventory_of(state)
     if not _runs_left[manager.store.location]:  # A later run goes on with the iterators of the one before.
         check_loaders(inventory.objects)
@@ -123,6 +124,10 @@ def resume(
         if origin.job and not worker and (newest := manager.repository.newest()):
             then = newest.notes.origin
             ended = then.run + then.has_left if then and then.job == origin.job else 0
+        if manager.stage is None and number >= ended and (newest := manager.repository.newest()):
+            then = newest.notes.origin
+            if then and then.has_left and later_runs.is_followed(manager.store, newest.commit):
+                ended = max(ended, then.run + 1)
         if manager.stage is None or not (newest := manager.repository.newest()):
             return origin, number < ended, 0
         return origin, number < ended or newest.notes.stage > manager.stage, newest.commit.step

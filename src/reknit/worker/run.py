@@ -81,6 +81,7 @@ class Run:
         self._session.run_parts["loaders"] = self._steps.loaders
         self._session.run_parts["block_start"] = self._steps.loaders.block_start
         self._session.run_parts["stages"] = self._steps.stages
+        self._session.is_left_early = self._steps.stages.is_left_early
         self._splits = self._session.run_parts["splits"] = Splits(self._session)
         self._steps.loaders.may_resize = bool(kept)
         self._steps.loaders.is_repeating = lambda: self._epochs.is_replaying

@@ -21,6 +21,7 @@ from reknit.state.scalars import read_later
 from reknit.worker.bootstrap.seeding import end_seeding
 from reknit.worker.consensus import NOTHING, StepRequests
 from reknit.worker.evaluator import score_checkpoints
+from reknit.worker.later_runs import note_left_early
 from reknit.worker.leaving import Leaving, agree_on_leaving, commit_final_state
 from reknit.worker.long_steps import Deadlines
 from reknit.worker.options import Options
@@ -64,6 +65,8 @@ class Session:
         """What is saved beside the state. An adapter adds its own before `start`."""
         self.objects: dict[str, Any] = {}
         """The state's framework objects by name, from `start` on."""
+        self.is_left_early: Callable[[], bool] = lambda: False
+        """Whether the script has left its last loop before that loop's total."""
         self._state = state
         self._worker = worker
         self._evaluate = options.evaluate
@@ -327,6 +330,8 @@ class Session:
             with self._cleanup:
                 self._commit_final_state(parts, has_stepped)
                 note_run_left(self._manager, self._worker)
+                if self.is_left_early():
+                    note_left_early(self._manager)
             return
         try:
             if isinstance(error, Exception):

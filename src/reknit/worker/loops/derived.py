@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from reknit.worker.loops import contents
-from reknit.worker.loops.control_flow import instructions_of, is_real
+from reknit.worker.loops import contents, tables
+from reknit.worker.loops.control_flow import instruction_at, instructions_of, is_real
 from reknit.worker.loops.leaves import Leaf
 from reknit.worker.loops.loop_code import stored_in
 from reknit.worker.loops.members import CODE, is_own
@@ -50,6 +50,14 @@ class Derived:
             if callee:
                 call = [each for each in done if line_of(each) >= frame.f_lineno]
                 self.variables.update(self._arguments_of(call, frame, callee))
+
+    def is_loader_derived(self, code: CodeType, offset: int) -> bool:
+        """Return whether the call of `run.batches` at this place takes its argument from the state."""
+        done = (each for each in reversed(instructions_of(code)) if each.offset < offset)
+        start = start_of(instruction_at(code, offset))
+        call = [*itertools.takewhile(lambda each: start_of(each) >= start, done)]
+        frames = [each for each in self._frames if each.f_code is code]
+        return any(self._follow(call[::-1], each, set(self.variables)) for each in frames)
 
     def includes(self, leaf: Leaf) -> bool:
         """A whole number from a counter is left out, since a script may compute its place from that."""
@@ -204,7 +212,8 @@ def _is_a_setting(value: Any) -> bool:
 
 def _can_be_filled(value: Any) -> bool:
     is_object = is_own(type(value)) and not issubclass(type(value), CODE)
-    return type(value) in contents.CONTAINERS or contents.is_tensor(value) or _is_module(value) or is_object
+    is_data = type(value) in contents.CONTAINERS or contents.is_tensor(value) or tables.is_table(value)
+    return is_data or _is_module(value) or is_object
 
 
 def _measures(value: Any) -> bool:

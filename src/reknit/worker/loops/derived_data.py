@@ -7,22 +7,24 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from reknit.errors import ConfigError, StateError
-from reknit.worker.loops import contents
+from reknit.worker.loops import contents, tables
 from reknit.worker.loops.members import Step, attributes_of, data_of, is_part_of_a_loader, member
 from reknit.worker.loops.saved_values import Models, content_of
 
 Path = tuple[Step, ...]
 
 _DEEPEST = 8
+_USE_A_SUBSET = "Keep what comes from the model in lists or tensors, such as the indices of a `Subset`."
 
 
 def new_values_in(value: Any, older: Container[int], path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Yield the parts of a loader, and their lists and tensors, that are not among the `older` objects."""
+    """Yield the parts of a loader, and their data, that are not among the `older` objects."""
     if id(value) in older or len(path) > _DEEPEST:
         return
     yield path, value
     if is_part_of_a_loader(value):
-        parts = {name: each for name, each in attributes_of(value).items() if is_part_of_a_loader(each)}
+        attributes = attributes_of(value).items()
+        parts = {name: each for name, each in attributes if is_part_of_a_loader(each) or _is_a_table(each)}
         for name, each in (parts | data_of(value)).items():
             yield from new_values_in(each, older, (*path, ("attribute", name)))
     elif type(value) is list and value and is_part_of_a_loader(value[0]):
@@ -30,36 +32,66 @@ def new_values_in(value: Any, older: Container[int], path: Path = ()) -> Iterato
             yield from new_values_in(each, older, (*path, ("item", index)))
 
 
+def is_content(value: Any) -> bool:
+    is_data = (type(value) in (list, tuple) or contents.is_tensor(value)) and contents.survey(
+        value, ()
+    ).is_data
+    return is_data or _is_a_table(value)
+
+
 def save_data(values: list[tuple[Path, Any]], older: Container[int]) -> list[tuple[Path, dict[str, Any]]]:
-    saved = []
+    saved: list[tuple[Path, dict[str, Any]]] = []
     for path, value in values:
-        if path and not is_part_of_a_loader(value) and contents.survey(value, ()).is_data:
-            # A `TensorDataset` may pair new labels with images that the script has anyway.
-            own = (
-                tuple(None if id(each) in older else each for each in value)
-                if type(value) is tuple
-                else value
-            )
-            if not (content := content_of(own, Models({}), False)):
+        if fingerprint := _fingerprint_of(value):
+            saved.append((path, {"fingerprint": fingerprint}))
+        elif is_content(value):
+            try:
+                record = content_of(_own_part_of(value, older), Models({}), False)
+            except StateError:
+                record = {}
+            if not record:
                 raise ConfigError(
-                    f"The epoch has made `{path[-1][1]}` of its dataset from the model, which is too large "
-                    "to save. Keep only the labels and the indices there, as in a `Subset`."
+                    f"The epoch has made a {type(value).__name__} of its loader from the model, and that "
+                    f"cannot be saved. {_USE_A_SUBSET}"
                 )
-            saved.append((path, content))
+            saved.append((path, record | {"type": type(value).__name__}))
     return saved
 
 
-def put_data(loader: Any, saved: list[tuple[Path, dict[str, Any]]]) -> None:
+def put_data(loader: Any, saved: list[tuple[Path, dict[str, Any]]]) -> Any:
+    """Return the loader with the saved data. It is another object if it is just a list of batches."""
+    holder = [loader]
     for path, record in saved:
-        live = loader
-        for step in path:
+        live: Any = holder
+        for step in ("item", 0), *path:
             live, assign = member(live, *step)
-        content = Models({}).attach(record["content"], record["homes"], False)
-        if type(live) is not type(content):
+        if record.get("fingerprint") != _fingerprint_of(live) or record.get("type") not in (
+            None,
+            type(live).__name__,
+        ):
             raise StateError(
-                "The epoch makes its loader from the model, and has now made it of other parts. Give it the "
-                "same datasets in every case, also if one is empty."
+                "The epoch makes its loader from the model, and has now made another, which cannot be put "
+                f"back. {_USE_A_SUBSET} Then roll back to a checkpoint from the end of an epoch."
             )
-        if type(content) is tuple and len(live) == len(content):
-            content = tuple(old if new is None else new for old, new in zip(live, content, strict=True))
-        assign(content)
+        if "content" in record:
+            content = Models({}).attach(record["content"], record["homes"], False)
+            if type(live) is tuple and len(live) == len(content):
+                content = tuple(old if new is None else new for old, new in zip(live, content, strict=True))
+            assign(tables.remake_table(content) if tables.is_table(live) else content)
+    return holder[0]
+
+
+def _own_part_of(value: Any, older: Container[int]) -> Any:
+    """A `TensorDataset` may pair new labels with images that the script has anyway."""
+    if tables.is_table(value):
+        return tables.describe_table(value)
+    return tuple(None if id(each) in older else each for each in value) if type(value) is tuple else value
+
+
+def _is_a_table(value: Any) -> bool:
+    return tables.is_table(value) or bool(_fingerprint_of(value))
+
+
+def _fingerprint_of(value: Any) -> str | None:
+    """Return what names the rows of a Hugging Face dataset, which lie in files of its own."""
+    return vars(value).get("_fingerprint") if type(value).__module__.startswith("datasets.") else None

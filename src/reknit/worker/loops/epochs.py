@@ -268,7 +268,7 @@ class Epochs:
         place, ranks = (self._saved["pass"], self._saved["ranks"]) if self._saved else (None, 0)
         derived = self._variables.saved_data if place and ranks == session.world_size else None
         self._catch_up(shuffled_without_a_copy(loader, place.get("data", {})) if place else ())
-        self._variables.open_pass(loader, derived)
+        loader = self._variables.open_pass(loader, site, derived)
         if self._kept:
             self._kept.keep(loader, key, session.objects, is_training=not self._is_validating())
         state = self._state if place else {}

@@ -94,12 +94,16 @@ class LoopVariables:
             self._put(records := self._saved["after_passes"].get(number, {}))
             self._after_passes = {**self._saved["after_passes"], number: records}
 
-    def open_pass(self, loader: object, saved_data: list[Any] | None) -> None:
+    def open_pass(self, loader: Any, call: tuple[Any, int], saved_data: list[Any] | None) -> Any:
+        """Return the loader, with the data that it had from the model."""
+        self._data = saved_data or []
         if saved_data:
-            derived_data.put_data(loader, saved_data)
-        self._data = self._variables.derived_data_of(loader, self._of_pass) if self._of_epochs else []
+            loader = derived_data.put_data(loader, saved_data)
+        elif self._of_epochs:
+            self._data = self._variables.derived_data_of(loader, self._of_pass, call)
         self._loader = loader
         self._unsavable = self._variables.open_pass(self._of_pass)
+        return loader
 
     def can_skip_pass(self) -> bool:
         """Return whether a record has all that this pass has left for the code that follows it."""

@@ -20,7 +20,19 @@ from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.process_objects import is_of_a_process
 
 Step = tuple[
-    Literal["attribute", "item", "submodule", "layer", "buffer", "hooks", "hook_owner", "cell", "module"], Any
+    Literal[
+        "attribute",
+        "item",
+        "submodule",
+        "layer",
+        "buffer",
+        "hooks",
+        "hook_owner",
+        "cell",
+        "default",
+        "module",
+    ],
+    Any,
 ]
 
 ABSENT = object()
@@ -196,6 +208,8 @@ def member(owner: Any, how: str, name: Any) -> tuple[Any, Callable[[Any], object
             return sys.modules[owner.__module__], _ignore
         if how == "hook_owner":
             return _owners_of_hooks(owner)[name], _ignore
+        if how == "default":
+            return owner.__defaults__[name], _ignore
         if how == "cell":
             cell = owner.__closure__[owner.__code__.co_freevars.index(name)]
             return cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
@@ -305,6 +319,10 @@ def _counters_of(code: Any, assigned: Container[str]) -> dict[Step, Any]:
     }
     if inspect.isfunction(code) and code.__module__ in sys.modules:
         kept["module", code.__module__] = sys.modules[code.__module__]
+        defaults = enumerate(code.__defaults__ or ())
+        kept |= {
+            ("default", at): each for at, each in defaults if is_own(type(each)) or type(each) in (list, dict)
+        }
     return kept
 
 

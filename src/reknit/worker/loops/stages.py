@@ -55,6 +55,10 @@ class Stages:
     def has_ended(self) -> bool:
         return self._end is not None
 
+    def is_left_early(self) -> bool:
+        """A loop on `advance` has no total, so its own test may have ended it."""
+        return bool(self.present and self.present.kind != "advance" and not self._has_run_out)
+
     def holder(self, inventory: Inventory) -> Holder:
         return SavedPlace(self._place, self._restore)
 

@@ -10,7 +10,7 @@ from reknit.state.heap import held_by
 from reknit.state.inventory import State
 from reknit.worker.loops import contents
 from reknit.worker.loops.derived import Derived
-from reknit.worker.loops.derived_data import new_values_in, save_data
+from reknit.worker.loops.derived_data import is_content, new_values_in, save_data
 from reknit.worker.loops.descriptions import describe, is_simple
 from reknit.worker.loops.leaves import Leaf, Path, Walk, parts_of
 from reknit.worker.loops.members import (
@@ -50,7 +50,7 @@ class Variables:
         self._from_before: set[int] = set()
         self._derived: set[str] = set()
         """The variables that the block has computed from the state."""
-        self._derived_at: dict[object, set[str]] = {}
+        self._derived_at: dict[object, tuple[set[str], bool]] = {}
         """The same for each place where a pass begins, which includes the top of the epoch."""
         self._analysed: set[object] = set()
         self._kept: set[object] = set()
@@ -113,8 +113,9 @@ class Variables:
             if is_read and is_iterator_of_a_loader(leaf.value):
                 raise ConfigError(
                     f"`{leaf.label}` iterates over a DataLoader beside `run.batches`, and would start anew "
-                    "after a restart. Put a `reknit.torch.Batches` in the state, and call `next` on that. "
-                    "If training does not depend on it, begin its name with an underscore."
+                    "after a restart. Loop over `run.batches` of that loader, or call `next` on a "
+                    "`reknit.torch.Batches` in the state. If training does not depend on it, begin its name "
+                    "with an underscore."
                 )
             if is_read and leaf.kind == "iterator":
                 is_from_before = id(leaf.value) in self.restorer.older()
@@ -123,17 +124,20 @@ class Variables:
         self.restorer.check_awaited(scopes)
         return {(leaf.key, leaf.fingerprint) for leaf in leaves}
 
-    def derived_data_of(self, loader: Any, scopes: list[Scope]) -> list[Any]:
+    def derived_data_of(self, loader: Any, scopes: list[Scope], call: tuple[Any, int]) -> list[Any]:
         """Return the data of a loader that the loop has made from the state, or none."""
         older = self._from_before | self.restorer.older()
-        if not (self.entry and (values := list(new_values_in(loader, older)))[1:]):
+        values = list(new_values_in(loader, older))
+        if not (self.entry and any(is_content(each) for _, each in values)):
             return []
         frames = _frames_of(scopes)
-        if (site := _site_of(scopes)) not in self._derived_at:
-            self._derived_at[site] = Derived(frames, self.entry, list(parts_of(self._state))).variables
-        derived = {id(variable_in(frames, name)) for name in self._derived_at[site]}
+        if (site := (_site_of(scopes), call)) not in self._derived_at:
+            found = Derived(frames, self.entry, list(parts_of(self._state)))
+            self._derived_at[site] = found.variables, found.is_loader_derived(*call)
+        names, is_derived = self._derived_at[site]
+        derived = {id(variable_in(frames, name)) for name in names}
         parts = (one for _, each in values for one in [each, *(each if type(each) is tuple else ())])
-        return [] if derived.isdisjoint(map(id, parts)) else save_data(values, older)
+        return save_data(values, older) if is_derived or derived.intersection(map(id, parts)) else []
 
     def in_state(self) -> set[int]:
         """Return the identities of the state's objects."""
