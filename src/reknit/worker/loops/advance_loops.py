@@ -128,7 +128,7 @@ class AdvanceLoops:
         self.cancel()
 
     def cancel(self) -> None:
-        for each in self._first, self._next, self._metrics, self._library:
+        for each in self._next, self._metrics, self._first, self._library:  # The last to trace ends first.
             if each:
                 each.cancel()
         self._first = self._next = self._library = None

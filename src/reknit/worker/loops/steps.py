@@ -165,8 +165,8 @@ class Steps:
             self.variables.leave_loop()
         session.end_loop()
         self._left_steps_at = session.step
-        self._saves.leave_loop()
         self.end_stage(stage, self.variables.script, scopes, has_run_out=True)
+        self._saves.leave_loop()
 
     def advance(self) -> bool:
         self._session.check_running()
