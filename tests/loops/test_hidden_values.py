@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.stats import qmc
 
 from support.interrupting import interrupted, undisturbed
 
@@ -58,7 +57,7 @@ def has_a_hook(enter, fault):
 
 
 def draws_from_a_librarys_sampler(enter, fault):
-    sampler, drawn = qmc.LatinHypercube(2, seed=0), []
+    sampler, drawn = pytest.importorskip("scipy.stats.qmc").LatinHypercube(2, seed=0), []
     with enter({}) as run:
         for _ in run.steps(4):
             fault()
