@@ -150,8 +150,12 @@ class Session:
             cleanup.callback(setattr, self, "_started", None)
             self._cleanup = cleanup.pop_all()
 
+    @property
+    def is_running(self) -> bool:
+        return self._started is not None
+
     def check_running(self) -> None:
-        if self._started is None:
+        if not self.is_running:
             raise ConfigError(_NOT_RUNNING)
 
     def expect(self, total: int) -> None:

@@ -225,7 +225,8 @@ class Epochs:
                 yield batch
             except GeneratorExit:
                 self._steps.leave_open()
-                self._variables.end_pass(self._passes)
+                if self._session.is_running:
+                    self._variables.end_pass(self._passes)
                 raise
             self._steps.is_open = False
             current.taken += 1

@@ -96,7 +96,8 @@ class Steps:
     def end_stage(
         self, stage: Stage, variables: Variables, scopes: list[Scope], *, has_run_out: bool
     ) -> None:
-        if stage is self.stages.present and not self._session.is_over:
+        # The collector may close a loop long after its run, when the frames are gone.
+        if stage is self.stages.present and self._session.is_running and not self._session.is_over:
             self.stages.end(variables, scopes, has_run_out=has_run_out)
             self.variables.top.note_loop_ended()
             self.on_advance.await_next_loop()
@@ -162,7 +163,8 @@ class Steps:
                 self._end_step(read_early, is_last=session.step + 1 == total, holds_last=holds_last)
         finally:
             self._work = None
-            self.variables.leave_loop()
+            if session.is_running:
+                self.variables.leave_loop()
         session.end_loop()
         self._left_steps_at = session.step
         self.end_stage(stage, self.variables.script, scopes, has_run_out=True)
@@ -213,7 +215,7 @@ class Steps:
 
     def leave_open(self) -> None:
         """Note that the script has left its loop in the middle of a step."""
-        if self._probes:
+        if self._probes and self._session.is_running:
             self._probes.freeze()
 
     def end(
