@@ -23,6 +23,7 @@ from reknit.worker.loops.rank_weights import RankWeights, weighing_losses
 from reknit.worker.session import Session
 from reknit.worker.trainers.patching import Method, wrap_method
 from reknit.worker.trainers.run import TrainerRun
+from reknit.worker.trainers.variables import count_generators_of
 
 
 class TrainerFit:
@@ -64,6 +65,7 @@ class TrainerFit:
             setup(*arguments)
             self._as_made = settings_of(self._trainer)
 
+        count_generators_of(self._caller)
         wrap_method(patches, self._trainer.strategy, "setup", set_up)
         # `estimated_stepping_batches` makes the loaders before the loop runs.
         wrap_method(patches, self._loop, "setup_data", self._setup_data)

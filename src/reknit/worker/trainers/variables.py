@@ -65,6 +65,13 @@ def settings_in(instance: Any, *skipped: str) -> Owner:
     return Owner(instance, _Unwatched({*vars(instance).keys() - settings.keys(), *skipped}), settings)
 
 
+def count_generators_of(caller: FrameType) -> None:
+    """Count the script's generators as global ones before a trainer begins its first pass, which may draw."""
+    count_as_global(
+        {f"{each.name}:{name}": one for each in scopes_of([caller]) for name, one in each.read().items()}
+    )
+
+
 class _Attributes(Scope):
     """Presents the owners' attributes as variables, each named `owner.attribute`."""
 
