@@ -397,3 +397,19 @@ def test_any_ranks_share_the_batches_that_accelerate_gives(samples, first, ranks
     for number, parts in enumerate(zip(*samplers, strict=True)):
         counted = [part[: each.share_of(number).own] for part, each in zip(parts, samplers, strict=True)]
         assert list(itertools.chain(*counted)) == [index for each in expected for index in each[number]]
+
+
+def test_a_shuffled_validation_loader_of_several_ranks_goes_on_with_its_generator(directory):
+    from accelerate.data_loader import prepare_data_loader
+
+    def train(enter, fault):
+        held_out = torch.utils.data.DataLoader(range(8), 2, shuffle=True)
+        validation, seen = prepare_data_loader(held_out, num_processes=2, process_index=0), []
+        with enter({}) as run:
+            for _ in run.epochs(3):
+                for _ in run.batches("a"):
+                    fault()
+                seen += [each.tolist() for each in validation]
+        return seen
+
+    assert interrupted(train, directory, "preempt")[0] == undisturbed(train)

@@ -217,6 +217,19 @@ def sampled_by_the_scripts_generator(folder, attach):
     return outcome(trainer, folder)
 
 
+def streamed_by_the_scripts_generator(folder, attach):
+    rng = random.Random(0)
+
+    class Shuffled(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from Rows().rows[rng.sample(range(8), 8)]
+
+    trainer = make_trainer(folder)
+    attach(trainer)
+    trainer.fit(Classifier(), DataLoader(Shuffled(), 2), DataLoader(Rows(3), 3))
+    return outcome(trainer, folder)
+
+
 class OwnPosition:
     def __init__(self):
         self.position = 0
@@ -345,6 +358,7 @@ SCRIPTS = {
     "stream in persistent workers": script(
         loader=lambda: DataLoader(LazyStream(), 2, num_workers=1, persistent_workers=True)
     ),
+    "a stream with the script's generator": streamed_by_the_scripts_generator,
     "the script's generator": sampled_by_the_scripts_generator,
     "datasets stream": script(loader=streamed),
     "generator": script(loader=lambda: (Rows(2 + n).rows for n in itertools.count()), limit_train_batches=4),

@@ -61,7 +61,8 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
     if torch and issubclass(kind, torch.nn.Module):
         return _members_of_module(value, assigned)
     if "base_dataloader" in attributes and "iteration" in attributes:
-        return {("attribute", "iteration"): attributes["iteration"]}  # Accelerate seeds each pass with it.
+        names = attributes.keys() & {"iteration", "synchronized_generator"}  # Accelerate shuffles by these.
+        return {("attribute", name): attributes[name] for name in sorted(names)}
     if is_tf_module(value):
         if is_a(value, "Layer"):
             return _members_of_layer(value, assigned)
