@@ -3,6 +3,7 @@ import os
 import secrets
 import signal
 import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -116,6 +117,13 @@ def previous_examples(tmp_path_factory):
 @pytest.fixture(params=["current", pytest.param("previous", marks=pytest.mark.slow)])
 def examples(request):
     return ROOT / "examples" if request.param == "current" else request.getfixturevalue("previous_examples")
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_run():
+    """A test's run is not followed by the next test's, whose servers may be others."""
+    if later_runs := sys.modules.get("reknit.worker.later_runs"):
+        later_runs._left_early.clear()
 
 
 @pytest.fixture

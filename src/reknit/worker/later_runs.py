@@ -10,7 +10,7 @@ from reknit.checkpoint.format import keys
 from reknit.checkpoint.manager import CheckpointManager
 from reknit.errors import ConfigError, StorageError
 from reknit.ipc.context import current_context
-from reknit.storage import Missing, Store
+from reknit.storage import Missing, RetryingStore, Store
 from reknit.units import KIB
 
 
@@ -21,7 +21,7 @@ class _LastRun:
 
 
 _last_runs: dict[str, _LastRun] = {}
-_left_early: list[tuple[Store, keys.Commit]] = []
+_left_early: list[tuple[RetryingStore, keys.Commit]] = []
 
 
 class LaterRun:
@@ -47,7 +47,7 @@ class LaterRun:
 def note_left_early(manager: CheckpointManager) -> None:
     """Remember a run that `break` has ended. The same command would go on with it, as after a time limit."""
     if manager.group.is_chief and not _is_spread(manager.store.location):
-        with suppress(StorageError):
+        with suppress(StorageError), manager.store.fail_fast():
             _left_early[:] = [(manager.store, each) for each in manager.repository.commits()[-1:]]
 
 
@@ -56,7 +56,7 @@ def end_earlier_run(location: str) -> None:
     while _left_early:
         store, commit = _left_early.pop()
         if store.location != location:
-            with suppress(StorageError):
+            with suppress(StorageError), store.fail_fast():
                 if store.exists(commit.key):  # The script may have deleted the directory since.
                     store.put(keys.FOLLOWED, commit.key.encode())
 
