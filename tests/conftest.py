@@ -1,3 +1,4 @@
+import importlib
 import multiprocessing
 import os
 import secrets
@@ -153,6 +154,9 @@ def network(launch, tmp_path):
 
 
 @pytest.fixture
-def quick_loader_exit(monkeypatch):
-    """A loader that the garbage collector frees waits five seconds for each worker, and then ends it."""
-    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.05)
+def quick_loader_exit():
+    """A loader that the garbage collector frees waits five seconds for each worker, and then ends it.
+
+    The shorter wait stays, since that may happen in any later test.
+    """
+    importlib.import_module("torch.utils.data._utils").MP_STATUS_CHECK_INTERVAL = 0.05

@@ -9,3 +9,10 @@ def _small_heap(quick_loader_exit):
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_garbage_left():
+    """Each test freezes the garbage of the one before, which would otherwise be freed in some later file."""
+    yield
+    gc.collect()
