@@ -110,7 +110,7 @@ class _Loop:
                 # Now and not at the first claim, or a job with a long start-up would pass for the newer one.
                 if not (nodes.index or nodes.is_lone_evaluator):
                     ticket = fencing.take_ticket(store)
-                info.seed = fencing.newest_claim(store, fencing.latest(store))[1].seed
+                info.seed = fencing.stored_seed(store)
         return HostController(job, nodes, info, ticket)
 
     def _inputs(self) -> Iterator[tuple[NodeId, Input]]:

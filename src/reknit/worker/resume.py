@@ -120,15 +120,20 @@ def resume(
         _check_alike(reports)
         number = _runs_left[location := manager.store.location]
         ended = worker.history.runs_left.get(worker.key_of(location), 0) if worker else 0
-        origin = Origin(manager.context.job.name, number)
-        if origin.job and not worker and (newest := manager.repository.newest()):
-            then = newest.notes.origin
+        origin, newest = Origin(manager.context.job.name, number), manager.repository.newest()
+        if not newest:
+            return origin, number < ended, 0
+        then = newest.notes.origin
+        if origin.job and not worker:
             ended = then.run + then.has_left if then and then.job == origin.job else 0
-        if manager.stage is None and number >= ended and (newest := manager.repository.newest()):
-            then = newest.notes.origin
-            if then and then.has_left and later_runs.is_followed(manager.store, newest.commit):
+        if manager.stage is None:
+            if (
+                number >= ended
+                and then
+                and then.has_left
+                and later_runs.is_followed(manager.store, newest.commit)
+            ):
                 ended = max(ended, then.run + 1)
-        if manager.stage is None or not (newest := manager.repository.newest()):
             return origin, number < ended, 0
         return origin, number < ended or newest.notes.stage > manager.stage, newest.commit.step
 
@@ -181,7 +186,7 @@ def report_resumed(
 def _check_seed(manager: CheckpointManager, worker: WorkerContext) -> None:
     """Have the job start again if its agents did not know the run's seed, as without `--dir`."""
     if has_used_seed():
-        seed = fencing.newest_claim(manager.store, fencing.latest(manager.store))[1].seed
+        seed = fencing.stored_seed(manager.store)
         if seed not in ("", worker.history.seed):
             send_report(OtherSeed(seed))
             os._exit(1)

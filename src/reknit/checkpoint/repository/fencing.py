@@ -114,6 +114,11 @@ def newest_claim(store: Store, up_to: int) -> tuple[int, AttemptRecord]:
     return next((each for each in _newest_first(store, up_to) if each[1].nonce), (0, AttemptRecord()))
 
 
+def stored_seed(store: Store) -> str:
+    """Return the seed of the run in this directory, or an empty text if no claim has one."""
+    return newest_claim(store, latest(store))[1].seed
+
+
 def check_current(store: Store, attempt: int) -> None:
     if (newest := latest(store, attempt)) > attempt:
         raise _superseded(store, newest)

@@ -8,16 +8,15 @@ from typing import Any
 
 from reknit.errors import ConfigError, StateError
 from reknit.worker.loops import contents, tables
-from reknit.worker.loops.members import Step, attributes_of, data_of, is_part_of_a_loader, member
+from reknit.worker.loops.members import attributes_of, data_of, is_part_of_a_loader, member
+from reknit.worker.loops.mutations import Chain
 from reknit.worker.loops.saved_values import Models, content_of
-
-Path = tuple[Step, ...]
 
 _DEEPEST = 8
 _USE_A_SUBSET = "Keep what comes from the model in lists or tensors, such as the indices of a `Subset`."
 
 
-def new_values_in(value: Any, older: Container[int], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def new_values_in(value: Any, older: Container[int], path: Chain = ()) -> Iterator[tuple[Chain, Any]]:
     """Yield the parts of a loader, and their data, that are not among the `older` objects."""
     if id(value) in older or len(path) > _DEEPEST:
         return
@@ -33,14 +32,12 @@ def new_values_in(value: Any, older: Container[int], path: Path = ()) -> Iterato
 
 
 def is_content(value: Any) -> bool:
-    is_data = (type(value) in (list, tuple) or contents.is_tensor(value)) and contents.survey(
-        value, ()
-    ).is_data
-    return is_data or _is_a_table(value)
+    is_sequence = type(value) in (list, tuple) or contents.is_tensor(value)
+    return (is_sequence and contents.survey(value, ()).is_data) or _is_a_table(value)
 
 
-def save_data(values: list[tuple[Path, Any]], older: Container[int]) -> list[tuple[Path, dict[str, Any]]]:
-    saved: list[tuple[Path, dict[str, Any]]] = []
+def save_data(values: list[tuple[Chain, Any]], older: Container[int]) -> list[tuple[Chain, dict[str, Any]]]:
+    saved: list[tuple[Chain, dict[str, Any]]] = []
     for path, value in values:
         if fingerprint := _fingerprint_of(value):
             saved.append((path, {"fingerprint": fingerprint}))
@@ -58,17 +55,15 @@ def save_data(values: list[tuple[Path, Any]], older: Container[int]) -> list[tup
     return saved
 
 
-def put_data(loader: Any, saved: list[tuple[Path, dict[str, Any]]]) -> Any:
+def put_data(loader: Any, saved: list[tuple[Chain, dict[str, Any]]]) -> Any:
     """Return the loader with the saved data. It is another object if it is just a list of batches."""
     holder = [loader]
     for path, record in saved:
         live: Any = holder
         for step in ("item", 0), *path:
             live, assign = member(live, *step)
-        if record.get("fingerprint") != _fingerprint_of(live) or record.get("type") not in (
-            None,
-            type(live).__name__,
-        ):
+        is_of_type = record.get("type") in (None, type(live).__name__)
+        if not is_of_type or record.get("fingerprint") != _fingerprint_of(live):
             raise StateError(
                 "The epoch makes its loader from the model, and has now made another, which cannot be put "
                 f"back. {_USE_A_SUBSET} Then roll back to a checkpoint from the end of an epoch."
