@@ -60,13 +60,28 @@ class Tap:
             target.shutdown(socket.SHUT_RDWR)
 
 
-def test_frames_of_any_size_arrive_and_the_secret_does_not_travel(server, heard):
+def test_frames_of_any_size_arrive_and_neither_they_nor_the_secret_can_be_read(server, heard):
     tap = Tap(server.port)
     with closing(call(tap.port)) as channel:
-        for frame in b"", b"x", bytes(range(256)) * 10_000:
+        for frame in b"", b"x", b"a line of the log", bytes(range(256)) * 10_000:
             channel.send(frame)
             assert heard.get(timeout=30) == frame
-    assert SECRET.encode() not in tap.sent + tap.answered
+    for text in SECRET.encode(), b"of the log", bytes(range(16)):
+        assert text not in tap.sent + tap.answered
+
+
+def test_equal_frames_look_different(server, heard):
+    with closing(call(server.port)) as channel, closing(call(server.port)) as other:
+        frames = [b"".join(each.frame(bytes(16)))[8:24] for each in (channel, channel, other)]
+    assert len(set(frames)) == 3
+
+
+def test_a_changed_byte_in_a_large_frame_is_noticed(server, heard):
+    with closing(call(server.port)) as channel:
+        frame = bytearray().join(map(bytes, channel.frame(bytes(2_500_000))))
+        frame[1_500_000] ^= 1
+        channel.stream.sendall(frame)
+        assert heard.get(timeout=30) == "a message was changed on its way"
 
 
 def test_a_wrong_secret_gets_no_service(server, heard):

@@ -54,7 +54,7 @@ def test_damaged_frames_never_deliver_what_was_not_sent():
     fuzz(check, 500)
 
 
-def test_any_signed_bytes_give_a_message_or_a_wire_error():
+def test_any_authentic_bytes_give_a_message_or_a_wire_error():
     def check(random):
         kind, info = random.choice(KINDS)
         body = damaged(msgspec.msgpack.encode(example(info, random)), random, random.randint(0, 2))

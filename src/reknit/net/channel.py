@@ -1,4 +1,4 @@
-"""Connections on which every frame proves that its sender knows a secret. See docs/security.md."""
+"""Connections that only those who know a secret can read or write. See docs/security.md."""
 
 import hmac
 import os
@@ -10,16 +10,18 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import msgspec
-from blake3 import blake3
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import AEADDecryptionContext, Cipher, algorithms, modes
 
 from reknit.units import MIB
 
-GREETING = b"reknit/1"
+GREETING = b"reknit/2"
 NONCE_BYTES = 24
 PROOF_BYTES = 32
+TAG_BYTES = 16
 HEADER = struct.Struct("<Q")
 HANDSHAKE_WITHIN = 10.0
-_STRIDE = MIB  # Each stride is signed while it is still in the processor's cache.
+_STRIDE = MIB  # A large frame passes through one buffer of this size, which stays in the processor's cache.
 
 
 class WireError(ConnectionError):
@@ -64,12 +66,12 @@ class Handshake:
 
 
 class Channel:
-    """Sends and receives signed frames, and blocks meanwhile. Every failure is an `OSError`."""
+    """Sends and receives encrypted frames, and blocks meanwhile. Every failure is an `OSError`."""
 
     def __init__(self, stream: socket.socket, sending_key: bytes, receiving_key: bytes) -> None:
         self.stream = stream
-        self._sending_key = sending_key
-        self._receiving_key = receiving_key
+        self._sending_key = algorithms.AES(sending_key)
+        self._receiving_key = algorithms.AES(receiving_key)
         self._sent = self._received = 0
 
     def send(self, data: bytes | memoryview) -> None:
@@ -77,11 +79,12 @@ class Channel:
             self.stream.sendall(part)
 
     def receive(self, limit: int, scratch: memoryview | None = None) -> memoryview:
-        length, signature = self.begin_frame(_read(self.stream, HEADER.size), limit)
+        length, decryptor = self.begin_frame(_read(self.stream, HEADER.size), limit)
         data = memoryview(bytearray(length)) if scratch is None else scratch[:length]
+        ciphertext = memoryview(bytearray(min(length, _STRIDE)))
         for stride in _strides(data):
-            signature.update(_fill(self.stream, stride))
-        check_signature(signature, _read(self.stream, PROOF_BYTES))
+            decryptor.update_into(_fill(self.stream, ciphertext[: len(stride)]), stride)
+        check_tag(decryptor, _read(self.stream, TAG_BYTES))
         return data
 
     def send_message(self, message: object) -> None:
@@ -91,25 +94,25 @@ class Channel:
         return decode(self.receive(limit), kind)
 
     def frame(self, data: bytes | memoryview) -> Iterator[bytes | memoryview]:
-        """Yield the bytes of the next frame to send."""
+        """Yield the bytes of the next frame. Send each part before the next overwrites it."""
         self._sent += 1
-        header, signature = HEADER.pack(len(data)), _signer(self._sending_key, self._sent)
+        header, encryptor = HEADER.pack(len(data)), _cipher(self._sending_key, self._sent).encryptor()
         if len(data) <= _STRIDE:
-            yield b"".join((header, data, signature.update(data).digest()))
+            yield b"".join((header, encryptor.update(data), encryptor.finalize(), encryptor.tag))
             return
         yield header
+        ciphertext = memoryview(bytearray(_STRIDE))
         for stride in _strides(memoryview(data)):
-            signature.update(stride)
-            yield stride
-        yield signature.digest()
+            yield ciphertext[: encryptor.update_into(stride, ciphertext)]
+        yield encryptor.finalize() + encryptor.tag
 
-    def begin_frame(self, header: bytes, limit: int) -> tuple[int, blake3]:
-        """Return the length of the next frame that arrives, and the hash to feed its content to."""
+    def begin_frame(self, header: bytes, limit: int) -> tuple[int, AEADDecryptionContext]:
+        """Return the next frame's length and decryptor, whose output counts only after `check_tag`."""
         self._received += 1
         [length] = HEADER.unpack(header)
         if length > limit:
             raise WireError(f"it sent a message of {length:,} bytes, and the limit is {limit:,}")
-        return length, _signer(self._receiving_key, self._received)
+        return length, _cipher(self._receiving_key, self._received).decryptor()
 
     def close(self) -> None:
         with suppress(OSError):  # Closing alone would not wake a thread that is blocked on the socket.
@@ -117,9 +120,11 @@ class Channel:
         self.stream.close()
 
 
-def check_signature(signature: blake3, received: bytes) -> None:
-    if not hmac.compare_digest(signature.digest(), received):
-        raise WireError("a message was changed on its way")
+def check_tag(decryptor: AEADDecryptionContext, tag: bytes) -> None:
+    try:
+        decryptor.finalize_with_tag(tag)
+    except InvalidTag:
+        raise WireError("a message was changed on its way") from None
 
 
 def decode(data: bytes | memoryview, kind: Any) -> Any:
@@ -178,9 +183,9 @@ def _hmac(secret: str, role: str, challenge: bytes) -> bytes:
     return hmac.digest(os.fsencode(secret), role.encode() + b"\0" + challenge, "sha256")
 
 
-def _signer(key: bytes, number: int) -> blake3:
-    """Start a frame's signature with its number, so that no frame can be repeated, dropped or moved."""
-    return blake3(HEADER.pack(number), key=key)
+def _cipher(key: algorithms.AES, number: int) -> Cipher[modes.GCM]:
+    """Take a frame's number as its nonce, so that no frame can be repeated, dropped or moved."""
+    return Cipher(key, modes.GCM(number.to_bytes(12)))
 
 
 def _strides(data: memoryview) -> Iterator[memoryview]:

@@ -59,10 +59,11 @@ class AsyncChannel:
             await asyncio.get_running_loop().sock_sendall(self.blocking.stream, part)
 
     async def recv_message(self, kind: Any, limit: int = MIB) -> Any:
-        length, signature = self.blocking.begin_frame(bytes(await self._read(wire.HEADER.size)), limit)
-        data = await self._read(length + wire.PROOF_BYTES)
-        wire.check_signature(signature.update(data[:length]), bytes(data[length:]))
-        return wire.decode(data[:length], kind)
+        length, decryptor = self.blocking.begin_frame(bytes(await self._read(wire.HEADER.size)), limit)
+        data = await self._read(length + wire.TAG_BYTES)
+        message = decryptor.update(data[:length])
+        wire.check_tag(decryptor, bytes(data[length:]))
+        return wire.decode(message, kind)
 
     async def _read(self, length: int) -> memoryview:
         return await _read(self.blocking.stream, length, self)
