@@ -12,8 +12,7 @@ from typing import Any
 
 from reknit.arguments import parse_duration
 from reknit.cluster.group import LEFT_TO_THE_WATCHDOG
-from reknit.errors import ConfigError, PeerError, ReknitError
-from reknit.events import types
+from reknit.errors import ConfigError, PeerError
 from reknit.ipc.context import WorkerContext
 from reknit.state.inputs import ResumableInput
 from reknit.state.inventory import RunPart, State
@@ -22,18 +21,15 @@ from reknit.worker.bootstrap.seeding import end_seeding
 from reknit.worker.consensus import NOTHING, StepRequests
 from reknit.worker.evaluator import score_checkpoints
 from reknit.worker.later_runs import note_left_early
-from reknit.worker.leaving import Leaving, agree_on_leaving, commit_final_state
+from reknit.worker.leaving import Leaving, agree_on_leaving
 from reknit.worker.long_steps import Deadlines
 from reknit.worker.options import Options
-from reknit.worker.resume import note_run_left
-from reknit.worker.save_scheduler import SaveScheduler
+from reknit.worker.session_end import SessionEnd
 from reknit.worker.session_parts import Parts, Starter
-from reknit.worker.telemetry.sink import EventSink
 from reknit.worker.undo import UndoPoint, values_as_now
 
 _NOT_RUNNING = "This call belongs inside `with reknit.Run(...) as run:`."
 _MEET_WITHIN = 120.0
-_MOST_OVERRUN = 100  # Each step of a loop that should have ended costs a restore.
 
 
 class Action(enum.Enum):
@@ -56,10 +52,6 @@ class Session:
         Sessions with different `stage` numbers share a directory and a step count, but no state.
         """
         self._starter = Starter(state, options, worker)
-        self.step = 0
-        """How many steps the state has been through."""
-        self.is_stopped = False
-        """Whether a request to stop has taken effect, in this process or an earlier one."""
         self.resumed_step = 0
         self.run_parts: dict[str, RunPart] = self._starter.run_parts
         """What is saved beside the state. An adapter adds its own before `start`."""
@@ -72,14 +64,21 @@ class Session:
         self._evaluate = options.evaluate
         self._manager = self._starter.manager
         self._manager.stage = stage
-        self._final_step: int | None = None
-        self._overruns = 0
-        self._ended_at = 0
+        self._end = SessionEnd(self._manager, worker)
         self._is_signalled = False
-        self._is_preempted = False
         self._has_met = False
         self._started: Parts | None = None
         self._cleanup: ExitStack | None = None
+
+    @property
+    def step(self) -> int:
+        """How many steps the state has been through."""
+        return self._end.step
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a request to stop has taken effect, in this process or an earlier one."""
+        return self._end.is_stopped
 
     @property
     def is_chief(self) -> bool:
@@ -120,12 +119,12 @@ class Session:
     @property
     def is_over(self) -> bool:
         """Whether the loop must take no further step."""
-        return self.is_stopped or self._is_preempted or self._final_step is not None
+        return self._end.is_over
 
     @property
     def is_stop_unfinished(self) -> bool:
         """Whether an earlier process stopped the run, and was interrupted before it had left it."""
-        return self.is_stopped and self._final_step is not None and not self._parts.resumed.is_repeat
+        return self.is_stopped and self._end.final_step is not None and not self._parts.resumed.is_repeat
 
     @property
     def inputs(self) -> list[ResumableInput]:
@@ -140,13 +139,10 @@ class Session:
         if self._cleanup:
             raise ConfigError("A Run can be entered once. Make a new one.")
         with ExitStack() as cleanup:
-            self._started = self._starter.start(cleanup, first_step, self._report_end)
+            self._started = self._starter.start(cleanup, first_step, self._end.report)
             resumed = self._started.resumed
-            self.step, self.objects = resumed.step, resumed.objects
-            if resumed.summary:
-                self._ended_at = self.resumed_step = self.step
-                self.is_stopped = resumed.summary.notes.stopped
-                self._final_step = self.step if resumed.is_over else None
+            self._end.resume(resumed)
+            self.objects, self.resumed_step = resumed.objects, resumed.step if resumed.summary else 0
             cleanup.callback(setattr, self, "_started", None)
             self._cleanup = cleanup.pop_all()
 
@@ -226,14 +222,17 @@ class Session:
         """
         parts = self._parts
         if self.is_over:
-            return Action.PREEMPT if self._is_preempted else self._undo_step(parts)
+            if self._end.is_preempted:
+                return Action.PREEMPT
+            self._end.undo_step(parts)
+            return Action.STOP
         if not parts.timer.steps_taken:
             self.mark_caught_up()
             parts.memory.restored = None
             parts.boundaries.drain()  # Recovery ends with the first step, so that must have run.
         for pending in parts.resumed.pending_steps:
             pending.throttle()
-        self.step += 1
+        self._end.step += 1
         parts.timer.finish_step()
         if parts.saves.fatal:
             raise parts.saves.fatal
@@ -316,7 +315,7 @@ class Session:
 
     def end_loop(self) -> None:
         """Say that a restart from this step would find nothing left to do in the loop."""
-        self._ended_at = self.step
+        self._end.end_loop()
 
     def close(
         self, error: BaseException | None = None, *, has_stepped: Callable[[], bool] = lambda: False
@@ -330,22 +329,13 @@ class Session:
         if not (parts and self._cleanup) or sys.is_finalizing():  # At exit no thread would finish a save.
             return
         parts.saves.drop_provisional()
-        if error is None and not self._is_preempted:
-            with self._cleanup:
-                self._commit_final_state(parts, has_stepped)
-                note_run_left(self._manager, self._worker)
-                if self.is_left_early():
-                    note_left_early(self._manager)
+        if error is not None or self._end.is_preempted:
+            self._end.abort(parts, self._cleanup, error)
             return
-        try:
-            if isinstance(error, Exception):
-                parts.snapshots.rescue(error)
-            with suppress(ReknitError):  # The script's own error is the one to raise.
-                parts.saves.settle(fail_fast=True)
-        finally:
-            if error and not self._is_preempted:
-                self._manager.group.announce_failure(error)
-            self._cleanup.__exit__(type(error) if error else None, error, None)
+        with self._cleanup:
+            self._end.commit(parts, has_stepped)
+            if self.is_left_early():
+                note_left_early(self._manager)
 
     @property
     def _parts(self) -> Parts:
@@ -362,60 +352,10 @@ class Session:
 
     def _follow(self, served: StepRequests) -> Action:
         if served.stop:
-            self.is_stopped, self._ended_at = True, self.step
+            self._end.is_stopped = True
+            self.end_loop()
             self._parts.snapshots.stop()
         if served.preempt:
-            self._is_preempted = True
+            self._end.is_preempted = True
             return Action.PREEMPT
         return Action.STOP if served.stop else Action.CONTINUE
-
-    def _undo_step(self, parts: Parts) -> Action:
-        """Put the final state back, after a loop has trained on a run that had ended before this process."""
-        if self._final_step is not None:
-            if self._overruns:  # The loop has ignored the first answer, and may be waiting for a step.
-                self.step += 1
-            self._overruns += 1
-            if self._overruns > _MOST_OVERRUN:
-                raise ConfigError(
-                    f"This run had already ended at step {self._final_step}, which is committed, but its "
-                    "loop goes on. Leave the loop when `advance` returns False."
-                )
-            parts.undo.restore()
-        return Action.STOP
-
-    def _commit_final_state(self, parts: Parts, has_stepped: Callable[[], bool]) -> None:
-        parts.boundaries.drain()
-        self.step = self.step if self._final_step is None else self._final_step
-        own = Leaving(self._ended_at == self.step, has_stepped(), parts.boundaries.unserved)
-        agreed = agree_on_leaving(parts.saves, self.step, own, self._manager.store.timeout)
-        if self._overruns or parts.resumed.is_repeat:
-            parts.undo.restore()
-            return
-        if agreed.has_stepped:
-            self.step += 1
-            parts.timer.finish_step()
-        self.is_stopped |= agreed.requests.stop
-        commit_final_state(
-            parts.saves,
-            self.step,
-            parts.resumed.origin,
-            agreed,
-            is_stopped=self.is_stopped,
-            has_agent=bool(self._worker),
-        )
-
-    def _report_end(self, sink: EventSink, saves: SaveScheduler, error: BaseException | None) -> None:
-        durable = saves.durable.commit.step if saves.durable else 0
-        step = max(
-            durable, self.step if self._final_step is None else self._final_step
-        )  # `start` may have failed.
-        lost = step - durable
-        if self._is_preempted:
-            if not self._worker:  # An agent says it, since the signal may be its own, for a change of size.
-                sink.note(f"Preempted. Step {step} is committed.")
-            sink.end(step, "preempted", "", lost)
-        elif error is None:
-            sink.end(step, "stopped" if self.is_stopped else "done", "", lost)
-        else:
-            ending: types.Ending = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-            sink.end(step, ending, f"{type(error).__name__}: {error}", lost)
