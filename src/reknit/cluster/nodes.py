@@ -21,6 +21,16 @@ _ONLY_NODE: NodeId = "localhost"
 
 
 @dataclass(frozen=True)
+class EtcdServer:
+    address: Task
+    prefix: str
+    protocol: str = "http"
+    ca_cert: str | None = None
+    cert: str | None = None
+    key: str | None = None
+
+
+@dataclass(frozen=True)
 class MeetingPoint:
     """What a torchrun command line says of a job's hosts. The rest is learnt at the first of them."""
 
@@ -32,6 +42,8 @@ class MeetingPoint:
     own_host: str | None = None
     """Where the others reach this host, if not at the address from which it calls."""
     may_lead: bool = True
+    etcd: EtcdServer | None = None
+    """Where to learn `first`, which until then is that server's address."""
 
     @property
     def terms(self) -> dict[str, str]:

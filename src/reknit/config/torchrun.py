@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from reknit.cluster.nodes import MOST_HOSTS, MeetingPoint
+from reknit.cluster.nodes import MOST_HOSTS, EtcdServer, MeetingPoint
 from reknit.config.job import MOST_WORKERS, parse_setting
 from reknit.config.torchrun_options import StreamChoice, TorchrunOptions
 from reknit.config.values import explain, parse_whole
@@ -17,7 +17,7 @@ from reknit.net.tasks import Task, split_address
 from reknit.threads import usable_cores
 
 _STATIC_PORT = 29500
-_C10D_PORT = 29400
+_DEFAULT_PORTS = {"static": _STATIC_PORT, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 _NUMA_BINDINGS = ("node", "socket", "exclusive", "core-complex")
 # No process can handle the first two, and the others tell the agent about its workers or its own faults.
 _UNHANDLED_SIGNALS = ("SIGKILL", "SIGSTOP", "SIGCHLD", "SIGPIPE", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
@@ -181,6 +181,9 @@ def _place(flags: Mapping[str, str], result: Translation) -> None:
     first = Task("host", 0, "localhost", _STATIC_PORT)
     if size > 1:
         first = _first_host(flags, backend)
+        etcd = _etcd_server(first, backend, options) if backend.startswith("etcd") else None
+        if etcd:
+            options.pop("is_host", None)  # It says who runs c10d's store.
         if "is_host" in options and rank is None and _is_true(options["is_host"]):
             rank = 0
         result.meeting = MeetingPoint(
@@ -192,6 +195,7 @@ def _place(flags: Mapping[str, str], result: Translation) -> None:
             if flags.get("--local-addr")
             else None,
             may_lead=_is_true(options.get("is_host", "1")),
+            etcd=etcd,
         )
     if "--nnodes" in flags or "--standalone" in flags:
         # This keeps a platform from filling in its own hosts. The meeting adds the others.
@@ -219,16 +223,23 @@ def _is_true(text: str) -> bool:
 
 
 def _first_host(flags: Mapping[str, str], backend: str) -> Task:
-    if backend not in ("static", "c10d"):
+    if backend not in _DEFAULT_PORTS:
         raise ConfigError(
-            f"--rdzv-backend is {backend}, but reknit's hosts meet at one of their own. "
+            f"--rdzv-backend is {backend}, which is none of torchrun's own: {', '.join(_DEFAULT_PORTS)}. "
             "Use c10d, with the first host as --rdzv-endpoint."
         )
-    if endpoint := flags.get("--rdzv-endpoint"):
-        port = _C10D_PORT if backend == "c10d" else _STATIC_PORT
-        return Task("host", 0, *_address(endpoint, port, "--rdzv-endpoint"))
+    if endpoint := flags.get("--rdzv-endpoint") or ("localhost" if backend.startswith("etcd") else ""):
+        return Task("host", 0, *_address(endpoint, _DEFAULT_PORTS[backend], "--rdzv-endpoint"))
     port = parse_whole(flags.get("--master-port", str(_STATIC_PORT)), "--master-port", 1, 65535)
     return Task("host", 0, *_address(flags.get("--master-addr", "127.0.0.1"), port, "--master-addr"))
+
+
+def _etcd_server(address: Task, backend: str, options: Mapping[str, str]) -> EtcdServer:
+    if (protocol := options.get("protocol", "http").lower()) not in ("http", "https"):
+        raise ConfigError(f"protocol in --rdzv-conf must be http or https, not {protocol!r}.")
+    files = ("cacert", "cert", "key") if backend == "etcd" else ("ca_cert", "ssl_cert", "ssl_cert_key")
+    prefix = options.get("etcd_prefix", "/torchelastic/" + ("p2p" if backend == "etcd" else "rendezvous"))
+    return EtcdServer(address, prefix, protocol, *map(options.get, files))
 
 
 def _address(text: str, default_port: int, what: str) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""Learns a job's hosts before the agent starts, from a command line that names only the first."""
+"""Learns a job's hosts before the agent starts, from a command line that names only the first, or an etcd."""
 
 import asyncio
 import errno
@@ -8,8 +8,10 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from reknit.agent.protocol import NodeInfo
+from reknit.agent.transport.etcd import FirstHostKey
 from reknit.agent.transport.join import JoinRequest
 from reknit.agent.transport.node_ranks import (
     NodeRankGrant,
@@ -25,6 +27,7 @@ from reknit.net.channel import Endpoint, dial
 from reknit.net.deadline import JoinDeadline
 from reknit.net.server import AsyncChannel, Server
 from reknit.net.tasks import Task
+from reknit.threads import spawn
 
 _ASK_EVERY = 0.3
 _SURVIVORS_CALL_WITHIN = 1.0
@@ -46,6 +49,59 @@ def meet(
             say(str(wait))
         time.sleep(_ASK_EVERY)
 
+    if point.etcd:
+        return _meet_through_etcd(FirstHostKey(point.etcd, point), point, secret, keep_waiting, say, least)
+    return _meet_at_first(point, secret, keep_waiting, say, least)
+
+
+class _FirstHostChanged(Exception):
+    """The first host was lost before it had given this one a place."""
+
+
+def _meet_through_etcd(
+    key: FirstHostKey,
+    point: MeetingPoint,
+    secret: str,
+    keep_waiting: _KeepWaiting,
+    say: Callable[[str], object],
+    least: int | None,
+) -> NodeList:
+    first: Task | None = None
+
+    def wait_for_first(reasons: Mapping[str, str]) -> None:
+        nonlocal first
+        keep_waiting(reasons)
+        with suppress(OSError):
+            if (found := key.elect(first)) != first:
+                first = found
+                raise _FirstHostChanged
+
+    while first is None:
+        try:
+            first = key.elect(None)
+        except OSError as error:
+            keep_waiting({f"etcd at {point.first.address}": addresses.reason(error)})
+    while True:
+        with suppress(_FirstHostChanged):
+            nodes = _meet_at_first(replace(point, first=first), secret, wait_for_first, say, least, key.renew)
+            spawn("keeping the first host's address", partial(key.maintain, nodes, first))
+            return nodes
+
+
+def _meet_at_first(
+    point: MeetingPoint,
+    secret: str,
+    keep_waiting: _KeepWaiting,
+    say: Callable[[str], object],
+    least: int | None,
+    announce: Callable[[Task], None] = lambda first: None,
+) -> NodeList:
+    """Lead the meeting, and `announce` that for as long as it lasts, or ask the first host for a place."""
+
+    def keep_leading(reasons: Mapping[str, str]) -> None:
+        announce(point.first)
+        keep_waiting(reasons)
+
     is_local = point.first.host in ("0.0.0.0", "::") or is_this_machine(point.first.host)
     if point.rank == 0 or (point.rank is None and point.may_lead and is_local):
         try:
@@ -61,8 +117,10 @@ def meet(
             if not is_local:
                 say(f"warning: This is the first host, but {point.first.host} is not one of its addresses.")
             with closing(server):
-                hosts = server.await_hosts(keep_waiting)
-                return NodeList(hosts, 0, secret, meeting=point, relocated=server.relocated)
+                hosts = server.await_hosts(keep_leading)
+                # Only with etcd may the first host be elsewhere than the one that it replaces.
+                own = point.first if point.etcd and point.first != hosts[0] else None
+                return NodeList(hosts, 0, secret, meeting=point, own_address=own, relocated=server.relocated)
     return _ask_for_node_rank(point, secret, keep_waiting, shares_machine=is_local)
 
 
