@@ -63,7 +63,7 @@ class Tap:
 def test_frames_of_any_size_arrive_and_neither_they_nor_the_secret_can_be_read(server, heard):
     tap = Tap(server.port)
     with closing(call(tap.port)) as channel:
-        for frame in b"", b"x", b"a line of the log", bytes(range(256)) * 10_000:
+        for frame in b"", b"x", b"a line of the log", bytes(range(256)) * 10_000, b"y" * (2**20 + 3):
             channel.send(frame)
             assert heard.get(timeout=30) == frame
     for text in SECRET.encode(), b"of the log", bytes(range(16)):

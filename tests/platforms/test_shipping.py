@@ -179,6 +179,7 @@ def test_reknit_is_dropped_from_requirements_and_its_extras_are_kept(project):
     assert archive.read("code/needs.txt").decode() == kept
     assert archive.read("code/more.txt") == b"einops\n-r needs.txt\n"
     assert b"\0torch" in archive.read(bootstrap.NEEDS)
+    assert re.search(rb"backports.zstd[^\0]*python_version", archive.read(bootstrap.NEEDS))
 
 
 def test_a_pod_whose_pip_fails_counts_against_the_backoff_limit(project, tool, tmp_path, monkeypatch):

@@ -22,6 +22,8 @@ TAG_BYTES = 16
 HEADER = struct.Struct("<Q")
 HANDSHAKE_WITHIN = 10.0
 _STRIDE = MIB  # A large frame passes through one buffer of this size, which stays in the processor's cache.
+_SLACK = 15  # `update_into` may ask for this much more room than it fills.
+_SMALL = 4096  # So little is cheaper to copy than to read in two parts.
 
 
 class WireError(ConnectionError):
@@ -82,8 +84,11 @@ class Channel:
         length, decryptor = self.begin_frame(_read(self.stream, HEADER.size), limit)
         data = memoryview(bytearray(length)) if scratch is None else scratch[:length]
         ciphertext = memoryview(bytearray(min(length, _STRIDE)))
-        for stride in _strides(data):
-            decryptor.update_into(_fill(self.stream, ciphertext[: len(stride)]), stride)
+        rest = data
+        while len(rest) > _SMALL:
+            stride = _fill(self.stream, ciphertext[: len(rest) - _SLACK])
+            rest = rest[decryptor.update_into(stride, rest) :]
+        rest[:] = decryptor.update(_fill(self.stream, ciphertext[: len(rest)]))
         check_tag(decryptor, _read(self.stream, TAG_BYTES))
         return data
 
@@ -101,9 +106,9 @@ class Channel:
             yield b"".join((header, encryptor.update(data), encryptor.finalize(), encryptor.tag))
             return
         yield header
-        ciphertext = memoryview(bytearray(_STRIDE))
-        for stride in _strides(memoryview(data)):
-            yield ciphertext[: encryptor.update_into(stride, ciphertext)]
+        plaintext, ciphertext = memoryview(data), memoryview(bytearray(_STRIDE + _SLACK))
+        for start in range(0, len(data), _STRIDE):
+            yield ciphertext[: encryptor.update_into(plaintext[start : start + _STRIDE], ciphertext)]
         yield encryptor.finalize() + encryptor.tag
 
     def begin_frame(self, header: bytes, limit: int) -> tuple[int, AEADDecryptionContext]:
@@ -186,10 +191,6 @@ def _hmac(secret: str, role: str, challenge: bytes) -> bytes:
 def _cipher(key: algorithms.AES, number: int) -> Cipher[modes.GCM]:
     """Take a frame's number as its nonce, so that no frame can be repeated, dropped or moved."""
     return Cipher(key, modes.GCM(number.to_bytes(12)))
-
-
-def _strides(data: memoryview) -> Iterator[memoryview]:
-    return (data[start : start + _STRIDE] for start in range(0, len(data), _STRIDE))
 
 
 def _read(stream: socket.socket, length: int) -> bytes:

@@ -174,7 +174,9 @@ def _needs(extras: set[str]) -> Iterator[str]:
     """Yield reknit's own requirements, with those of `extras`."""
     for line in metadata.requires("reknit") or ():
         requirement, _, marker = line.partition(";")
-        if not marker or marker.split()[-1].strip("'\"") in extras:
+        if "extra" not in marker:  # The container's pip judges a marker such as `python_version`.
+            yield line
+        elif marker.split()[-1].strip("'\"") in extras:
             yield requirement.strip()
 
 
