@@ -1,6 +1,7 @@
 """A torchrun command line means the same to `reknit run`, or is refused with the remedy."""
 
 import os
+import random
 import re
 import signal
 import sys
@@ -91,6 +92,10 @@ def test_workers_are_counted_as_torchrun_does():
         (
             "--nnodes 3 --rdzv-backend c10d --rdzv-endpoint a --rdzv-id 9 --node-rank 0 --local-addr b",
             MeetingPoint(first("a", 29400), 3, None, "9", "b"),
+        ),
+        (
+            "--nnodes 2 --rdzv-endpoint a:7 --rdzv-conf last_call_timeout=90",
+            MeetingPoint(first("a", 7), 2, last_call=90),
         ),
         ("--nnodes 2 --rdzv-endpoint a:7 --rdzv-conf is_host=1", MeetingPoint(first("a", 7), 2, 0)),
         (
@@ -263,6 +268,28 @@ def test_a_run_in_a_shell_script_is_restarted_and_saves_at_a_signal(launch, dire
     output = launch.run(*line, "--steps", 60).finish()
     assert int(re.search(r"\] from (\d+)", output)[1]) >= 8
     assert (tmp_path / "after").exists()
+
+
+@pytest.mark.parametrize("first_line", ["", pytest.param("random.seed(1)", marks=pytest.mark.slow)])
+def test_a_programs_script_splits_its_data_alike_at_a_restart(launch, directory, first_line):
+    script = launch.script(f"""
+        import os, random
+        import numpy as np
+        {first_line}
+        import reknit
+
+        print("split", random.random(), 0 if {bool(first_line)} else np.random.permutation(9))
+        with reknit.Run({{}}) as run:
+            for step in run.steps(3):
+                if step == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                    os.kill(os.getpid(), 9)
+    """)
+    output = launch.run(
+        "--dir", directory, "--max-restarts=1", "--no-python", sys.executable, script
+    ).finish()
+    before, after = re.findall(r"\] split (.*)", output)
+    assert before == after
+    assert (before == f"{random.Random(1).random()} 0") == bool(first_line)
 
 
 @pytest.mark.slow

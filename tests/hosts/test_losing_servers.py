@@ -38,6 +38,23 @@ def test_a_servers_host_is_lost_with_its_disk_and_no_bit_changes(network, lost):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "lost", "is_shared"), [(["--spares", 1], 0, False), (["--min-hosts", 2], 1, True)]
+)
+def test_a_job_with_servers_goes_on_without_a_host(network, machines, directory, flags, lost, is_shared):
+    flags = [*flags, "--dir", directory if is_shared else network.disk / "run", "--ps-per-host", 1]
+    agents = [each.reknit("run", hosts_flag(machines), *flags, LOOP, "--hold-at", 5) for each in machines]
+    saved = agents[0].expect(r"held at 5 with (\w+)")[1]
+    disks = [directory] if is_shared else [each.storage / "run" for each in machines[:2]]
+    wait_until(lambda: all(list(each.glob("manifests/*5.json")) for each in disks))
+    machines[lost].power_off()
+    del agents[lost]
+    output = "".join(agent.finish() for agent in agents)
+    assert f"from 5 with 5 completed and {saved}" in output
+    assert "ended at 20 with 20 completed" in output
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_servers_start_from_another_run_that_is_spread_over_their_disks(network, directory, is_shared):
     machines = [network.boot(index) for index in range(2)]

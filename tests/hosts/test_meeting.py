@@ -127,6 +127,13 @@ def test_a_spare_at_another_address_and_a_new_first_host_rejoin(network, machine
         assert re.search(rf"{rank}\] ended at 30(?s:.*)Done after 2 restarts", agent.finish())
 
 
+def test_the_command_line_may_have_the_last_call_last_longer():
+    wait_list = WaitList(MeetingPoint(HOSTS[0], 3, last_call=30), least=2)
+    for now in range(0, 40, 4):
+        wait_list.admit(request("b"), now)
+        assert bool(wait_list.hosts(now)) == (now >= 30)
+
+
 def test_a_range_of_hosts_starts_with_open_places_after_a_short_while():
     wait_list = WaitList(POINT, least=2)
     for now in 0, 4, 8, 12:

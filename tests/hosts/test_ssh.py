@@ -100,6 +100,15 @@ def test_stopping_commits_and_submitting_again_goes_on(hosts, project, submit):
     assert "demo is not running" in submit("--stop", count=2).finish()
 
 
+@pytest.mark.slow
+def test_the_time_limit_stops_the_job_as_stop_does(hosts, project, submit):
+    before = submit(count=2, settings={"time_limit": "30s"}).finish(75)
+    assert "time_limit is reached" in before
+    wait_until(lambda: not pythons_on(*hosts))
+    project.finish()
+    assert_no_step_lost(before + submit(count=2).finish())
+
+
 def test_each_bad_host_gets_one_message_and_nothing_starts(launch, hosts, submit, tmp_path):
     launch.python("-m", "venv", "--without-pip", tmp_path / "bare").finish()
     (tmp_path / "no-reknit").write_text(f'#!/bin/sh\nexec {tmp_path}/bare/bin/python -I "$@"')

@@ -9,6 +9,7 @@ from reknit import units
 from reknit.errors import ConfigError
 from reknit.net import addresses
 from reknit.net.channel import Endpoint
+from reknit.net.deadline import LAST_CALL
 from reknit.net.tasks import Cluster, Task, split_address
 from reknit.text import printable
 
@@ -42,6 +43,7 @@ class MeetingPoint:
     own_host: str | None = None
     """Where the others reach this host, if not at the address from which it calls."""
     may_lead: bool = True
+    last_call: float = LAST_CALL
     etcd: EtcdServer | None = None
     """Where to learn `first`, which until then is that server's address."""
 

@@ -254,10 +254,12 @@ class Job:
 
     def full_world_size(self, hosts: int) -> int | None:
         """Return how many ranks train when all `hosts` are there, or None if the size is fixed."""
-        return (hosts - self.spares) * self.workers_per_host if self.min_hosts else None
+        return max(self.world_sizes(hosts), default=None)
 
     def world_sizes(self, hosts: int) -> tuple[int, ...]:
         """Return each number of ranks that may train under `min_hosts`."""
+        if self.ps_per_host:  # Only the chief runs the loop, and each worker's batch stays as it is.
+            return ()
         counts = range(self.min_hosts, hosts - self.spares + 1) if self.min_hosts else ()
         return tuple(each * self.workers_per_host for each in counts)
 
@@ -271,8 +273,6 @@ class Job:
             return [
                 f"{has}{waiting}, so --min-hosts {self.min_hosts} can never train. Lower it, or add hosts."
             ]
-        if self.ps_per_host and self.is_elastic(hosts):
-            return ["--spares and --min-hosts do not go with --ps-per-host: each host's servers hold state."]
         return []
 
     @property

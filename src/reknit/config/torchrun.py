@@ -13,6 +13,7 @@ from reknit.config.job import MOST_WORKERS, parse_setting
 from reknit.config.torchrun_options import StreamChoice, TorchrunOptions
 from reknit.config.values import explain, parse_whole
 from reknit.errors import ConfigError
+from reknit.net.deadline import LAST_CALL
 from reknit.net.tasks import Task, split_address
 from reknit.threads import usable_cores
 
@@ -195,6 +196,7 @@ def _place(flags: Mapping[str, str], result: Translation) -> None:
             if flags.get("--local-addr")
             else None,
             may_lead=_is_true(options.get("is_host", "1")),
+            last_call=_last_call(options),
             etcd=etcd,
         )
     if "--nnodes" in flags or "--standalone" in flags:
@@ -214,6 +216,11 @@ def _rendezvous_options(text: str) -> dict[str, str]:
     if not all(key.strip() and value.strip() for key, _, value in pairs):
         raise ConfigError(f"--rdzv-conf must look like key=value,key=value, not {text!r}.")
     return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _last_call(options: Mapping[str, str]) -> float:
+    text = options.get("last_call_timeout")
+    return parse_whole(text, "last_call_timeout in --rdzv-conf", 0, 10**6) if text else LAST_CALL
 
 
 def _is_true(text: str) -> bool:

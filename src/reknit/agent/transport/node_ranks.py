@@ -10,7 +10,6 @@ import msgspec
 from reknit import units
 from reknit.cluster.nodes import MeetingPoint, NodeList, is_placeholder, placeholder
 from reknit.net.addresses import loopback_ip
-from reknit.net.deadline import LAST_CALL
 from reknit.net.tasks import Task
 
 _GONE_AFTER = 5.0  # A host that waits asks several times a second.
@@ -121,7 +120,7 @@ class WaitList:
         """Return the hosts in their order, once all are there, or enough have been for a while."""
         point, present = self._point, self._present(now)
         self._enough_since = min(self._enough_since, now) if len(present) + 1 >= self._least else math.inf
-        if len(present) + 1 < point.size and now < self._enough_since + LAST_CALL:
+        if len(present) + 1 < point.size and now < self._enough_since + point.last_call:
             return None
         ranked = {each.rank: each for each in present}
         # By address and not by arrival, so that the same hosts get the same ranks in the next launch.

@@ -7,6 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 import zipfile
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
@@ -17,9 +19,11 @@ from typing import Literal
 import msgspec
 
 from reknit.cluster.nodes import TOKEN
+from reknit.config.job_file import read_job_file
 from reknit.net import addresses
 from reknit.platforms.packaging import bootstrap
 from reknit.platforms.respawn import respawn
+from reknit.screen import say
 from reknit.text import for_system
 
 MODULE = "reknit.platforms.ssh.remote"
@@ -158,7 +162,17 @@ class RemoteHost:
 
     def respawn(self, index: str, lock: int) -> None:
         """Run the agent and record its exit status. The lock is held while either process lives."""
+        if limit := read_job_file(Path(bootstrap.JOB))[0].get("time_limit"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})  # The timer's thread must not take it.
+            # It counts from the submission, so a host that was started again stops with the others.
+            timer = threading.Timer(self.status().submitted / 1e9 + limit - time.time(), self._stop_at_limit)
+            timer.daemon = True
+            timer.start()
         self._status.write_text(str(respawn(bootstrap.JOB, "--host-index", index, keep_open=(lock,))))
+
+    def _stop_at_limit(self) -> None:
+        say("The job's time_limit is reached. Submit it again to go on.")
+        self.stop()
 
     def stop(self) -> None:
         if self._secret.exists():

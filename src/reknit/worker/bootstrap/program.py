@@ -1,5 +1,7 @@
 """Runs a program of `--no-python`, and makes a Python process in it the worker once that imports reknit."""
 
+import inspect
+import linecache
 import os
 import signal
 import sys
@@ -10,6 +12,7 @@ from typing import NoReturn
 from reknit.ipc import runtime_dir
 from reknit.ipc.runtime_dir import Tag
 from reknit.worker.bootstrap import main as boot
+from reknit.worker.bootstrap import script
 
 
 def main() -> NoReturn:
@@ -31,6 +34,9 @@ def become_worker() -> None:
     with open(os.path.join(folder, runtime_dir.PYTHON_PID), "w") as file:
         file.write(str(os.getpid()))
     runtime_dir.report(Tag.IMPORTS_REKNIT)
+    if script.uses_run(sys.argv[:1]) and not _may_have_seeded():
+        os.environ[runtime_dir.USES_RUN] = "1"
+        boot.prepare(sys.argv[:1])
 
     def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         is_worker = runtime_dir.current_runtime_dir()
@@ -41,3 +47,16 @@ def become_worker() -> None:
         boot.report_error(error)
 
     sys.excepthook = report
+
+
+def _may_have_seeded() -> bool:
+    """Return whether the user's lines so far speak of a seed, which must win. No generator can tell."""
+    running = {each.filename: each.lineno for each in inspect.stack(0) if each.function == "<module>"}
+    for name, module in list(sys.modules.items()):
+        file = inspect.getattr_static(module, "__file__", None)
+        is_foreign = name.partition(".")[0] in ("reknit", *sys.stdlib_module_names)
+        if is_foreign or not isinstance(file, str) or "-packages/" in file:
+            continue
+        if "seed" in "".join(linecache.getlines(file)[: running.get(file)]).lower():
+            return True
+    return False
