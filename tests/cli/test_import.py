@@ -1,6 +1,8 @@
 import argparse
 import collections
+import io
 import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -223,3 +225,22 @@ def test_what_the_source_does_not_tell_is_asked_for(command, directory, tmp_path
     command("import", directory, file, "--step", 3, "--optimizer", "AdamW", "--object", "counter")
     assert_goes_on_alike(old, new := new_run() | {"counter": Counter()}, directory)
     assert new["counter"].seen == 24
+
+
+@pytest.mark.parametrize("compression", [None, zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_torch_file_is_mapped_unless_another_tool_has_packed_it_anew(tmp_path, compression):
+    from reknit.cli.checkpoints.formats import torch_file
+
+    state = {"weight": torch.arange(1000.0), "count": torch.arange(3), "empty": torch.zeros(0)}
+    torch.save(state, path := tmp_path / "model.pt")
+    if compression is not None:
+        with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old, zipfile.ZipFile(path, "w") as new:
+            for name in old.namelist():
+                new.writestr(name, old.read(name), compression)
+    with path.open("rb") as file:
+        loaded = torch_file.load(file)
+    torch.testing.assert_close(loaded, state, rtol=0, atol=0)
+    if compression is None:
+        [line] = [each for each in Path("/proc/self/maps").read_text().splitlines() if str(path) in each]
+        start, end = (int(each, 16) for each in line.split()[0].split("-"))
+        assert start < loaded["weight"].data_ptr() < end

@@ -97,3 +97,17 @@ def test_a_workers_host_vanishes_and_training_goes_on(network):
     start(2, "worker", 1)
     await_commits()
     assert "Restarting" not in chief.output
+
+
+@pytest.mark.slow
+def test_a_job_with_servers_grows_and_every_closure_counts_once(network, machines, directory):
+    def start(machine):
+        flags = [hosts_flag(machines), "--min-hosts", 2, "--dir", directory, "--ps-per-host", 1]
+        return machine.reknit("run", *flags, LOOP, "--steps", 10**6)
+
+    first, _ = start(machines[1]), start(machines[2])
+    first.expect("from 0 with 0 completed")
+    start(machines[0])
+    committed = first.expect(r"from 2 to 3 hosts(?s:.*?)Step (\d+) is committed")[1]
+    first.expect(f"from {committed} with {committed} completed")
+    assert "Restarting" not in first.output

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -42,7 +43,8 @@ def submit(network, sshd, project):
 
 def pythons_on(*machines):
     def name(process):
-        return process.is_running() and process.as_dict(["name", "status"])
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.as_dict(["name", "status"])
 
     found = [name(each) for machine in machines for each in machine.processes()]
     return [each for each in found if each and "python" in each["name"] and each["status"] != "zombie"]

@@ -116,3 +116,7 @@ def test_every_agent_ends_after_the_job_has():
         play(seed).finish(limit=1000)
 
     for_seeds(play_to_the_end, 20, scale=0.1)
+
+
+def test_hosts_with_parameter_servers_come_and_go_too():
+    for_seeds(lambda seed: play(seed, ps_per_host=1).finish(limit=1000), 8, scale=0.1)

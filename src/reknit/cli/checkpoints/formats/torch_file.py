@@ -4,6 +4,8 @@
 """
 
 import io
+import mmap
+import zipfile
 from typing import IO, Any
 
 import torch
@@ -32,6 +34,7 @@ def load(file: IO[bytes]) -> Any:
     file.seek(0)
     if not is_zip:  # The format from before PyTorch 1.6.
         return torch.load(file, map_location="cpu", weights_only=True)
+    mapped, sizes = _mapped(file)
     archive: Any = torch.PyTorchFileReader(file)
     if archive.has_record("byteorder") and archive.get_record("byteorder") != b"little":
         raise ValueError("it was saved on a big-endian machine; load it with PyTorch and save it again")
@@ -42,11 +45,26 @@ def load(file: IO[bytes]) -> Any:
         if not isinstance(dtype, torch.dtype):  # A quantized tensor's, which is left out.
             return None
         if key not in storages:
-            data = bytearray(archive.get_record(f"data/{key}"))
+            offset = archive.get_record_offset(name := f"data/{key}")
+            if name in sizes and offset % dtype.itemsize == 0:
+                data: memoryview | bytearray = mapped[offset : offset + sizes[name]]
+            else:
+                data = bytearray(archive.get_record(name))
             storages[key] = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
         return storages[key]
 
     return unpickling.load(io.BytesIO(archive.get_record("data.pkl")), KNOWN, storage)
+
+
+def _mapped(file: IO[bytes]) -> tuple[memoryview, dict[str, int]]:
+    """Map a file, so that it need not fit in memory, and return the sizes of its uncompressed records."""
+    if isinstance(file, io.BytesIO):
+        return memoryview(b""), {}
+    with zipfile.ZipFile(file) as archive:
+        stored = [each for each in archive.infolist() if each.compress_type == zipfile.ZIP_STORED]
+    file.seek(0)
+    sizes = {each.filename.partition("/")[2]: each.file_size for each in stored}
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)), sizes
 
 
 def _tensor(
