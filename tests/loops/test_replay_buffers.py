@@ -1,6 +1,7 @@
 """The long lists of records that reinforcement learning keeps come back whole."""
 
 import dataclasses
+import operator
 import random
 from collections import deque, namedtuple
 
@@ -56,32 +57,31 @@ def test_a_script_ends_as_without_reknit(directory, record, make, per_step):
     assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
 
 
-def test_a_deque_that_cannot_be_saved_is_refused_if_the_loop_reads_it(directory):
+def test_an_item_that_cannot_be_saved_is_refused_when_the_loop_uses_it(directory):
     def train(enter, fault):
         opponents = deque()
         with enter({}) as run:
             for _ in run.steps(3):
                 fault()
-                opponents.append(lambda: None)
-                random.choice(opponents)()
+                opponents.append(operator.itemgetter(0))
+                opponents[0]("a")
 
     with pytest.raises(reknit.StateError, match="`opponents`"):
         interrupted(train, directory, "preempt")
 
 
-def test_a_history_that_cannot_be_saved_is_named_and_does_not_stop_training(directory, caplog):
+def test_a_history_that_cannot_be_saved_keeps_its_length_and_does_not_stop_training(directory):
     def train(enter, fault):
         figures, by_step, total = [], {}, 0
         with enter({}) as run:
             for step in run.steps(3):
                 fault()
-                figures.append(lambda: None)
-                by_step[step] = lambda: None
+                figures.append(operator.itemgetter(0))
+                by_step[step] = {"figure": operator.itemgetter(0), "total": total}
                 total += step
-        return total
+        return total, len(figures), {step: each["total"] for step, each in by_step.items()}
 
-    assert interrupted(train, directory, "preempt")[0] == 3
-    assert "`by_step`, `figures`, which could not be saved" in caplog.text
+    assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -122,18 +122,18 @@ SCHEDULES = {
 def rates(directory, schedule, rate, total, *, by_hand=False, **options):
     new_process(directory)
     optimizer = torch.optim.AdamW(torch.nn.Linear(1, 1).parameters(), rate, weight_decay=rate)
-    scheduler, seen = SCHEDULES[schedule](optimizer, total), {}
+    scheduler, _seen = SCHEDULES[schedule](optimizer, total), {}
     group = optimizer.param_groups[0]
     with reknit.Run({"optimizer": optimizer, "scheduler": scheduler}, directory=directory, **options) as run:
         for step in run.steps(total):
             group = optimizer.param_groups[0]
-            seen[step] = pytest.approx((group["lr"], group["weight_decay"], group["betas"][0]), rel=1e-12)
+            _seen[step] = pytest.approx((group["lr"], group["weight_decay"], group["betas"][0]), rel=1e-12)
             optimizer.step()
             if scheduler:
                 scheduler.step(*[1.0][: schedule == "plateau"])
             if by_hand:
                 group["lr"] = 0.5
-    return seen
+    return _seen
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import logging
+import operator
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -96,18 +97,18 @@ def test_what_cannot_come_back_is_refused_until_the_script_does_without_it(direc
         scale, logger = None, None
         with reknit.Run({}, directory=directory) as run:
             for _ in run.epochs(total):
-                logger, scale = logger or logging.getLogger("script"), scale or (lambda value: value)
+                logger, scale = logger or logging.getLogger("script"), scale or operator.itemgetter(0)
 
     def edited(total):
         new_process(directory)
         _scale, logger = None, None
         with reknit.Run({}, directory=directory) as run:
             for _ in run.epochs(total):
-                logger, _scale = logger or logging.getLogger("script"), _scale or (lambda value: value)
+                logger, _scale = logger or logging.getLogger("script"), _scale or operator.itemgetter(0)
         return logger.name
 
     train(1)
-    with pytest.raises(reknit.StateError, match="`scale` a function"):
+    with pytest.raises(reknit.StateError, match="`scale` a itemgetter"):
         train(2)
     edited.__code__ = edited.__code__.replace(co_qualname=train.__code__.co_qualname)
     assert edited(2) == "script"

@@ -35,12 +35,16 @@ def refers_to(outer: object, is_wanted: Callable[[object], bool], depth: int) ->
     return depth > 1 and any(refers_to(part, is_wanted, depth - 1) for part in passable)
 
 
-def held_by(iterator: object, depth: int = 6) -> set[int]:
-    """Return the identities of an iterator and of what it holds, apart from code and large collections."""
-    found, level = {id(iterator)}, [iterator]
+def held_by(iterator: object) -> set[int]:
+    return set(map(id, objects_held_by(iterator)))
+
+
+def objects_held_by(iterator: object, depth: int = 6) -> list[Any]:
+    """Return an iterator and what it holds, apart from what lies in code and in large collections."""
+    found, level = {id(iterator): iterator}, [iterator]
     for _ in range(depth):
         passable = (each for each in level if not isinstance(each, type | ModuleType | FunctionType))
         parts = (gc.get_referents(each) for each in passable)
         level = [each for some in parts if len(some) <= _WIDEST for each in some if id(each) not in found]
-        found.update(map(id, level))
-    return found
+        found.update((id(each), each) for each in level)
+    return list(found.values())

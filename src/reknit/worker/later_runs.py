@@ -9,9 +9,7 @@ from typing import Any
 from reknit.checkpoint.format import keys
 from reknit.checkpoint.manager import CheckpointManager
 from reknit.errors import ConfigError, StorageError
-from reknit.ipc.context import current_context
-from reknit.storage import Missing, RetryingStore, Store
-from reknit.units import KIB
+from reknit.storage import RetryingStore, Store
 
 
 @dataclass
@@ -46,7 +44,7 @@ class LaterRun:
 
 def note_left_early(manager: CheckpointManager) -> None:
     """Remember a run that `break` has ended. The same command would go on with it, as after a time limit."""
-    if manager.group.is_chief and not _is_spread(manager.store.location):
+    if manager.group.is_chief:
         with suppress(StorageError), manager.store.fail_fast():
             _left_early[:] = [(manager.store, each) for each in manager.repository.commits()[-1:]]
 
@@ -58,17 +56,8 @@ def end_earlier_run(location: str) -> None:
         if store.location != location:
             with suppress(StorageError), store.fail_fast():
                 if store.exists(commit.key):  # The script may have deleted the directory since.
-                    store.put(keys.FOLLOWED, commit.key.encode())
+                    store.put(commit.key + keys.FOLLOWED, b"")
 
 
 def is_followed(store: Store, commit: keys.Commit) -> bool:
-    if _is_spread(store.location):
-        return False
-    with suppress(Missing):
-        return bytes(store.read(keys.FOLLOWED, 0, KIB)) == commit.key.encode()
-    return False
-
-
-def _is_spread(location: str) -> bool:
-    """Such disks serve each other only the keys that they copy."""
-    return bool((worker := current_context()) and worker.disks and worker.is_at(location))
+    return store.exists(commit.key + keys.FOLLOWED)

@@ -206,7 +206,7 @@ def _attributes_of(module: Any) -> dict[Step, Any]:
     return {
         step: each
         for step, each in members_of(module, ()).items()
-        if step[0] not in ("submodule", "hooks") and contents.survey(untracked(each), ()).is_data
+        if step[0] not in ("submodule", "hooks", "parameter") and contents.survey(untracked(each), ()).is_data
     }
 
 

@@ -24,8 +24,6 @@ NEWEST_SEEN = f"{JOBS}/newest-seen"
 """On a local tier, it has the key of a manifest. No later commit is in the directory, or on its way."""
 ARRIVED = f"{JOBS}/arrived"
 """On a local tier, it has the key of a manifest. That commit is in the directory, yet keeps its packs."""
-FOLLOWED = f"{JOBS}/followed"
-"""It has the key of a manifest. A `break` had ended that run, and its script went on to another directory."""
 GATHERING = ".gathering"
 """After a manifest's key: that commit is being collected here, and is not whole yet."""
 SCORING = ".scoring"
@@ -37,6 +35,8 @@ DROPPED = ".dropped"
 PRUNED = ".pruned"
 """Likewise, on a private disk: `prune` has deleted it here, so the other disks' copies must go too."""
 SCORES = ".scores"
+FOLLOWED = ".followed"
+"""Likewise: a `break` had ended the run there, and its script went on to another directory."""
 
 LOGS = (EVENTS, TENSORBOARD)
 ON_EVERY_DISK = (ATTEMPTS, SHARDS, MANIFESTS, *LOGS)
@@ -154,9 +154,9 @@ def is_lasting(key: str) -> bool:
 
 
 def noted_on(key: str) -> Commit | None:
-    """Return the commit that a score, or a claim to score, is about."""
+    """Return the commit that a note such as a score is about. The note goes wherever the commit does."""
     manifest, dot, suffix = key.rpartition(".")
-    return Commit.parse(manifest) if dot + suffix in (SCORING, SCORES) else None
+    return Commit.parse(manifest) if dot + suffix in (SCORING, SCORES, FOLLOWED) else None
 
 
 def is_pack(key: str) -> bool:

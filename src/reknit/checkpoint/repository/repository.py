@@ -52,7 +52,7 @@ class Repository:
         self.beside_manifests = others = {
             key: size for key, size in listing.items() if not key.endswith(".json")
         }
-        self._notes = set(filter(keys.noted_on, others))
+        self._notes = {key for key in others if keys.noted_on(key) and not key.endswith(keys.FOLLOWED)}
         newest = max(sizes, default=None)
         begun = max(
             filter(None, (Commit.parse(key.removesuffix(keys.GATHERING)) for key in others)), default=None

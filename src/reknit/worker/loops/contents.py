@@ -18,6 +18,9 @@ from reknit.units import MIB
 MAPPINGS = dict, OrderedDict, Counter, defaultdict
 CONTAINERS = *MAPPINGS, list, tuple, deque, set, frozenset
 
+MOST_KEYS, MOST_ELEMENTS = 1000, 100
+"""Of a container that is looked at item by item."""
+
 _SCALARS = {int, float, bool, str, type(None), np.float32, np.float64, np.int64}
 _SURVEYED_ITEMS = 1000
 _SURVEYED_SCALARS = 200_000
@@ -134,6 +137,9 @@ def refill(live: Any, restored: Any) -> bool:
     if is_array and live.shape == restored.shape and live.flags.writeable:
         live[...] = restored
         return True
+    if type(live) is tuple is type(restored) and len(live) == len(restored):
+        pairs = zip(live, restored, strict=True)
+        return all(refill(a, b) or (type(a) is type(b) in _SCALARS and a == b) for a, b in pairs)
     return refilled(live, restored) is live
 
 

@@ -16,7 +16,9 @@ import numpy as np
 
 from reknit.errors import StateError
 from reknit.state.own_code import is_own_module
+from reknit.state.values import is_plain
 from reknit.worker.loops import contents, histories, members, tables
+from reknit.worker.loops.hooks import Hooks
 
 _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     pathlib.PosixPath: (str, pathlib.Path),
@@ -26,124 +28,164 @@ _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
         lambda text: int(text) * datetime.timedelta.resolution,
     ),
 }
-_DEEPEST = 8
 _WIDEST = 10_000
 
+Description = tuple[str, Any, Any]
+"""A value's form, its class and its content."""
 
-def describe(value: Any, older: Container[int], depth: int = _DEEPEST) -> tuple[str, Any, Any]:
-    """Return its form, its class and its content. Raise if it is or holds one of the `older` instances."""
-    kind, name = type(value), _name_of(type(value))
 
-    def each_of(items: Any) -> list[Any]:
+def describe(value: Any, older: Container[int]) -> Description:
+    """Raise if the value is not simple, or if it is or holds one of the `older` instances."""
+    return Describer(older).whole(value, Describer.DEEPEST)
+
+
+def remake(description: Description, live: Any, older: Container[int]) -> Any:
+    """Invert `describe`. What the loop has made again is filled in, since others may refer to it."""
+    return Remaker(older).remake(description, live)
+
+
+class Describer:
+    DEEPEST = 8
+
+    def __init__(self, older: Container[int], in_state: Container[int] = ()) -> None:
+        self._older, self._in_state = older, in_state
+
+    def whole(self, value: Any, depth: int) -> Description:
+        kind, name = type(value), name_of(type(value))
+        if contents.survey(value, self._in_state).is_data:
+            return "data", None, value
+        if kind in _AS_TEXT:
+            return "text", name, _AS_TEXT[kind][0](value)
+        if contents.is_array_of_objects(value) and depth:
+            return "objects", None, self._objects(value, depth)
+        if tables.is_table(value):
+            return "table", None, tables.describe_table(value)
+        if kind is types.FunctionType and _function_named(value.__module__, value.__qualname__) is value:
+            return "function", (value.__module__, value.__qualname__), None
+        if kind in (list, deque) and (rows := self._as_rows(value)):
+            return "rows", rows[0], (rows[1], histories.pack(rows[2]))
+        if kind is deque:
+            return "deque", None, (value.maxlen, self.each_of(value, depth))
+        if kind in (list, tuple, Hooks):
+            return "list" if kind is list else "tuple", None, self.each_of(value, depth)
+        if kind is dict and all(map(is_plain, value)):
+            return "dict", None, dict(zip(value, self.each_of(value.values(), depth), strict=True))
+        if _class_named(*name) is kind:
+            if issubclass(kind, enum.Enum):
+                return "enum", name, value.name
+            if issubclass(kind, tuple):
+                return "tuple", name, self.each_of(value, depth)
+            if is_simple(kind) and self.is_fresh(value):
+                found = members.attributes_of(value)
+                return "instance", name, dict(zip(found, self.each_of(found.values(), depth), strict=True))
+        return self.other(value, depth)
+
+    def part(self, value: Any, depth: int) -> Description:
+        return self.whole(value, depth)
+
+    def other(self, value: Any, depth: int) -> Description:
+        raise StateError(f"A {type(value).__qualname__} cannot be described.")
+
+    def is_fresh(self, value: Any) -> bool:
+        return id(value) not in self._older
+
+    def each_of(self, items: Any, depth: int) -> list[Description]:
         if not depth or len(items) > _WIDEST:
             raise StateError("It is too large to describe.")
-        return [describe(each, older, depth - 1) for each in items]
+        return [self.part(each, depth - 1) for each in items]
 
-    if contents.survey(value, ()).is_data:
-        return "data", None, value
-    if kind in _AS_TEXT:
-        return "text", name, _AS_TEXT[kind][0](value)
-    if contents.is_array_of_objects(value) and depth:
-        return "objects", None, _describe_objects(value, older, depth)
-    if tables.is_table(value):
-        return "table", None, tables.describe_table(value)
-    if kind is types.FunctionType and _function_named(value.__module__, value.__qualname__) is value:
-        return "function", (value.__module__, value.__qualname__), None
-    if kind in (list, deque) and (rows := _as_rows(value, older)):
-        return "rows", rows[0], (rows[1], histories.pack(rows[2]))
-    if kind is deque:
-        return "deque", None, (value.maxlen, each_of(value))
-    if kind in (list, tuple):
-        return kind.__name__, None, each_of(value)
-    if kind is dict:
-        return "dict", None, dict(zip(value, each_of(value.values()), strict=True))
-    if _class_named(*name) is kind:
-        if issubclass(kind, enum.Enum):
-            return "enum", name, value.name
-        if issubclass(kind, tuple):
-            return "tuple", name, each_of(value)
-        if is_simple(kind) and id(value) not in older:
-            attributes = members.attributes_of(value)
-            return "instance", name, dict(zip(attributes, each_of(attributes.values()), strict=True))
-    raise StateError(f"A {kind.__qualname__} cannot be described.")
+    def _objects(self, array: Any, depth: int) -> tuple[Any, ...]:
+        """Leave out the places of a buffer that are not filled yet, so that the others pack as rows."""
+        items = array.ravel().tolist()
+        blank = items[-1] if items and type(items[-1]) in (int, type(None)) else None
+        places = [at for at, each in enumerate(items) if each is not blank]
+        form, name, content = self.whole([items[at] for at in places], depth - 1)
+        filled = form, name, histories.pack(content) if form == "data" else content
+        return array.shape, blank, np.array(places, np.int64), filled
 
-
-def remake(description: tuple[str, Any, Any], live: Any, older: Container[int]) -> Any:
-    """Invert `describe`. What the loop has made again is filled in, since others may refer to it."""
-    form, name, content = description
-    if form == "data":
-        is_refilled = type(live) in contents.CONTAINERS or (contents.is_tensor(live) and id(live) in older)
-        return live if is_refilled and contents.refill(live, content) else content
-    if form == "text":
-        return next(parse(content) for kind, (_, parse) in _AS_TEXT.items() if kind.__qualname__ == name[1])
-    if form == "objects":
-        return _remake_objects(content, older)
-    if form == "table":
-        return tables.remake_table(content)
-    if form == "function":
-        if not (function := _function_named(*name)):
-            raise StateError(f"The script no longer has the function {name[1]}.")
-        return function
-    if form == "deque":
-        return deque((remake(each, None, older) for each in content[1]), content[0])
-    kind: Any = _class_named(*name) if name else {"list": list, "tuple": tuple, "dict": dict}[form]
-    if kind is None or ((form == "instance" or (form == "rows" and content[0])) and not is_simple(kind)):
-        raise StateError(f"The script no longer has the class {name[1]}.")
-    if form == "rows":
-        rows = histories.unpack(content[1])
-        return _like(rows, (_from_row(kind, content[0], each) for each in rows))
-    if form == "enum":
-        return kind.__members__[content]
-    if form == "instance":
-        made = live if type(live) is kind and id(live) not in older else object.__new__(kind)
-        for key, each in content.items():
-            part, assign = members.member(made, "attribute", key)
-            assign(remake(each, part, older))
-        return made
-    keyed = content.items() if form == "dict" else enumerate(content)
-    owner = live if type(live) is kind else None
-    items = {key: remake(each, members.member(owner, "item", key)[0], older) for key, each in keyed}
-    if form == "tuple":
-        return tuple.__new__(kind, items.values())
-    return items if form == "dict" else list(items.values())
-
-
-def _describe_objects(array: Any, older: Container[int], depth: int) -> tuple[Any, ...]:
-    """Leave out the places of a buffer that are not filled yet, so that the others pack as rows."""
-    items = array.ravel().tolist()
-    blank = items[-1] if items and type(items[-1]) in (int, type(None)) else None
-    places = [at for at, each in enumerate(items) if each is not blank]
-    form, name, content = describe([items[at] for at in places], older, depth - 1)
-    filled = form, name, histories.pack(content) if form == "data" else content
-    return array.shape, blank, np.array(places, np.int64), filled
-
-
-def _remake_objects(description: tuple[Any, ...], older: Container[int]) -> Any:
-    shape, blank, places, (form, name, content) = description
-    items = histories.unpack(content) if form == "data" else remake((form, name, content), None, older)
-    array = np.full(shape, blank, object)
-    array.reshape(-1)[places] = np.fromiter(items, object, len(items))
-    return array
-
-
-def _as_rows(items: Any, older: Container[int]) -> tuple[tuple[str, str], list[str], Any] | None:
-    """Return the class, the attributes and a plain tuple for each item of a replay buffer or the like."""
-    if len(items) <= histories.MANY_ROWS or len(kinds := set(map(type, items))) > 1:
-        return None
-    kind = kinds.pop()
-    if _class_named(*(name := _name_of(kind))) is not kind:
-        return None
-    fields: list[str] = []
-    if issubclass(kind, tuple):
-        rows = _like(items, map(tuple, items))
-    elif is_simple(kind) and not any(id(each) in older for each in items):
-        attributes = [*map(members.attributes_of, items)]
-        if not (fields := list(attributes[0])) or any(list(each) != fields for each in attributes):
+    def _as_rows(self, items: Any) -> tuple[tuple[str, str], list[str], Any] | None:
+        """Return the class, the attributes and a plain tuple for each item of a replay buffer or the like."""
+        if len(items) <= histories.MANY_ROWS or len(kinds := set(map(type, items))) > 1:
             return None
-        rows = _like(items, (tuple(each.values()) for each in attributes))
-    else:
-        return None
-    return (name, fields, rows) if contents.survey(rows, ()).is_data else None
+        kind = kinds.pop()
+        if _class_named(*(name := name_of(kind))) is not kind:
+            return None
+        fields: list[str] = []
+        if issubclass(kind, tuple):
+            rows = _like(items, map(tuple, items))
+        elif is_simple(kind):
+            attributes = [*map(members.attributes_of, items)]
+            if not (fields := list(attributes[0])) or any(list(each) != fields for each in attributes):
+                return None
+            rows = _like(items, (tuple(each.values()) for each in attributes))
+        else:
+            return None
+        is_data = contents.survey(rows, self._in_state).is_data
+        return (name, fields, rows) if is_data and self.are_rows(items) else None
+
+    def are_rows(self, items: Any) -> bool:
+        """Return whether these instances may be described together, now that they hold only data."""
+        return all(map(self.is_fresh, items))
+
+
+class Remaker:
+    def __init__(self, older: Container[int]) -> None:
+        self._older = older
+
+    def remake(self, description: Description, live: Any) -> Any:
+        form, name, content = description
+        if form == "data":
+            is_older_tensor = contents.is_tensor(live) and id(live) in self._older
+            is_refilled = type(live) in contents.CONTAINERS or is_older_tensor
+            return live if is_refilled and contents.refill(live, content) else content
+        if form == "text":
+            parsers = (parse for kind, (_, parse) in _AS_TEXT.items() if kind.__qualname__ == name[1])
+            return next(parsers)(content)
+        if form == "objects":
+            return self._objects(content)
+        if form == "table":
+            return tables.remake_table(content)
+        if form == "function":
+            if not (function := _function_named(*name)):
+                raise StateError(f"The script no longer has the function {name[1]}.")
+            return function
+        if form == "deque":
+            return deque((self.remake(each, None) for each in content[1]), content[0])
+        if form not in ("list", "tuple", "dict", "rows", "enum", "instance"):
+            return self.other(description, live)
+        kind: Any = _class_named(*name) if name else {"list": list, "tuple": tuple, "dict": dict}[form]
+        if kind is None or ((form == "instance" or (form == "rows" and content[0])) and not is_simple(kind)):
+            raise StateError(f"The script no longer has the class {name[1]}.")
+        if form == "rows":
+            rows = histories.unpack(content[1])
+            return _like(rows, (_from_row(kind, content[0], each) for each in rows))
+        if form == "enum":
+            return kind.__members__[content]
+        if form == "instance":
+            is_remade = type(live) is kind and id(live) not in self._older
+            return self.fill(live if is_remade else object.__new__(kind), content)
+        keyed = content.items() if form == "dict" else enumerate(content)
+        owner = live if isinstance(live, kind) else None
+        items = {key: self.remake(each, members.member(owner, "item", key)[0]) for key, each in keyed}
+        if form == "tuple":
+            return tuple.__new__(kind, items.values())
+        return items if form == "dict" else list(items.values())
+
+    def other(self, description: Description, live: Any) -> Any:
+        raise StateError(f"A value in the form {description[0]!r} cannot be made again.")
+
+    def fill(self, instance: Any, attributes: dict[str, Description]) -> Any:
+        for key, each in attributes.items():
+            part, assign = members.member(instance, "attribute", key)
+            assign(self.remake(each, part))
+        return instance
+
+    def _objects(self, description: tuple[Any, ...]) -> Any:
+        shape, blank, places, (form, name, content) = description
+        items = histories.unpack(content) if form == "data" else self.remake((form, name, content), None)
+        array = np.full(shape, blank, object)
+        array.reshape(-1)[places] = np.fromiter(items, object, len(items))
+        return array
 
 
 def _from_row(kind: Any, fields: list[str], row: tuple[Any, ...]) -> Any:
@@ -159,7 +201,7 @@ def _like(container: Any, items: Iterable[Any]) -> Any:
     return deque(items, container.maxlen) if type(container) is deque else list(items)
 
 
-def _name_of(kind: type) -> tuple[str, str]:
+def name_of(kind: type) -> tuple[str, str]:
     """Return its module and its name there, which for a `namedtuple` is that of a variable."""
     if issubclass(kind, tuple) and members.is_own(kind):
         found = getattr(sys.modules.get(kind.__module__), "__dict__", {}).items()

@@ -1,9 +1,11 @@
 """Walks a script's variables, through its own objects, down to the parts that are saved one by one."""
 
+import array
 import io
 import sys
 import types
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -12,10 +14,13 @@ from reknit.state.inputs import input_of
 from reknit.state.inventory import State
 from reknit.state.state_dicts import state_dict_of
 from reknit.state.values import is_plain
-from reknit.worker.loops import contents, item_assignments, members, tables
+from reknit.worker.loops import contents, item_assignments, libraries, members, tables
+from reknit.worker.loops.code_members import CODE
 from reknit.worker.loops.dataset_attributes import changed_by_methods
+from reknit.worker.loops.hooks import Hooks
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.members import Step
+from reknit.worker.loops.missing import Missing
 from reknit.worker.loops.parameter_keys import has_object_keys, with_plain_keys
 from reknit.worker.loops.scopes import Scope
 
@@ -24,9 +29,17 @@ if TYPE_CHECKING:
 
 Path = tuple[str, str, tuple[Step, ...]]
 """A scope, a variable in it, and the steps from there."""
-LeafKind = Literal["data", "generator", "state_dict", "module", "tensorflow", "object", "iterator"]
+LeafKind = Literal["data", "generator", "state_dict", "module", "tensorflow", "object", "iterator", "alias"]
 
-_DEEPEST = 5
+_NEAR = 5
+"""The steps from a variable within which all is looked at."""
+_MOST_FAR_LEAVES = 5000
+_TO_CODE = "class", "base", "module", "cell", "link"
+_FIXED_STEPS = "submodule", "parameter", "hook_owner", "class", "base", "module", "link"
+"""No record can assign these."""
+_MARKS = {"layer": "layer ", "hooks": "hooks of "}
+_SCALARS = int, float, bool, str, type(None)
+_BARE: tuple[LeafKind, Any, int, bool] = "object", None, 0, True
 _WIDEST = 1000
 
 
@@ -41,6 +54,7 @@ class Leaf(NamedTuple):
     content: Any
     """What is saved of the value, or None."""
     fingerprint: int
+    owner: Any = None
 
     @property
     def can_be_saved(self) -> bool:
@@ -52,9 +66,27 @@ class Leaf(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.variable + "".join(
-            f"[{key!r}]" if how == "item" else f".{key}" for how, key in self.steps
-        )
+        return label_of(self.path)
+
+    @property
+    def is_in_code(self) -> bool:
+        """Whether a class, a closure or another module has it, where liveness cannot say if it is read."""
+        return any(how in _TO_CODE for how, _ in self.steps)
+
+
+def label_of(path: Path) -> str:
+    return path[1] + "".join(
+        f"[{key!r}]" if how in ("item", "entry") else f".{_MARKS.get(how, '')}{key}" for how, key in path[2]
+    )
+
+
+class _Slot(NamedTuple):
+    scope: Scope
+    variable: str
+    steps: tuple[Step, ...]
+    key: object
+    value: Any
+    owner: Any
 
 
 class Walk:
@@ -64,102 +96,194 @@ class Walk:
         *,
         enters_iterators: bool = False,
         is_derived: Callable[[str, object], bool] = lambda variable, value: False,
+        objects: Iterable[object] = (),
+        too_far: set[object] | None = None,
     ) -> None:
         """It must not enter an iterator whose batches a library's trainer will skip.
 
         `is_derived` says whether a part of a variable may have been computed from the state.
+        `objects` are those of the state whose `state_dict` may leave attributes out.
+        `too_far` has the keys of the leaves that an earlier walk had no time for.
         """
         self._is_derived = is_derived
         self._enters_iterators = enters_iterators
         self._state = state
         self._parts = list(parts_of(state))
         self.in_state = set(map(id, self._parts))
-        self._seen: set[int] = set()
+        self.seen: dict[int, tuple[Path, Any]] = {}
+        """Where each object was first found. Any further leaf with it is an alias."""
+        self.owners: dict[int, tuple[Path, Any]] = {}
+        """The same for each object that was looked into, also if it has no members."""
+        self._too_far = set() if too_far is None else too_far
+        self._with_state_dict = set(map(id, objects))
+        self._far: deque[_Slot] = deque()
         self._assigned: set[str] = set()
         self._scopes: Sequence[Scope] = ()
 
-    def leaves(self, scopes: Sequence[Scope]) -> Iterator[Leaf]:
-        """Yield the leaves of the scopes. An argument belongs to the outer scope that passed it."""
+    def leaves(self, scopes: Sequence[Scope], *, is_first: bool = False) -> Iterator[Leaf]:
+        """Yield the leaves of the scopes. An argument belongs to the outer scope that passed it.
+
+        What lies far from a variable comes last, the nearest first. The walk that `is_first` cuts that off.
+        """
         self._scopes = scopes
         self._assigned.update(*(assigned_attributes(each.frame.f_code) for each in scopes))
-        self._seen.update(id(sys.modules.get(each.name)) for each in scopes if each.is_module)
         for scope in scopes:
             found = [
                 leaf
                 for name, value in scope.read().items()
-                for leaf in self._leaves(scope, name, (), (scope.name, name), value)
+                for leaf in self._leaves(_Slot(scope, name, (), (scope.name, name), value, None), 0)
             ]
-            values = (each.value for each in found)
-            self._seen.update(
-                id(each) for each in values if type(each) in (list, dict, set) or contents.is_tensor(each)
-            )
+            for each in found:
+                if type(each.value) in (list, dict, set) or contents.is_tensor(each.value):
+                    self.seen.setdefault(id(each.value), (each.path, each.value))
             yield from found
+        count = 0
+        while self._far and not (is_first and count > _MOST_FAR_LEAVES):
+            if (slot := self._far.popleft()).key not in self._too_far:
+                found = list(self._leaves(slot, _NEAR))
+                count += len(found)
+                yield from found
+        self._too_far.update(each.key for each in self._far)
 
-    def _leaves(
-        self, scope: Scope, name: str, steps: tuple[Step, ...], key: object, value: Any, owner: object = None
-    ) -> Iterator[Leaf]:
-        if id(value) in self._seen or issubclass(type(value), io.IOBase):
-            if type(value) is types.FunctionType:  # Which function a name stands for may change.
-                yield Leaf(scope, name, steps, key, "object", value, None, _fingerprint_of_object(value))
+    def _leaves(self, slot: _Slot, depth: int) -> Iterator[Leaf]:
+        scope, name, steps, key, value, owner = slot
+        if issubclass(type(value), io.IOBase) or self._is_a_variable(slot):
             return
-        torch: Any = sys.modules.get("torch")
-        is_module = bool(torch and issubclass(type(value), torch.nn.Module))
-        is_submodule = bool(steps) and steps[-1][0] == "submodule"
-        if id(value) in self.in_state or is_submodule or issubclass(type(value), types.ModuleType):
-            has_members = (
-                is_module or issubclass(type(value), types.ModuleType) or members.is_tf_module(value)
-            )
-        elif variables := tf_variables_of(value, self.in_state):
-            has_members = members.is_tf_module(value)
-            content, fingerprint = variables.dump(self._state), variables.fingerprint()
-            yield Leaf(scope, name, steps, key, "tensorflow", value, content, fingerprint)
+        how = steps[-1][0] if steps else None
+        is_elsewhere = id(value) in self.in_state or issubclass(type(value), types.ModuleType)
+        if id(value) in self.seen or is_elsewhere or how == "submodule":
+            if how not in _FIXED_STEPS:
+                yield Leaf(scope, name, steps, key, "alias", value, None, id(value), owner)
+            found = {} if id(value) in self.seen else self._members_of_saved(value, how)
         else:
-            kind, content = self._classify(value)
-            fingerprint, is_data, is_sampled = contents.survey(content, self.in_state)
-            names = {name, *(each for _, each in steps)}
-            if is_sampled and self._has_items_assigned(names, owner):
-                fingerprint, is_data, _ = contents.survey(content, self.in_state, is_whole=True)
-            has_members = is_module or not is_data or kind == "object"
-            has_members |= kind == "iterator" and self._enters_iterators and members.is_own(type(value))
-            if not is_data or kind in ("object", "iterator"):
-                kind = "iterator" if kind == "iterator" else "object"
-                is_walked = members.has_items(value) and not has_object_keys(value)
-                is_surveyed = type(value) in contents.CONTAINERS and not is_walked
-                is_whole = tables.is_table(value) and self._has_items_assigned(names, owner)
-                content = None
-                fingerprint = fingerprint if is_surveyed else _fingerprint_of_object(value, is_whole=is_whole)
-            yield Leaf(scope, name, steps, key, kind, value, content, fingerprint)
-        if has_members and sum(how != "submodule" for how, _ in steps) < _DEEPEST:
-            assigned = self._assigned
-            if members.is_part_of_a_loader(value):
-                assigned = assigned | changed_by_methods(value, [each.frame for each in self._scopes])
-                if self._is_derived(name, value):
-                    data = members.data_of(value).items()
-                    assigned |= {key for key, each in data if self._is_derived(name, each)}
-            found = members.members_of(value, assigned)
-            if found:
-                self._seen.add(id(value))
-            for step, part in found.items():
-                yield from self._leaves(scope, name, (*steps, step), (id(value), step), part, value)
+            # A module's own leaf has its parameters.
+            kind, content, fingerprint, has_members = _BARE if how == "parameter" else self._look_at(slot)
+            if how not in _FIXED_STEPS or kind != "object":
+                yield Leaf(scope, name, steps, key, kind, value, content, fingerprint, owner)
+            found = self._members_of(name, value) if has_members else {}
+            if kind == "state_dict":
+                found = members.members_beside_state_dict(value)
+        if _is_a_module(value) and not (id(value) in self.in_state or id(value) in self.seen):
+            found["attribute", "training"] = value.training
+        if type(value) not in _SCALARS:
+            self.owners.setdefault(id(value), place := ((scope.name, name, steps), value))
+            self.seen.update({id(value): place} if found else ())
+        for step, part in found.items():
+            inner = _Slot(scope, name, (*steps, step), (id(value), step), part, value)
+            deeper = depth + (step[0] != "submodule")
+            if deeper > _NEAR or step[0] in _TO_CODE:
+                self._far.append(inner)
+            else:
+                yield from self._leaves(inner, deeper)
 
-    def _has_items_assigned(self, names: set[Any], owner: object) -> bool:
+    def _is_a_variable(self, slot: _Slot) -> bool:
+        """Return whether a scope has this module, or this cell of a closure, and so knows if it is live."""
+        if type(slot.value) is types.ModuleType:
+            return any(
+                each.is_module and each.name == vars(slot.value).get("__name__") for each in self._scopes
+            )
+        how, name = slot.steps[-1] if slot.steps else (None, None)
+        return how == "cell" and any(
+            name in each.frame.f_code.co_cellvars + each.frame.f_code.co_freevars
+            and each.get(name) is slot.value
+            for each in self._scopes
+            if not each.is_module
+        )
+
+    def _members_of_saved(self, value: Any, how: str | None) -> dict[Step, Any]:
+        """Return what the state's own way of saving a value leaves out."""
+        if _is_a_module(value) or members.is_tf_module(value) or issubclass(type(value), types.ModuleType):
+            return members.members_of(value, self._assigned)
+        if contents.is_tensor(value):
+            return members.members_of_tensor(value, is_in_state=True)
+        return members.members_beside_state_dict(value) if id(value) in self._with_state_dict else {}
+
+    def _members_of(self, variable: str, value: Any) -> dict[Step, Any]:
+        assigned = self._assigned
+        if members.is_part_of_a_loader(value):
+            assigned = assigned | changed_by_methods(value, [each.frame for each in self._scopes])
+            if self._is_derived(variable, value):
+                data = members.data_of(value).items()
+                assigned |= {key for key, each in data if self._is_derived(variable, each)}
+        return members.members_of(value, assigned)
+
+    def _look_at(self, slot: _Slot) -> tuple[LeafKind, Any, int, bool]:
+        """Return a value's kind, its content, its fingerprint, and whether it has members."""
+        value = slot.value
+        if type(value) in _SCALARS:
+            return "data", value, hash((type(value), repr(value) if type(value) is not str else value)), False
+        if type(value) is Hooks:
+            return "object", None, hash(tuple(map(id, value))), False
+        if type(value) is Missing:
+            return "object", None, id(value), False
+        if variables := tf_variables_of(value, self.in_state):
+            return (
+                "tensorflow",
+                variables.dump(self._state),
+                variables.fingerprint(),
+                members.is_tf_module(value),
+            )
+        kind, content = self._classify(value)
+        if kind == "iterator":
+            has_members = self._enters_iterators and members.is_own(type(value))
+            return kind, None, id(value), has_members
+        if kind != "object":
+            fingerprint, is_data = self._survey(content, slot)
+            if is_data:
+                has_notes = contents.is_tensor(value) and bool(members.members_of_tensor(value))
+                return kind, content, fingerprint, has_notes or kind == "module"
+        return "object", None, hash((id(value), self._fingerprint_of_items(slot))), True
+
+    def _survey(self, content: Any, slot: _Slot) -> tuple[int, bool]:
+        fingerprint, is_data, is_sampled = contents.survey(content, self.in_state)
+        if is_sampled and self._has_items_assigned(slot):
+            fingerprint, is_data, _ = contents.survey(content, self.in_state, is_whole=True)
+        return fingerprint, is_data
+
+    def _fingerprint_of_items(self, slot: _Slot) -> object:
+        """Return something that changes when an object's items do in a way that no member shows."""
+        value = members.plain_copy(slot.value)
+        if contents.is_array_of_objects(value):
+            return value.tobytes()  # These are the addresses of its items.
+        if tables.is_table(value):
+            return tables.fingerprint_of(value, is_whole=self._has_items_assigned(slot))
+        if type(value) not in contents.CONTAINERS:
+            return None
+        if type(slot.value) is array.array:
+            return value
+        if not members.is_walked(value, self._assigned):
+            is_whole = members.holds_changing_objects(value, self._assigned) or self._has_items_assigned(slot)
+            items = (
+                [*value.values()] if isinstance(value, dict) else value if type(value) is list else [*value]
+            )
+            sample = items[:: 1 if is_whole else 1 + len(items) // _WIDEST]
+            own = [members.attributes_of(each) for each in sample if members.is_own(type(each))]
+            return self._survey(value, slot)[0], contents.survey(own, self.in_state, is_whole=is_whole)[0]
+        if not isinstance(value, dict):
+            return len(value)
+        has_order = isinstance(value, OrderedDict)
+        return tuple(key if is_plain(key) else id(key) for key in value if has_order or not is_plain(key))
+
+    def _has_items_assigned(self, slot: _Slot) -> bool:
         """Return whether the loop may change a few items of a value, which a sample would miss."""
+        names, owner = {slot.variable, *(each for _, each in slot.steps)}, slot.owner
+        if libraries.is_open(type(owner)) and not members.is_own(type(owner)):
+            return True
         found = (item_assignments.assigned_from(each.frame) for each in self._scopes)
         return not names.isdisjoint(item_assignments.assigned_by_methods(type(owner)).union(*found))
 
     def _classify(self, value: Any) -> tuple[LeafKind, Any]:
-        torch: Any = sys.modules.get("torch")
         if has_object_keys(value):
             return "data", with_plain_keys(value, self._parts)
         if type(value) in contents.CONTAINERS or contents.is_tensor(value) or is_plain(value):
             return "data", value
         if members.is_tracked(value):
             return "data", members.untracked(value)
-        if issubclass(type(value), members.CODE):
+        if issubclass(type(value), CODE):
             return "object", None
         if generator := generator_of(value):
             return "generator", generator[0]()
-        if torch and isinstance(value, torch.nn.Module):
+        if _is_a_module(value):
             tensors = {**dict(value.named_parameters()), **dict(value.named_buffers())}
             own = {name: each for name, each in tensors.items() if id(each) not in self.in_state}
             return ("module", own) if own else ("object", None)
@@ -193,13 +317,8 @@ def _wraps_a_pass(value: Any) -> bool:
     return any(map(members.is_iterator_of_a_loader, parts))
 
 
-def _fingerprint_of_object(value: Any, *, is_whole: bool = False) -> int:
-    """Return a number that changes when an object is replaced, or grows in a way that no member shows."""
-    if contents.is_array_of_objects(value):
-        return hash((id(value), value.tobytes()))  # These are the addresses of its items.
-    if tables.is_table(value):
-        return hash((id(value), tables.fingerprint_of(value, is_whole=is_whole)))
-    return hash((id(value), len(value) if type(value) is list else 0))
+def _is_a_module(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def parts_of(value: Any) -> Iterator[Any]:

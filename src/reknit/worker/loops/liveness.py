@@ -54,6 +54,8 @@ def read_by_functions(namespace: Mapping[str, Any]) -> frozenset[str]:
     for each in namespace.values():
         if issubclass(type(each), type) and vars(each).get("__module__") == namespace.get("__name__"):
             members += vars(each).values()
+    members += [each.__func__ for each in members if type(each) in (staticmethod, classmethod)]
+    members += [each.fget for each in members if type(each) is property]
     functions: list[Any] = [inspect.unwrap(each) for each in members if type(each) is FunctionType]
     own = [each for each in functions if getattr(each, "__globals__", None) is namespace]
     return frozenset().union(*(_reads_of(each.__code__) for each in own))

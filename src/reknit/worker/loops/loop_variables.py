@@ -12,7 +12,7 @@ from reknit.worker.loops.loop_code import increments_in, loop_at, stored_in
 from reknit.worker.loops.own_iterators import comes_back
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
-from reknit.worker.loops.variable_records import Records
+from reknit.worker.loops.variable_records import Records, completed
 from reknit.worker.loops.variables import Variables
 
 _PASSES_KEPT = 8
@@ -68,11 +68,7 @@ class LoopVariables:
     def begin_epoch(self) -> None:
         """Record what the epoch begins with, or give a resumed one what it began with."""
         if saved := self._saved:
-            # What was too large to copy has the value of the checkpoint.
-            start = saved["epoch_start"].items()
-            self._put(
-                {name: each if "content" in each else saved["now"].get(name, each) for name, each in start}
-            )
+            self._put(completed(saved["epoch_start"], saved["now"]))
             self._at_epoch_start, self._after_passes = saved["epoch_start"], dict(saved["after_passes"])
             self._variables.may_be_set_again.update(saved["now"])
         else:

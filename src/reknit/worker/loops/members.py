@@ -1,11 +1,14 @@
 """Says which members of a script's objects may hold training state, and reads and assigns them."""
 
 import argparse
+import array
 import copy
 import functools
 import inspect
+import itertools
 import sys
 import types
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any, Literal
@@ -15,9 +18,12 @@ import numpy as np
 from reknit.state.generators import standard_generator
 from reknit.state.keras_kinds import is_a
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops import contents, layers
+from reknit.state.values import is_plain
+from reknit.worker.loops import contents, layers, libraries
+from reknit.worker.loops.code_members import CODE, members_of_code
+from reknit.worker.loops.hooks import hooks_of
 from reknit.worker.loops.liveness import assigned_attributes
-from reknit.worker.loops.process_objects import is_of_a_process
+from reknit.worker.loops.missing import Missing
 
 Step = tuple[
     Literal[
@@ -29,34 +35,115 @@ Step = tuple[
         "hooks",
         "hook_owner",
         "cell",
-        "default",
+        "entry",
+        "gradient",
+        "parameter",
+        "link",
+        "class",
+        "base",
         "module",
     ],
     Any,
 ]
 
 ABSENT = object()
-CODE = type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType
 
 _LINKS = "dataset", "sampler", "batch_sampler", "transform", "collate_fn"
+_OF_LIBRARIES = "spent_at_version", "grad_sample", "summed_grad"
 _TF_WRAPPERS = "ListWrapper", "_DictWrapper", "_TupleWrapper"
-_SETTINGS = int, float, bool, str
 _WITH_TRAINING_STATE = "peft.tuners.adalora."
-"""Its objects keep the importance of each rank, which no `state_dict` has."""
-_MOST_KEYS, _MOST_ELEMENTS, _MOST_OBJECTS = 1000, 100, 10_000
+"""Its layers keep the importance of each rank, which no `state_dict` has."""
+_MOST_OBJECTS, _LEVELS = 10_000, 3
+_BASES = OrderedDict, dict, list, deque, set
 
 
 def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
     """Return what to look at in a value. `assigned` has the attribute names that the script assigns."""
-    torch: Any = sys.modules.get("torch")
     kind = type(value)
     if issubclass(kind, CODE):
-        return _counters_of(value, assigned)
+        return members_of_code(value, assigned)
     if is_tracked(value):
         return members_of(_without_wrapper(value), assigned)
-    if has_items(value) or _has_changing_objects(value, assigned):
-        items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
-        return {("item", key): each for key, each in items if type(key) in (str, int)}
+    if contents.is_tensor(value):
+        return members_of_tensor(value)
+    found = _items_of(plain, assigned) if type(plain := plain_copy(value)) in contents.CONTAINERS else {}
+    if issubclass(kind, tuple) and kind is not tuple:
+        found = _items_of(tuple(tuple.__iter__(value)), assigned)
+    if kind in contents.CONTAINERS or kind is Missing:
+        return found
+    found |= _attributes_to_keep(value, assigned)
+    return found | {("class", "__class__"): kind} if is_own_module(kind.__module__) else found
+
+
+def members_beside_state_dict(value: Any) -> dict[Step, Any]:
+    """Return the numbers and containers that the script's own `state_dict` does not name."""
+    methods = [getattr(type(value), name, None) for name in ("state_dict", "load_state_dict")]
+    own = [each for each in methods if inspect.isfunction(each) and is_own_module(each.__module__)]
+    named = {name for each in own for name in (*each.__code__.co_names, *each.__code__.co_consts)}
+    attributes = attributes_of(value) if len(own) == len(methods) else {}
+    is_whole = named & {"__dict__", "vars", "super"} or "param_groups" in attributes
+    if is_whole or hasattr(type(value), "__iter__") or libraries.holds_a_resource(attributes):
+        return {}
+    return {
+        ("attribute", name): each
+        for name, each in attributes.items()
+        if name not in named and name[0] != "_" and (_is_generator(each) or contents.survey(each, ()).is_data)
+    }
+
+
+def members_of_tensor(tensor: Any, *, is_in_state: bool = False) -> dict[Step, Any]:
+    """Return the attributes that the script has given it, such as a mask, and a gradient that is pending."""
+    own = getattr(tensor, "__dict__", {}).items()
+    found: dict[Step, Any] = {
+        ("attribute", name): each for name, each in own if name[0] != "_" and name not in _OF_LIBRARIES
+    }
+    gradient: Any = tensor.grad if getattr(tensor, "is_leaf", False) and not is_in_state else None
+    if contents.is_tensor(gradient) and getattr(gradient, "spent_at_version", None) != gradient._version:
+        found["gradient", "grad"] = gradient
+    return found
+
+
+def plain_copy(value: Any) -> Any:
+    """Return the items of a list or a dict of another class in a plain one, or else the value itself."""
+    kind = type(value)
+    if kind is array.array:
+        return value.typecode, value.tobytes()
+    if kind in contents.CONTAINERS or not issubclass(kind, _BASES) or is_tracked(value):
+        return value
+    base: Any = next(each for each in _BASES if issubclass(kind, each))
+    if base is deque:
+        return deque(deque.__iter__(value), value.maxlen)
+    return base(base.items(value) if issubclass(base, dict) else base.__iter__(value))
+
+
+def put_items(value: Any, items: Any) -> None:
+    """Invert `plain_copy` in place, without the methods of a subclass."""
+    if type(value) is array.array:
+        value[:] = array.array(*items)
+        return
+    base: Any = next(each for each in _BASES if isinstance(value, each))
+    base.clear(value)
+    if issubclass(base, dict):
+        for key, each in items.items():
+            base.__setitem__(value, key, each)
+    else:
+        (base.update if base is set else base.extend)(value, items)
+
+
+def _items_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
+    if not is_walked(value, assigned):
+        return {}
+    if not isinstance(value, dict):
+        return {("item", at): each for at, each in enumerate(value)}
+    return {
+        ("item", key) if is_plain(key) else ("entry", at): each
+        for at, (key, each) in enumerate(value.items())
+    }
+
+
+def _attributes_to_keep(value: Any, assigned: Container[str]) -> dict[Step, Any]:
+    torch: Any = sys.modules.get("torch")
+    kind = type(value)
     attributes = attributes_of(value)
     if torch and issubclass(kind, torch.nn.Module):
         return _members_of_module(value, assigned)
@@ -79,19 +166,9 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
         if "batch_sampler" in attributes:  # The run may have put in one of its own, which is no change.
             batches = attributes["batch_sampler"]
             attributes["batch_sampler"] = getattr(batches, "stands_in_for", batches)
-    elif not (is_own(kind) or kind.__module__.startswith(_WITH_TRAINING_STATE)):
-        attributes = {} if is_of_a_process(value) else _data_of_a_librarys(attributes, assigned)
+    elif not is_own(kind):
+        attributes = libraries.attributes_to_keep(value, attributes, assigned, _is_generator)
     return {("attribute", name): each for name, each in attributes.items()}
-
-
-def _data_of_a_librarys(attributes: dict[str, Any], assigned: Container[str]) -> dict[str, Any]:
-    """Return all data of an object that has only data, or that draws, as a sampler of SciPy's does."""
-    data = {name: each for name, each in attributes.items() if contents.survey(each, ()).is_data}
-    generators = {name: each for name, each in attributes.items() if _is_generator(each)}
-    if generators or len(data) == len(attributes):
-        return data | generators
-    settings = (name for name, each in attributes.items() if type(each) in _SETTINGS)
-    return {name: attributes[name] for name in settings if name in assigned and name[0] != "_"}
 
 
 def data_of(part: Any) -> dict[str, Any]:
@@ -106,20 +183,42 @@ def has_items(value: Any) -> bool:
     """Return whether it is a container that is small enough to be looked at item by item."""
     kind = type(value)
     if kind in contents.MAPPINGS or (issubclass(kind, dict) and is_own(kind)):
-        return len(value) <= _MOST_KEYS
-    return kind in (list, tuple) and len(value) <= _MOST_ELEMENTS
+        return len(value) <= contents.MOST_KEYS
+    return kind in (list, tuple, deque) and len(value) <= contents.MOST_ELEMENTS
 
 
-def _has_changing_objects(value: Any, assigned: Container[str]) -> bool:
-    """Return whether it holds objects of the script's whose attributes get assigned, unlike a dataset's."""
-    if type(value) not in (list, tuple, *contents.MAPPINGS) or len(value) > _MOST_OBJECTS:
-        return False
-    first = next(iter(value.values() if isinstance(value, dict) else value))
-    if not is_own(kind := type(first)):
-        return False
+def is_walked(value: Any, assigned: Container[str]) -> bool:
+    """Return whether each item of a container is a leaf. In a large one that would cost too much."""
+    if has_items(value) or type(value) in (set, frozenset) or len(value) > _MOST_OBJECTS:
+        return has_items(value)
+    return holds_changing_objects(value, assigned)
+
+
+def holds_changing_objects(container: Any, assigned: Container[str], depth: int = _LEVELS) -> bool:
+    """Return whether it has objects that code may change, unlike a dataset's. One of each class tells."""
+    items = itertools.islice(container.values() if isinstance(container, dict) else container, _MOST_OBJECTS)
+    return any(_may_change(each, assigned, depth) for each in {type(each): each for each in items}.values())
+
+
+def _may_change(value: Any, assigned: Container[str], depth: int) -> bool:
+    kind: Any = type(value)
+    if kind is Missing or _is_generator(value) or hasattr(kind, "state_dict") or issubclass(kind, CODE):
+        return True
+    if issubclass(kind, (*_BASES, tuple)):
+        return bool(depth) and holds_changing_objects(value, assigned, depth - 1)
+    attributes = attributes_of(value) if is_own(kind) or libraries.is_open(kind) else {}
+    is_nested = depth < _LEVELS  # The fingerprint of the whole would not show its changes.
+    if is_own(kind) and (
+        is_nested or _assigns_attributes(kind) or any(name in assigned for name in attributes)
+    ):
+        return True
+    return bool(depth) and holds_changing_objects(attributes, assigned, depth - 1)
+
+
+@functools.lru_cache(1024)
+def _assigns_attributes(kind: type) -> bool:
     methods = [each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)]
-    changed = (assigned_attributes(each.__code__) for each in methods if "init" not in each.__name__)
-    return any(changed) or any(name in assigned for name in attributes_of(first))
+    return any(assigned_attributes(each.__code__) for each in methods if "init" not in each.__name__)
 
 
 def is_tf_module(value: Any) -> bool:
@@ -209,15 +308,47 @@ def member(owner: Any, how: str, name: Any) -> tuple[Any, Callable[[Any], object
             return sys.modules[owner.__module__], _ignore
         if how == "hook_owner":
             return _owners_of_hooks(owner)[name], _ignore
-        if how == "default":
-            return owner.__defaults__[name], _ignore
+        if how in ("link", "class"):
+            return getattr(owner, name), _ignore
+        if how == "gradient":
+            return owner.grad, functools.partial(setattr, owner, "grad")
+        if how == "base":
+            return owner.__bases__[name], _ignore
+        if how == "parameter":
+            return owner._parameters[name], _ignore
+        if how == "entry":
+            name = list(owner)[name]
         if how == "cell":
             cell = owner.__closure__[owner.__code__.co_freevars.index(name)]
             return cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
-        if isinstance(owner, dict) or (isinstance(owner, list) and name < len(owner)):
+        if isinstance(owner, dict):  # A `defaultdict` must not gain the key.
+            return dict.get(owner, name, ABSENT), functools.partial(owner.__setitem__, name)
+        if isinstance(owner, list | deque) and name < len(owner):
             assign = functools.partial(owner.__setitem__, name)
         found = owner[name]
     return found, assign
+
+
+def remove(owner: Any, how: str, name: Any) -> None:
+    """Take away a member that the loop had deleted."""
+    with suppress(AttributeError, LookupError, TypeError):
+        if how == "hooks":
+            member(owner, how, name)[1](())
+        elif how == "layer":
+            del owner._modules[name]
+        elif how == "item" and isinstance(owner, dict):
+            del owner[name]
+        elif how == "attribute":
+            delattr(owner, name)
+
+
+def is_removed(owner: Any, how: str, name: Any) -> bool:
+    if how == "layer":
+        return name not in owner._modules
+    if how == "hooks":
+        return not member(owner, how, name)[0]
+    is_named = how == "attribute" or (how == "item" and isinstance(owner, dict))
+    return is_named and member(owner, how, name)[0] is ABSENT
 
 
 def is_own(kind: type) -> bool:
@@ -246,10 +377,16 @@ def _members_of_module(module: Any, assigned: Container[str]) -> dict[Step, Any]
             _is_of_floats(each) or name in assigned or (is_open and not (has_cache and type(each) is int))
         )
         is_trained = getattr(each, "requires_grad", None) is True and contents.is_tensor(each)
-        is_visible = is_metric or name[0] != "_" or (has_private_state and type(each) is not bool)
+        is_private_state = (has_private_state or name in layers.names_in_methods(kind)) and type(
+            each
+        ) is not bool
+        is_visible = is_metric or name[0] != "_" or is_private_state
         if (is_trained or (is_kept and is_visible)) and (name in carried or not _is_from_a_batch(each)):
             found["attribute", name] = each
-    if module._forward_hooks or module._forward_pre_hooks:
+    found |= {
+        ("parameter", name): each for name, each in module._parameters.items() if members_of_tensor(each)
+    }
+    if any(step[0] == "hooks" for step in found):
         found |= {("hook_owner", index): each for index, each in enumerate(_owners_of_hooks(module))}
     return found
 
@@ -264,9 +401,9 @@ def _is_of_floats(value: Any) -> bool:
 
 
 def _owners_of_hooks(module: Any) -> list[Any]:
-    """Return the script's objects that a module calls in `forward`, which the loop need not name."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return [owner for each in hooks if is_own(type(owner := getattr(each, "__self__", each)))]
+    """Return the script's objects and closures that a module calls, which the loop need not name."""
+    hooks = [each for table in hooks_of(module).values() for each in table]
+    return [each.__self__ if type(each) is types.MethodType else each for each in hooks]
 
 
 def _members_of_layer(layer: Any, assigned: Container[str]) -> dict[Step, Any]:
@@ -300,31 +437,6 @@ def _is_from_a_batch(value: Any) -> bool:
 @functools.lru_cache(1024)
 def _has_own_base(kind: type) -> bool:
     return any(map(is_own, kind.__mro__))
-
-
-def _counters_of(code: Any, assigned: Container[str]) -> dict[Step, Any]:
-    """Return the numbers that one of the script's classes, modules or closures keeps."""
-    is_module = issubclass(type(code), types.ModuleType)
-    if not is_own_module(code.__name__ if is_module else getattr(code, "__module__", None)):
-        return {}
-    found: dict[Step, Any] = {}
-    if is_module or issubclass(type(code), type):
-        found = {("attribute", name): each for name, each in vars(code).items()}
-    elif inspect.isfunction(code):
-        found = {("cell", name): member(code, "cell", name)[0] for name in code.__code__.co_freevars}
-        found |= {("attribute", name): each for name, each in vars(code).items()}
-    kept = {
-        (how, name): each
-        for (how, name), each in found.items()
-        if not name.startswith("_") and (type(each) in (int, float) or (how != "cell" and name in assigned))
-    }
-    if inspect.isfunction(code) and code.__module__ in sys.modules:
-        kept["module", code.__module__] = sys.modules[code.__module__]
-        defaults = enumerate(code.__defaults__ or ())
-        kept |= {
-            ("default", at): each for at, each in defaults if is_own(type(each)) or type(each) in (list, dict)
-        }
-    return kept
 
 
 def _slots_of(kind: type) -> list[str]:

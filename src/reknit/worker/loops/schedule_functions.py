@@ -13,7 +13,7 @@ from typing import Any
 
 from reknit.state.own_code import is_own_module
 from reknit.worker.loops.members import member
-from reknit.worker.loops.script_functions import functions_of
+from reknit.worker.loops.script_functions import functions_in, functions_of
 
 Description = dict[str, Any]
 
@@ -27,7 +27,7 @@ def describe_function(function: Any) -> Description | None:
         return None
     return {
         "module": inner.__module__,
-        "code": _name_of(inner.__code__),
+        "code": code_name(inner.__code__),
         "cells": [member(inner, "cell", name)[0] for name in inner.__code__.co_freevars],
         "defaults": (inner.__defaults__, inner.__kwdefaults__),
         "given": (given.args, given.keywords),
@@ -36,25 +36,30 @@ def describe_function(function: Any) -> Description | None:
 
 def make_function(description: Description, frames: Iterable[FrameType]) -> Any:
     """Return None if the script no longer has that code."""
-    module, name = description["module"], description["code"]
-    namespace = getattr(sys.modules.get(module), "__dict__", {})
-    schedules = (
-        each.__code__ for each in namespace.values() if inspect.isfunction(each) and _is_a_schedule(each)
-    )
-    codes = [*schedules, *(code for frame in frames for code in functions_of(frame))]
-    if not (code := next((each for each in codes if _name_of(each) == name), None)):
+    if not (code := code_named(description["module"], description["code"], frames)):
         return None
+    namespace = vars(sys.modules[description["module"]])
     function = FunctionType(code, namespace, closure=tuple(map(CellType, description["cells"])))
     function.__defaults__, function.__kwdefaults__ = description["defaults"]
     arguments, keywords = description["given"]
     return functools.partial(function, *arguments, **keywords) if arguments or keywords else function
 
 
+def code_named(module: str, name: tuple[str, int], frames: Iterable[FrameType]) -> CodeType | None:
+    """Invert `code_name`."""
+    if module not in sys.modules:
+        return None
+    values = [*vars(sys.modules[module]).values()]
+    schedules = (each.__code__ for each in values if inspect.isfunction(each) and _is_a_schedule(each))
+    codes = [*schedules, *functions_in(values), *(code for frame in frames for code in functions_of(frame))]
+    return next((each for each in codes if each.co_qualname == name[0] and code_name(each) == name), None)
+
+
 def _is_a_schedule(function: FunctionType) -> bool:
     return function.__module__ == _OF_TRANSFORMERS and "lambda" in function.__name__
 
 
-def _name_of(code: CodeType) -> tuple[str, int]:
+def code_name(code: CodeType) -> tuple[str, int]:
     """Return what tells a function's lambdas apart, and stays when lines are added around them."""
     constants = [each for each in code.co_consts if type(each) in (int, float, str)]
     return code.co_qualname, zlib.crc32(code.co_code + ascii((constants, code.co_names)).encode())

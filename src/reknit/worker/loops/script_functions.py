@@ -43,7 +43,7 @@ def called_from(names: Iterable[str], functions: Functions) -> Functions:
     named, found = set(names), set[CodeType]()
     while new := {each for each in functions - found if each.co_name in named}:
         found |= new
-        named.update(*map(_all_names_of, new))
+        named.update(*map(all_names_of, new))
     return frozenset(found)
 
 
@@ -52,7 +52,7 @@ def callers_of(callees: Iterable[CodeType], functions: Functions) -> Functions:
     found = set(callees)
     while True:
         names = {each.co_name for each in found}
-        if not (new := {each for each in functions - found if not names.isdisjoint(_all_names_of(each))}):
+        if not (new := {each for each in functions - found if not names.isdisjoint(all_names_of(each))}):
             return frozenset(found)
         found |= new
 
@@ -65,6 +65,6 @@ def names_in(instructions: Iterable[dis.Instruction]) -> Iterator[str]:
             yield from (name for name in names if type(name) is str)
 
 
-def _all_names_of(code: CodeType) -> set[str]:
+def all_names_of(code: CodeType) -> set[str]:
     own = {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars}
-    return own.union(*(_all_names_of(each) for each in code.co_consts if type(each) is CodeType))
+    return own.union(*(all_names_of(each) for each in code.co_consts if type(each) is CodeType))

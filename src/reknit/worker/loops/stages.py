@@ -15,6 +15,7 @@ from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import States, script_states
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.scopes import Scope
+from reknit.worker.loops.variable_records import is_whole
 from reknit.worker.loops.variables import Variables
 from reknit.worker.session import Session
 
@@ -101,7 +102,7 @@ class Stages:
         small = {
             name: each
             for name, each in records.items()
-            if "content" in each and each["kind"] in ("data", "generator")
+            if is_whole(each) and each["kind"] in ("data", "generator", "sharing")
         }
         variables.changed_in_stages.update(small)
         self._end = {"states": script_states(), "records": small, "changed": list(records)}

@@ -20,11 +20,9 @@ from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.scopes import Scope, scopes_of
 from reknit.worker.loops.unsaved import check_place_is_kept
-from reknit.worker.loops.variable_records import Record, Records
+from reknit.worker.loops.variable_records import Record, Records, completed
 from reknit.worker.loops.variables import Variables
 from reknit.worker.session import Session
-
-_HISTORIES = "list", "dict", "deque"
 
 log = logging.getLogger("reknit")
 
@@ -130,7 +128,11 @@ class StepVariables:
         }
         is_resized = saved["ranks"] != self._session.world_size
         # An object that could not be saved is still looked for, so that its loss is not silent.
-        objects = {name: each for name, each in _lacking(records).items() if each["kind"] != "iterator"}
+        objects = {
+            name: each
+            for name, each in _lacking(records).items()
+            if each["kind"] != "iterator" or (each["path"][2] and not self._may_skip())
+        }
         lost = self.script.restorer.put(
             self._harmless(records, scopes) | objects, scopes, is_resized=is_resized
         )
@@ -187,26 +189,17 @@ class StepVariables:
 
     @staticmethod
     def _unsavable(records: Records) -> Records:
-        """Return what the script may make again by itself. That is not so of the objects in a history."""
-        grown = tuple(
-            f"{name}["
-            for name, each in records.items()
-            if each["is_as_entered"] and each["type"] in _HISTORIES
-        )
-        return {
-            name: each
-            for name, each in _lacking(records).items()
-            if each["kind"] == "iterator" or not f"{name}[".startswith(grown)
-        }
+        """Return the iterators and loaders that the script may take to their place by itself."""
+        lacking = _lacking(records).items()
+        return {name: each for name, each in lacking if _is_of_the_scripts_place(each)}
 
     def _place(self) -> Place | None:
         if self.saved or not self._loop:
             return self.saved or self._last
         scopes, where = self._loop()
         records = self.script.record(scopes)
-        if self._earlier is not None:  # It has no copy of a large value.
-            earlier = self._earlier.items()
-            records = {name: each if "content" in each else records.get(name, each) for name, each in earlier}
+        if self._earlier is not None:
+            records = completed(self._earlier, records)
         # A restart comes to any further scope after the variables are back, so that it has other numbers.
         here = {each.name for each in scopes}
         first = {
@@ -239,7 +232,15 @@ def _lacking(records: Records) -> Records:
     return {name: each for name, each in records.items() if each["is_needed"] and not _comes_back(each)}
 
 
+def _is_of_the_scripts_place(record: Record) -> bool:
+    _, _, steps = record["path"]
+    is_in_code = any(how in ("class", "module") for how, _ in steps)
+    return not is_in_code and (record["kind"] == "iterator" or record["is_vital"] or record["has_a_place"])
+
+
 def _comes_back(record: Record) -> bool:
     return (
-        "content" in record or "recipe" in record or bool(record["same_as"] and record["kind"] != "iterator")
+        "content" in record
+        or "recipe" in record
+        or bool((record["same_as"] or record["older"]) and record["kind"] != "iterator")
     )

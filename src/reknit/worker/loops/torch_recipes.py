@@ -38,8 +38,9 @@ def recipe_of(value: Any, models: Models, place_of: Callable[[Any], object]) -> 
     else:
         recipe["optimizer"] = place_of(attributes.get("optimizer"))
         recipe["functions"] = [*map(describe_function, attributes.get("lr_lambdas", ()))]
-        is_whole = bool(recipe["optimizer"]) and all(recipe["functions"])
-        of_base = {"optimizer", "lr_lambdas"}
+        recipe["inner"] = [recipe_of(each, models, place_of) for each in attributes.get("_schedulers", ())]
+        is_whole = all([recipe["optimizer"], *recipe["functions"], *recipe["inner"]])
+        of_base = {"optimizer", "lr_lambdas", "_schedulers"}
     recipe["attributes"] = {name: each for name, each in attributes.items() if name not in of_base}
     return recipe if is_whole and is_plain(recipe) else None
 
@@ -67,8 +68,10 @@ def make(recipe: Recipe, content: Any, models: Models, optimizer: Any, frames: l
             made.register_buffer(name, content.get(name))
     else:
         functions = [make_function(each, frames) for each in recipe["functions"]]
-        if optimizer is None or not all(functions):
+        inner = [make(each, {}, models, optimizer, frames) for each in recipe["inner"]]
+        if optimizer is None or not all([*functions, *inner]):
             return None
+        vars(made).update({"_schedulers": inner} if inner else {})
         vars(made).update({"lr_lambdas": functions} if functions else {}, optimizer=optimizer)
     vars(made).update(recipe["attributes"])
     return made

@@ -3,9 +3,10 @@
 import io
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable
 from types import GeneratorType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,15 +14,19 @@ from reknit.errors import ConfigError, StateError
 from reknit.state.heap import refers_to
 from reknit.state.inputs import input_of
 from reknit.worker.loops.batch_iterator import BatchIterator
+from reknit.worker.loops.item_assignments import called_ahead
 from reknit.worker.loops.leaves import Leaf
 from reknit.worker.loops.liveness import live_at
 from reknit.worker.loops.members import is_iterator_of_a_loader
+from reknit.worker.loops.missing import Missing
 from reknit.worker.loops.process_objects import is_of_a_process
 from reknit.worker.loops.scopes import Scope
+from reknit.worker.loops.script_functions import names_in
+from reknit.worker.loops.script_loops import lines_of
 
 _UNDERSCORE = "If training does not depend on it, begin its name with an underscore."
 _SEQUENCES: list[Any] = [[], (), np.empty(0)]
-_WITH_A_PLACE = itertools.cycle, io.TextIOWrapper, *(type(iter(each)) for each in _SEQUENCES)
+_WITH_A_PLACE = itertools.cycle, itertools.count, io.TextIOWrapper, *(type(iter(each)) for each in _SEQUENCES)
 
 log = logging.getLogger("reknit")
 
@@ -37,7 +42,9 @@ def is_made_again(leaf: Leaf) -> bool:
 def check_iterator(leaf: Leaf, *, is_from_before: bool) -> None:
     """Raise if a loop on `run.batches` draws from this iterator."""
     is_drawn_from = is_from_before or "next" in leaf.scope.frame.f_code.co_names
-    if is_drawn_from and not (leaf.steps or is_made_again(leaf)):
+    if leaf.steps:
+        is_drawn_from = is_from_before and _is_given_to_next(leaf) and has_a_place(leaf.value)
+    if is_drawn_from and not is_made_again(leaf):
         raise ConfigError(
             f"`{leaf.label}` is an iterator beside `run.batches`, and would start anew after a restart. Use "
             f"a list and an index, or put a `reknit.torch.Batches` in the state. {_UNDERSCORE}"
@@ -60,11 +67,28 @@ def check_place_is_kept(leaf: Leaf, of_state: Iterable[object], *, may_skip: boo
     if may_skip:
         return
     reads_a_loader = holds(lambda each: is_iterator_of_a_loader(each) or input_of(each) or id(each) in saved)
-    if not (leaf.steps or reads_a_loader) and holds(_has_a_place):
+    if not reads_a_loader and holds(_has_a_place) and (not leaf.steps or _is_given_to_next(leaf)):
         raise ConfigError(
             f"The loop reads `{leaf.label}`, an iterator that would start anew after a restart. Loop over "
             f"`run.batches` of it, or skip to `run.step` with `itertools.islice`. {_UNDERSCORE}"
         )
+
+
+def has_a_place(value: Any) -> bool:
+    """Return whether it is an iterator that would give other items if it started anew."""
+    if not hasattr(type(value), "__next__") or type(value) is Missing:
+        return False
+    is_placed = type(value) is not GeneratorType or _has_a_place(value)
+    return is_placed or refers_to(value, lambda each: _has_a_place(each) or is_iterator_of_a_loader(each), 4)
+
+
+def _is_given_to_next(leaf: Leaf) -> bool:
+    frame = leaf.scope.frame
+    for code in [frame.f_code, *called_ahead(frame)]:
+        for line in lines_of(code, 0, sys.maxsize) if "next" in code.co_names else ():
+            if {"next", leaf.steps[-1][1]} <= set(names_in(line)):
+                return True
+    return False
 
 
 def _has_a_place(value: Any) -> bool:
@@ -74,24 +98,20 @@ def _has_a_place(value: Any) -> bool:
     return type(value) in _WITH_A_PLACE
 
 
-def check_lost(lost: Mapping[str, dict[str, Any]]) -> None:
-    """Raise for a variable that the loop would read with an older value than the one that it had given it.
+def refuse_stale(name: str, kind: str) -> NoReturn:
+    """Raise for a variable that the loop would read with an older value than the one that it had given it."""
+    raise StateError(
+        f"The loop had given `{name}` a {kind} that could not be saved, and reads it "
+        f"again. Make it at the top of each epoch, or before the loop and in the state. {_UNDERSCORE}"
+    )
 
-    Of an attribute, liveness cannot say if it is read. To read a variable that has no value fails by itself.
-    """
-    names = [name for name in lost if not any(name.startswith((f"{each}.", f"{each}[")) for each in lost)]
-    for name in names:
-        if name.isidentifier() and lost[name]["is_stale"] and not lost[name]["is_vital"]:
-            raise StateError(
-                f"The loop had given `{name}` a {lost[name]['type']} that could not be saved, and reads it "
-                f"again. Make it at the top of each epoch, or before the loop and in the state. {_UNDERSCORE}"
-            )
-    if names:
-        log.warning(
-            "The loop had changed %s, which could not be saved, and so starts anew. If training depends "
-            "on it, make it before the loop and put it in the state.",
-            ", ".join(f"`{name}`" for name in names),
-        )
+
+def warn_of_lost(names: list[str]) -> None:
+    log.warning(
+        "The loop had changed %s, which could not be saved, and so starts anew. If training depends "
+        "on it, make it before the loop and put it in the state.",
+        ", ".join(f"`{name}`" for name in names),
+    )
 
 
 def _is_the_loop(value: object) -> bool:

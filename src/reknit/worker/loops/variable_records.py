@@ -13,6 +13,31 @@ Record = dict[str, Any]
 Records = dict[str, Record]
 """The variables and the parts of them that have changed, by scope and name."""
 
+REMOVAL: Record = {
+    "kind": "removal",
+    "same_as": None,
+    "older": None,
+    "is_needed": False,
+    "is_as_entered": True,
+    "type": "",
+}
+SHARING: Record = REMOVAL | {"kind": "sharing"}
+
+
+def is_whole(record: Record) -> bool:
+    """Return whether a record says what its leaf was."""
+    is_referred_to = (record["same_as"] or record["older"]) and record["kind"] in (
+        "alias",
+        "object",
+        "sharing",
+    )
+    return "content" in record or record["kind"] == "removal" or bool(is_referred_to)
+
+
+def completed(earlier: Records, latest: Records) -> Records:
+    """Return the `earlier` records, with the `latest` in place of those that were too large to copy."""
+    return {name: each if is_whole(each) else latest.get(name, each) for name, each in earlier.items()}
+
 
 def resolve(
     scope: Scope, variable: str, steps: tuple[Step, ...]

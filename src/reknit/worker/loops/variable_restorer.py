@@ -9,21 +9,27 @@ from reknit.errors import StateError
 from reknit.state.inventory import State
 from reknit.state.state_dicts import load_state_dict
 from reknit.worker.loops import contents, torch_recipes
-from reknit.worker.loops.descriptions import remake
+from reknit.worker.loops.code_members import CODE
 from reknit.worker.loops.item_assignments import is_only_added_to
-from reknit.worker.loops.leaves import Walk, generator_of, parts_of, tf_variables_of
+from reknit.worker.loops.leaves import Walk, generator_of, label_of, parts_of, tf_variables_of
 from reknit.worker.loops.members import (
     ABSENT,
     is_own,
+    remove,
 )
+from reknit.worker.loops.missing import Missing, is_made_on_first_use
+from reknit.worker.loops.older import Older
 from reknit.worker.loops.parameter_keys import with_own_keys
+from reknit.worker.loops.references import VariableRemaker
 from reknit.worker.loops.saved_values import Models
 from reknit.worker.loops.scopes import Scope
-from reknit.worker.loops.unsaved import check_lost
+from reknit.worker.loops.script_functions import functions_in, functions_of
+from reknit.worker.loops.shared_data import are_copies, with_live_tensors
+from reknit.worker.loops.unsaved import refuse_stale, warn_of_lost
 from reknit.worker.loops.variable_records import Record, Records, find, length_of, resolve
 
 _OF_SCHEDULES = {"T_max", "T_0", "eta_min", "gamma", "step_size", "total_iters", "total_steps", "patience"}
-_AS_ENTERED = {"same_as": None, "is_as_entered": True}
+_AS_ENTERED = {"same_as": None, "older": None, "is_as_entered": True}
 
 
 class VariableRestorer:
@@ -33,11 +39,14 @@ class VariableRestorer:
         objects: dict[str, Any],
         on_entry: Mapping[object, tuple[int, int | None]],
         kept: Container[object],
+        older: Older,
     ) -> None:
         """`on_entry` has each leaf's identity before the loops. Those that are `kept` come from the state."""
         self.note: Callable[[str], object] = lambda text: None
         self._state = state
         self._objects, self._on_entry, self._kept = objects, on_entry, kept
+        self._older = older
+        self._scopes: dict[str, Scope] = {}
         self._refilled: set[int] = set()
         self._awaited: list[Record] = []
         """The optimizers and loaders that the loop had made, which it must have again by its next pass."""
@@ -45,8 +54,9 @@ class VariableRestorer:
     def put(self, records: Records, scopes: list[Scope], *, is_resized: bool) -> Records:
         """Put records back. Return those that training needs, and that the script lacks."""
         by_name = {scope.name: scope for scope in scopes}
-        models, lost = Models(self._objects), {}
+        models, lost, self._scopes = Models(self._objects), {}, by_name
         self._refilled.clear()
+        _moved = self._older.alive()  # One may have no other reference while it is on its way to a new place.
         if kept := self._overridden(records, by_name):
             self.note(
                 "These keep the checkpoint's values, since the block makes them from the state: "
@@ -62,12 +72,24 @@ class VariableRestorer:
                 # An object of the script's own class gets its attributes back one by one.
                 is_refilled = is_own(type(live)) and type(live).__qualname__ == record["type"]
                 is_stale = not (live is ABSENT or is_refilled or _is_a_history(record, by_name))
-                lost[name.partition(":")[2]] = record | {"is_stale": is_stale}
+                lost[name.partition(":")[2]] = record | {"is_stale": is_stale, "is_refilled": is_refilled}
         return lost
 
     def report(self, lost: Records) -> None:
+        """Refuse the run now or at the first use of what the latest `put` has lost."""
+        by_name, self._scopes, unguarded = self._scopes, {}, []
         self._awaited = [each for each in lost.values() if each["is_vital"]]
-        check_lost(lost)
+        for name, record in lost.items():
+            if record["is_vital"] or any(name.startswith((f"{each}.", f"{each}[")) for each in lost):
+                continue
+            if name.isidentifier() and record["is_stale"]:
+                refuse_stale(name, record["type"])
+            if not (record["is_refilled"] and record["kind"] == "object") and not _guard(
+                name, record, by_name
+            ):
+                unguarded.append(name)
+        if unguarded:
+            warn_of_lost(unguarded)
 
     def _overridden(self, records: Records, by_name: dict[str, Scope]) -> list[str]:
         """Return the settings that the script may have edited, and that these records will replace."""
@@ -108,14 +130,27 @@ class VariableRestorer:
         key, live, assign = resolve(scope, *record["path"][1:])
         if key is None:
             return False
-        if record["same_as"] and (same := find(record["same_as"], by_name)) is not ABSENT:
-            assign(same)
+        if record["kind"] == "sharing":
+            if live is not (home := find(record["same_as"], by_name)) and are_copies(live, home):
+                assign(home)
+            return True
+        if record["kind"] == "removal":
+            name, variable, steps = record["path"]
+            remove(find((name, variable, steps[:-1]), by_name), *steps[-1])
+            return True
+        same = self._older.find(record["older"]) if record.get("older") else ABSENT
+        same = find(record["same_as"], by_name) if record["same_as"] else same
+        if same is not ABSENT:
+            if same is not live:
+                assign(same)
             if "content" in record:
                 return self._put(record | _AS_ENTERED, by_name, models, is_resized)
             return bool(record["kind"] != "iterator")
         is_of_state = any(live is each for each in self._objects.values())
         is_as_entered = is_of_state or self._on_entry.get(key, (None,))[0] == id(live)
         kind, is_of_type = record["kind"], type(live).__qualname__ == record["type"]
+        if kind == "alias":
+            return False
         if "recipe" in record and ("content" in record or kind == "object"):
             made = self._make(record, ABSENT if is_as_entered else live, by_name, models)
             if made is not None:
@@ -136,7 +171,10 @@ class VariableRestorer:
         content = models.attach(record["content"], record["homes"], is_resized)
         if kind == "object":
             try:
-                made = remake(content, live, self.older())
+                frames, label = [each.frame for each in by_name.values()], f"`{label_of(record['path'])}`"
+                is_replaced = is_as_entered and not record["is_as_entered"] and content[0] == "collection"
+                remaker = VariableRemaker(self._older, self.older(), frames, label)
+                made = remaker.remake(content, ABSENT if is_replaced else live)
             except (
                 StateError,
                 AttributeError,
@@ -149,6 +187,9 @@ class VariableRestorer:
             return True
         if kind == "data":
             content = with_own_keys(content, parts_of(self._state))
+            content = (
+                with_live_tensors(content, live, record["in_place"]) if record.get("in_place") else content
+            )
             # A parameter that the loop has replaced must remain the one that the optimizer trains.
             if is_of_type and record["type"] == "Parameter" and contents.refill(live, content):
                 return True
@@ -199,9 +240,35 @@ class VariableRestorer:
         return contents.owns_its_memory(live)
 
 
+def _guard(label: str, record: Record, by_name: dict[str, Scope]) -> bool:
+    """Put something in a lost value's place that refuses its use, if the script would not make it anew."""
+    scope, variable, steps = record["path"]
+    key, live, assign = resolve(by_name[scope], variable, steps)
+    if type(live) is Missing or (live is ABSENT and not steps and "." not in variable):
+        return True  # To read a variable that has no value fails by itself.
+    if record["kind"] == "iterator" and not record.get("has_a_place"):
+        return True
+    owner = find((scope, variable, steps[:-1]), by_name) if steps else None
+    name = str(steps[-1][1]) if steps else variable.rpartition(".")[2]
+    is_of_a_library = bool(steps) and steps[-1][0] == "attribute" and not _is_the_scripts(owner)
+    is_a_history = record["is_as_entered"] and type(live) in contents.CONTAINERS
+    if key is None or name.startswith("_") or is_of_a_library or is_a_history:
+        return False
+    if live is None or live is ABSENT:
+        functions = functions_of(by_name[scope].frame).union(functions_in([type(owner)]))
+        if is_made_on_first_use(name, [by_name[scope].frame.f_code, *functions]):
+            return False
+    assign(Missing(f"`{label}`", record["type"]))
+    return type(find(record["path"], by_name)) is Missing
+
+
+def _is_the_scripts(owner: Any) -> bool:
+    return issubclass(type(owner), CODE) or any(map(is_own, type(owner).__mro__))
+
+
 def _needs_others(record: Record) -> bool:
     return "optimizer" in record.get("recipe", ()) or bool(
-        record["same_as"] and record["kind"] == "state_dict"
+        record["same_as"] and record["kind"] in ("state_dict", "alias", "sharing")
     )
 
 

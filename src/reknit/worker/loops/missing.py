@@ -1,0 +1,50 @@
+"""Stands in for a value that no checkpoint could hold, and refuses the run if the script ever uses it."""
+
+import itertools
+import sys
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any, NoReturn
+
+from reknit.errors import StateError
+from reknit.worker.loops.control_flow import instructions_of, is_real
+
+_USES = "call iter next len bool getitem setitem contains enter float index add radd mul rmul lt gt"
+
+
+class Missing:
+    """Only a use shows that training depends on a value, since most are assigned again before that."""
+
+    def __init__(self, label: str, kind: str) -> None:
+        self._label, self.type_name = label, kind
+
+    def __repr__(self) -> str:
+        return f"<{self.type_name} that was not saved>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or sys._getframe(1).f_globals.get("__name__", "").startswith("reknit."):
+            raise AttributeError(name)
+        self._refuse()
+
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise StateError(
+            f"The loop had changed {self._label}, a {self.type_name} that could not be saved, and now uses "
+            "it. Make it at the top of each epoch, or before the loop and in the state. If training does "
+            "not depend on it, begin its name with an underscore. The checkpoint will then resume."
+        )
+
+
+for _use in _USES.split():
+    setattr(Missing, f"__{_use}__", Missing._refuse)
+
+
+def is_made_on_first_use(name: str, functions: Iterable[CodeType]) -> bool:
+    """Return whether a function tests an attribute or a global and then assigns it, as for a cache."""
+    for code in functions:
+        instructions = [*filter(is_real, instructions_of(code))] if name in code.co_names else []
+        places = [at for at, each in enumerate(instructions) if each.argval == name]
+        for tested, stored in itertools.pairwise(places):
+            is_tested = any("JUMP" in each.opname for each in instructions[tested : min(tested + 6, stored)])
+            if is_tested and instructions[stored].opname.startswith("STORE"):
+                return True
+    return False

@@ -1,0 +1,190 @@
+"""Describes a variable that holds more than simple objects: older objects, functions, and what is unsavable.
+
+What a description leaves out is a leaf with a record of its own, which fills the gap.
+"""
+
+import array
+import functools
+import sys
+import types
+from collections import OrderedDict, deque
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from reknit.errors import StateError
+from reknit.state.own_code import is_own_module
+from reknit.worker.loops import contents, libraries, members
+from reknit.worker.loops.code_members import cells_of
+from reknit.worker.loops.descriptions import Describer, Description, Remaker, name_of, named
+from reknit.worker.loops.missing import Missing
+from reknit.worker.loops.older import Older
+from reknit.worker.loops.saved_values import Models, content_of
+from reknit.worker.loops.schedule_functions import code_name, code_named
+
+_MOST_GAPS = 1000
+
+
+class VariableDescriber(Describer):
+    def __init__(self, older: Older, in_state: Container[int]) -> None:
+        super().__init__((), in_state)
+        self.described: dict[int, object] = {}
+        """The objects are kept, so that no other gets one's identity."""
+        self.left_out: set[int] = set()
+        """The identities of the parts that need records of their own."""
+        self._named = older
+
+    def content_of(self, value: Any, models: Models, to_keep: bool) -> dict[str, Any]:
+        """Return the fields of a record that hold it. Raise unless the value itself can be described."""
+        with self._describing(value):
+            # An older collection's attributes may be as they were, and have records of their own.
+            is_older = self._named.name_of(value) and members.plain_copy(value) is not value
+            described = (
+                self._collection(value, self.DEEPEST, {}) if is_older else self.whole(value, self.DEEPEST)
+            )
+            self.left_out.update(map(id, members.attributes_of(value).values()) if is_older else ())
+            if not (content := content_of(described, models, to_keep)):
+                raise StateError("It is too large to save.")
+        return content
+
+    def part(self, value: Any, depth: int) -> Description:
+        if name := self._named.name_of(value, is_in_state=id(value) in self._in_state):
+            self.left_out.add(id(value))
+            return "older", None, name
+        if contents.survey(value, self._in_state).is_data:
+            return "data", None, value
+        try:
+            if id(value) not in self.described:
+                with self._describing(value):
+                    return self.whole(value, depth)
+        except StateError:
+            if len(self.left_out) > _MOST_GAPS:
+                raise
+        self.left_out.add(id(value))
+        return "gap", None, value.type_name if type(value) is Missing else type(value).__qualname__
+
+    def is_fresh(self, value: Any) -> bool:
+        return not self._named.name_of(value)
+
+    def are_rows(self, items: Any) -> bool:
+        if are_rows := super().are_rows(items):
+            self.described.update((id(each), each) for each in items)
+        return are_rows
+
+    def other(self, value: Any, depth: int) -> Description:
+        kind = type(value)
+        if members.plain_copy(value) is not value:
+            return self._collection(value, depth, members.attributes_of(value))
+        if kind in contents.MAPPINGS:
+            return "pairs", kind.__name__, self.each_of([*value.items()], depth)
+        if kind is types.FunctionType and is_own_module(value.__module__) and _owns_its_cells(value):
+            held = [*cells_of(value).values()], value.__defaults__, value.__kwdefaults__
+            return "closure", (value.__module__, code_name(value.__code__)), self.each_of(held, depth)
+        if kind is types.MethodType and getattr(type(value.__self__), value.__name__, None) is value.__func__:
+            return "method", value.__name__, self.each_of([value.__self__], depth)
+        if kind is functools.partial:
+            return "partial", None, self.each_of([value.func, value.args, value.keywords], depth)
+        if issubclass(kind, type) and members.is_own(value) and named(*name_of(value)) is value:
+            return "class", name_of(value), None
+        attributes = members.attributes_of(value)
+        # What a library has fitted has arrays, unlike a client, which may have a credential.
+        if _is_plain_python(kind) and any(map(contents.is_tensor, attributes.values())):
+            parts = dict(zip(attributes, self.each_of(attributes.values(), depth), strict=True))
+            if all(each[0] != "gap" for each in parts.values()):
+                return "fitted", name_of(kind), parts
+        return super().other(value, depth)
+
+    @contextmanager
+    def _describing(self, value: Any) -> Iterator[None]:
+        count = len(self.described)
+        self.described[id(value)] = value
+        try:
+            yield
+        except StateError:
+            while len(self.described) > count:
+                self.described.popitem()
+            raise
+
+    def _collection(self, value: Any, depth: int, attributes: dict[str, Any]) -> Description:
+        items = members.plain_copy(value)
+        parts = dict(zip(attributes, self.each_of(attributes.values(), depth), strict=True))
+        return "collection", name_of(type(value)), (self.whole(items, depth), parts)
+
+
+class VariableRemaker(Remaker):
+    def __init__(self, older: Older, identities: Container[int], frames: list[Any], label: str) -> None:
+        super().__init__(identities)
+        self._named, self._frames, self._label = older, frames, label
+
+    def other(self, description: Description, live: Any) -> Any:
+        form, name, content = description
+        if form == "older":
+            found = self._named.find(content)
+            return Missing(self._label, "value") if found is members.ABSENT else found
+        if form == "gap":  # The top of the epoch may have made it again.
+            is_there = type(live).__qualname__ == content
+            return live if is_there else Missing(f"a part of {self._label}", content)
+        if form == "pairs":
+            pairs = [self.remake(each, None) for each in content]
+            if type(live).__name__ != name:
+                return {"dict": dict, "OrderedDict": OrderedDict}[name](pairs)
+            made = live.copy()
+            members.put_items(made, dict(pairs))
+            return made
+        if form == "closure":
+            return self._closure(name, content, live)
+        if form == "method":
+            return getattr(self.remake(content[0], getattr(live, "__self__", None)), name)
+        if form == "partial":
+            function, arguments, keywords = (self.remake(each, None) for each in content)
+            return functools.partial(function, *arguments, **keywords)
+        kind = named(*name)
+        if form == "class" and isinstance(kind, type) and members.is_own(kind):
+            return kind
+        if form == "fitted" and isinstance(kind, type) and _is_plain_python(kind):
+            return self.fill(
+                live if type(live) is kind and id(live) not in self._older else object.__new__(kind), content
+            )
+        if form == "collection":
+            return self._collection(name, content, live)
+        return super().other(description, live)
+
+    def _closure(self, name: tuple[str, Any], content: list[Description], live: Any) -> Any:
+        if not (is_own_module(name[0]) and (code := code_named(name[0], name[1], self._frames))):
+            raise StateError("The script no longer has that function.")
+        if type(live) is types.FunctionType and live.__code__ == code and id(live) not in self._older:
+            made = live
+        else:
+            cells = tuple(types.CellType() for _ in code.co_freevars)
+            made = types.FunctionType(code, vars(sys.modules[name[0]]), closure=cells)
+        lives = [*cells_of(made).values()], made.__defaults__, made.__kwdefaults__
+        values, made.__defaults__, made.__kwdefaults__ = map(self.remake, content, lives)
+        for cell, each in zip(made.__closure__ or (), values, strict=False):
+            cell.cell_contents = each
+        return made
+
+    def _collection(self, name: tuple[str, str], content: Any, live: Any) -> Any:
+        """Fill the present one, which the restorer has checked to be the same or no older one."""
+        items, kind = self.remake(content[0], members.plain_copy(live)), named(*name)
+        if name_of(type(live)) != name:
+            if kind is array.array:
+                return array.array(*items)
+            if not (isinstance(kind, type) and members.is_own(kind)):
+                raise StateError(f"The script has not made a {name[1]}.")
+            base: Any = type(items)
+            live = base.__new__(kind)
+            if type(items) is deque:
+                deque.__init__(live, (), items.maxlen)
+        members.put_items(live, items)
+        return self.fill(live, content[1])
+
+
+def _owns_its_cells(function: types.FunctionType) -> bool:
+    """A cell that a running function or another closure has too would be split in two."""
+    alone = [sys.getrefcount(each) for each in (types.CellType(),)]
+    return all(sys.getrefcount(each) <= alone[0] for each in function.__closure__ or ())
+
+
+def _is_plain_python(kind: Any) -> bool:
+    is_bare = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return is_bare and libraries.is_open(kind) and not members.is_own(kind) and named(*name_of(kind)) is kind

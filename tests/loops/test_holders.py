@@ -1,0 +1,299 @@
+"""A value that the loop changes comes back wherever the script keeps it, or the run is refused."""
+
+import copy
+import functools
+import itertools
+import random
+import secrets
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+
+import reknit
+
+from support.holders import HOLDERS, VALUES, as_main, random_case, script
+from support.interrupting import interrupted, new_process, undisturbed
+
+
+def check(train, directory, caplog):
+    assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
+    assert not caplog.text
+
+
+# Three scripts have every kind of place, one inside the other.
+@pytest.mark.parametrize(("part", "value"), [(0, "list"), (1, "tally"), (2, "order")])
+def test_a_value_comes_back_from_every_kind_of_place(directory, caplog, part, value):
+    check(as_main(script(list(HOLDERS)[part::3], value, "epochs")), directory, caplog)
+
+
+@pytest.mark.parametrize("value", VALUES)
+def test_every_kind_of_change_comes_back(directory, caplog, value):
+    check(as_main(script(["closure"], value, "steps")), directory, caplog)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(200))
+def test_a_value_comes_back_from_random_places(directory, caplog, seed):
+    check(as_main(script(*random_case(seed))), directory, caplog)
+
+
+class Training:
+    def __init__(self, fault):
+        self.model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Tanh(), nn.Dropout(0.2)), nn.Identity())
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        self.state = {"model": self.model, "optimizer": self.optimizer}
+        self.fault, self.kept = fault, None
+
+    def update(self, target=1.0):
+        self.fault()
+        self.optimizer.zero_grad()
+        (self.model(torch.ones(4, 2)) - target).square().mean().backward()
+        self.optimizer.step()
+
+
+def in_epochs(begin, target, end):
+    """Return a script of three epochs, from what it does before them, in each step and after each epoch."""
+
+    def train(enter, fault):
+        it = Training(fault)
+        it.kept = begin(it)
+        with enter(it.state) as run:
+            for epoch in run.epochs(3):
+                for _ in run.batches([0, 1]):
+                    it.update(target(it))
+                end(it, epoch)
+        return [each.tolist() for each in it.model.parameters()]
+
+    return train
+
+
+def mask_gradients(it, epoch):
+    for each in it.model.parameters():
+        mask = each.abs() > 0.3
+        each.register_hook(lambda gradient, mask=mask: gradient * mask)
+
+
+def swap_layers(it, epoch):
+    it.model[1], it.model[2] = nn.Sequential(nn.Dropout(0.5)), nn.Sequential(nn.Tanh(), nn.ReLU())
+
+
+def average_in_attributes(it):
+    for each in it.model.parameters():
+        each.average = 0.5 * getattr(each, "average", 0) + each.detach()
+    return it.model[0].bias.average
+
+
+class Individual:
+    def __init__(self):
+        self.gene, self.age = random.random(), 0
+
+
+def pick(it):
+    random.shuffle(it.kept)
+    it.kept[0].age += 1
+    return it.kept[0].gene * it.kept[0].age
+
+
+def select(it, epoch):
+    it.kept.sort(key=lambda each: each.gene)
+    it.kept[0] = Individual()
+
+
+def warm_up_again(it, epoch):
+    parts = [lr_scheduler.LinearLR(it.optimizer, total_iters=1), lr_scheduler.StepLR(it.optimizer, 1)]
+    it.kept = it.kept or lr_scheduler.SequentialLR(it.optimizer, parts, [1])
+
+
+def scale(it):
+    return it.kept.partial_fit(np.random.rand(3, 1)).transform([[1.0]]).item()
+
+
+def cluster(it, epoch):
+    kind = pytest.importorskip("sklearn.preprocessing").StandardScaler
+    it.kept = kind().fit(it.model[0].weight.detach().numpy().reshape(-1, 1))
+
+
+def count(it, seen=[]):  # noqa: B006
+    seen.append(1)
+    return len(seen)
+
+
+def bind(it, epoch):
+    it.kept = functools.partial(lambda a, b: a * b, epoch + 2)
+
+
+def nothing(*arguments):
+    return None
+
+
+def one(it):
+    return 1.0
+
+
+SCRIPTS = {
+    "added hooks": (nothing, one, mask_gradients),
+    "a removed hook": (
+        lambda it: it.model.register_forward_hook(lambda module, inputs, output: output / 2),
+        one,
+        lambda it, epoch: it.kept.remove(),
+    ),
+    "swapped layers": (nothing, one, swap_layers),
+    "attributes of parameters": (nothing, average_in_attributes, nothing),
+    "copies of the model": (
+        lambda it: [],
+        lambda it: sum(each(torch.ones(2)).detach() for each in it.kept),
+        lambda it, epoch: it.kept.append(copy.deepcopy(it.model).eval()),
+    ),
+    "a population": (lambda it: [Individual() for _ in range(4)], pick, select),
+    "a schedule of schedules": (nothing, lambda it: (it.kept and it.kept.step()) or 1.0, warm_up_again),
+    "a library's running statistics": (
+        lambda it: pytest.importorskip("sklearn.preprocessing").StandardScaler(),
+        scale,
+        nothing,
+    ),
+    "what a library has fitted": (nothing, lambda it: it.kept.mean_.item() if it.kept else 1.0, cluster),
+    "a partial function": (
+        lambda it: float,
+        lambda it: it.kept(1),
+        bind,
+    ),
+    "a default argument": (lambda it: count.__defaults__[0].clear(), count, nothing),
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_ends_as_without_reknit(directory, caplog, name):
+    check(in_epochs(*SCRIPTS[name]), directory, caplog)
+
+
+def trains_a_list_of_tensors(enter, fault):
+    weights = [torch.ones(2, requires_grad=True), torch.zeros(1, requires_grad=True)]
+    optimizer, shift = torch.optim.Adam(weights, 0.1), torch.ones(1, requires_grad=True)
+    with enter({"optimizer": optimizer}) as run:
+        for _ in run.steps(3):
+            fault()
+            optimizer.zero_grad()
+            (weights[0] + weights[1] + shift).square().sum().backward()
+            optimizer.step()
+    return [each.tolist() for each in [*weights, shift.grad]]
+
+
+def has_two_names_for_a_list(enter, fault):
+    episodes, episode, table = [], None, np.zeros((2, 1))
+    rows = list(table)
+    with enter({}) as run:
+        for step in run.steps(4):
+            fault()
+            if step % 2 == 0:
+                episodes.append(episode := [])
+            episode.append(step)
+            rows[step % 2] += step
+    return episodes, table.tolist()
+
+
+def swaps_two_models(enter, fault):
+    first, second = Training(fault), Training(fault)
+    online, target = first.model, second.model
+    with enter({"first": online, "second": target}) as run:
+        for _ in run.steps(3):
+            fault()
+            online[0].bias.data += 2 * target[0].bias.data
+            online, target = target, online
+    return first.model[0].bias.tolist(), second.model[0].bias.tolist()
+
+
+class Decay:
+    def __init__(self):
+        self.steps, self.factor = 0, 1.0
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, saved):
+        self.steps = saved["steps"]
+
+
+def has_a_state_dict_that_forgets(enter, fault):
+    decay = Decay()
+    with enter({"decay": decay}) as run:
+        for _ in run.steps(3):
+            fault()
+            decay.steps, decay.factor = decay.steps + 1, decay.factor / 2
+    return vars(decay)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [trains_a_list_of_tensors, has_two_names_for_a_list, swaps_two_models, has_a_state_dict_that_forgets],
+)
+def test_a_loop_on_steps_ends_as_without_reknit(directory, caplog, train):
+    check(train, directory, caplog)
+
+
+def new_prior(it, epoch=0):
+    it.kept = torch.distributions.Normal(epoch + 1.0, 1.0)
+    return it.kept
+
+
+def test_an_attribute_that_cannot_be_saved_is_refused_when_it_is_used(directory):
+    with pytest.raises(reknit.StateError, match=r"`it\.kept`, a Normal"):
+        interrupted(in_epochs(new_prior, lambda it: it.kept.sample(), new_prior), directory, "preempt")
+
+
+def test_one_that_is_assigned_before_each_use_does_no_harm(directory, caplog):
+    check(in_epochs(new_prior, lambda it: new_prior(it).sample(), nothing), directory, caplog)
+
+
+def test_an_iterator_in_an_attribute_is_refused_before_the_first_step(directory):
+    def train(enter, fault):
+        it = Training(fault)
+        it.kept = itertools.cycle([1.0, 2.0, 3.0])
+        with enter(it.state) as run:
+            for _ in run.batches([0, 1]):
+                it.update(next(it.kept))
+
+    with pytest.raises(reknit.ConfigError, match=r"`it\.kept` is an iterator"):
+        interrupted(train, directory, "kill")
+
+
+@pytest.mark.parametrize("is_split_anew", [True, False])
+def test_rows_that_are_split_anew_are_refused_and_edited_ones_are_not(directory, is_split_anew):
+    def train(epochs):
+        order = np.random.default_rng(epochs if is_split_anew else 0).permutation(100)
+        rows = torch.arange(100.0)[order[:70]] + (0 if is_split_anew else epochs / 4)
+        loader = DataLoader(TensorDataset(rows), 70)
+        new_process(directory)
+        with reknit.Run({}, directory=directory) as run:
+            for _ in run.epochs(epochs):
+                list(run.batches(loader))
+        return run.step
+
+    train(1)
+    with pytest.raises(reknit.StateError, match="split its data anew") if is_split_anew else nullcontext():
+        assert train(2) == 2
+
+
+class Client:
+    """It stands for a library's, by its module."""
+
+    __module__ = "scipy"
+
+    def __init__(self):
+        self.token, self.calls, self.parts = "", 0, [Individual()]
+
+
+def test_a_librarys_text_is_not_saved_since_it_may_be_a_credential(directory):
+    pytest.importorskip("scipy")
+    client, _token = Client(), secrets.token_hex()
+    with reknit.Run({}, directory=directory) as run:
+        for _ in run.steps(1):
+            vars(client).update(token=_token, calls=1)
+    stored = b"".join(each.read_bytes() for each in Path(directory).rglob("*") if each.is_file())
+    assert b"client.calls" in stored
+    assert _token.encode() not in stored
