@@ -3,6 +3,7 @@
 import argparse
 import array
 import copy
+import enum
 import functools
 import inspect
 import itertools
@@ -207,10 +208,10 @@ def _may_change(value: Any, assigned: Container[str], depth: int) -> bool:
     if issubclass(kind, (*_BASES, tuple)):
         return bool(depth) and holds_changing_objects(value, assigned, depth - 1)
     attributes = attributes_of(value) if is_own(kind) or libraries.is_open(kind) else {}
-    is_nested = depth < _LEVELS  # The fingerprint of the whole would not show its changes.
-    if is_own(kind) and (
-        is_nested or _assigns_attributes(kind) or any(name in assigned for name in attributes)
-    ):
+    # The fingerprint of the whole would not show the changes of an object in an item.
+    is_nested = depth < _LEVELS and not issubclass(kind, enum.Enum)
+    is_assigned = any(name in assigned for name in attributes)
+    if is_own(kind) and (is_nested or is_assigned or _assigns_attributes(kind)):
         return True
     return bool(depth) and holds_changing_objects(attributes, assigned, depth - 1)
 
@@ -377,10 +378,8 @@ def _members_of_module(module: Any, assigned: Container[str]) -> dict[Step, Any]
             _is_of_floats(each) or name in assigned or (is_open and not (has_cache and type(each) is int))
         )
         is_trained = getattr(each, "requires_grad", None) is True and contents.is_tensor(each)
-        is_private_state = (has_private_state or name in layers.names_in_methods(kind)) and type(
-            each
-        ) is not bool
-        is_visible = is_metric or name[0] != "_" or is_private_state
+        is_named = has_private_state or name in layers.names_in_methods(kind)
+        is_visible = is_metric or name[0] != "_" or (is_named and type(each) is not bool)
         if (is_trained or (is_kept and is_visible)) and (name in carried or not _is_from_a_batch(each)):
             found["attribute", name] = each
     found |= {

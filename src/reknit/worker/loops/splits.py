@@ -96,7 +96,7 @@ def _columns_of(part: Any, name: str) -> dict[str, Any]:
         key: each
         for key, each in found.items()
         if (type(each) is list or tables.is_table(each) or contents.is_tensor(each))
-        and getattr(each, "ndim", 1)
+        and getattr(each, "shape", None) != ()
     }
 
 
@@ -126,7 +126,7 @@ def _check_rows(name: str, column: Any, now: list[int], then: list[int]) -> None
         still_there = set(then[1:]).intersection(_checksums(column, range(len(column))))
         if len(then) // 4 < len(still_there) < len(then) - 1:
             raise StateError(
-                f"The script has split its data anew: `{name.partition(':')[2]}` has only some of the rows that "
-                "it had, so training would see what was held out. Seed the split, or start the script with "
-                "`reknit run`. Then go on in a new directory, with `init_from`."
+                f"The script has split its data anew: `{name.partition(':')[2]}` has only some of the rows "
+                "that it had, so training would see what was held out. Seed the split, or start the script "
+                "with `reknit run`. Then go on in a new directory, with `init_from`."
             )
