@@ -7,14 +7,14 @@ import urllib.request
 import pytest
 
 from support.hosts import EVERY_SAVE, SECRET
-from support.processes import SCRIPTS, free_port
+from support.processes import SCRIPTS, free_port, wait_until
 from support.schedulers import program
 
 COUNTER = SCRIPTS / "counter.py"
 TLS = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
 ENDLESS = """
 import os, time, numpy, reknit
-with reknit.Run({"weights": numpy.zeros(1)}) as run:
+with reknit.Run({"weights": numpy.zeros(1)}, save_every=5) as run:
     for step in run.steps(10**6):
         print("training on", os.environ["WORLD_SIZE"])
         time.sleep(0.2)
@@ -94,7 +94,7 @@ def test_the_first_host_is_replaced_at_another_address_twice(network, nodes):
     machine = network.boot(0)
     machine.reknit(*line).expect("1 more of the 2 hosts")
     survivor = network.boot(1).reknit(*line)
-    survivor.expect("training on 2")
+    wait_until(lambda: list(network.folder.glob("run/manifests/*.json")))
     for index in 2, 3:
         machine.power_off()
         first = (machine := network.boot(index)).reknit(*line)
