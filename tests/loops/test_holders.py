@@ -236,6 +236,22 @@ def test_a_loop_on_steps_ends_as_without_reknit(directory, caplog, train):
     check(train, directory, caplog)
 
 
+def test_a_hugging_face_dataset_that_an_epoch_chooses_by_the_model_comes_back(directory, caplog):
+    datasets = pytest.importorskip("datasets")
+
+    def train(enter, fault):
+        it, rows = Training(fault), datasets.Dataset.from_dict({"y": range(8)}).with_format("torch")
+        model = it.model
+        with enter(it.state) as run:
+            for _ in run.epochs(2):
+                chosen = rows.select((model[0].bias[0] * torch.arange(8) * 999).sin().argsort()[:4].tolist())
+                for batch in run.batches(DataLoader(chosen, 2)):
+                    it.update(batch["y"] / 8)
+        return model[0].bias.tolist()
+
+    check(train, directory, caplog)
+
+
 def new_prior(it, epoch=0):
     it.kept = torch.distributions.Normal(epoch + 1.0, 1.0)
     return it.kept

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import os
 import pathlib
 from collections import defaultdict, namedtuple
 
@@ -14,6 +15,8 @@ import reknit
 from reknit.errors import StateError
 from reknit.worker.loops.contents import survey
 from reknit.worker.loops.descriptions import remake
+from reknit.worker.loops.older import Older
+from reknit.worker.loops.references import VariableRemaker
 
 from support.interrupting import interrupted, new_process, undisturbed
 
@@ -211,3 +214,20 @@ def test_a_change_to_one_sample_of_many_is_noticed(weights):
 def test_a_checkpoint_cannot_name_a_class_of_a_library():
     with pytest.raises(StateError, match="Popen"):
         remake(("instance", ("subprocess", "Popen"), {}), None, ())
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        ("method", "getcwd", [("older", None, ("os", 1))]),
+        ("partial", None, [("older", None, ("getcwd", 1)), ("data", None, ()), ("data", None, {})]),
+        ("closure", ("os", ("makedirs", 0)), []),
+        ("estimator", ("subprocess", "Popen"), {}),
+        ("class", ("subprocess", "Popen"), None),
+    ],
+)
+def test_a_checkpoint_cannot_bind_a_librarys_code(description):
+    older = Older({})
+    older.note(os, "os"), older.note(os.getcwd, "getcwd")
+    with pytest.raises(StateError):
+        VariableRemaker(older, (), [], "it").remake(description, None)

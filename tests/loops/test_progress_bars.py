@@ -7,6 +7,8 @@ import pytest
 import rich.progress
 import tqdm.auto
 
+import reknit
+
 from support.interrupting import interrupted, undisturbed
 
 BARS = {
@@ -53,3 +55,18 @@ def over_track(enter, fault):
 @pytest.mark.parametrize("train", [over_trange, over_track])
 def test_a_bar_over_a_range_around_advance(directory, train):
     assert interrupted(train, directory, "preempt")[0] == undisturbed(train)
+
+
+def test_a_bar_in_a_variable_hides_its_range_and_is_refused_at_once(directory):
+    def train(enter, fault):
+        seen = []
+        with enter({}) as run:
+            bar = rich.progress.track(range(4), disable=True)
+            for step in bar:
+                fault()
+                seen.append(step)
+                run.advance()
+        return seen
+
+    with pytest.raises(reknit.ConfigError, match="epochs"):
+        interrupted(train, directory, "preempt")

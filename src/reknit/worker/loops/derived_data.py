@@ -3,10 +3,14 @@
 A restart in the middle of the epoch would make it from the weights of that moment.
 """
 
+import sys
 from collections.abc import Container, Iterator
 from typing import Any
 
+import numpy as np
+
 from reknit.errors import ConfigError, StateError
+from reknit.units import MIB
 from reknit.worker.loops import contents, tables
 from reknit.worker.loops.members import attributes_of, data_of, is_part_of_a_loader, member
 from reknit.worker.loops.mutations import Chain
@@ -14,6 +18,8 @@ from reknit.worker.loops.saved_values import Models, content_of
 
 _DEEPEST = 8
 _USE_A_SUBSET = "Keep what comes from the model in lists or tensors, such as the indices of a `Subset`."
+_MOST_ROWS = 1024 * MIB
+_OF_FORMAT = "_format_", "_output_all_columns"
 
 
 def new_values_in(value: Any, older: Container[int], path: Chain = ()) -> Iterator[tuple[Chain, Any]]:
@@ -40,7 +46,7 @@ def save_data(values: list[tuple[Chain, Any]], older: Container[int]) -> list[tu
     saved: list[tuple[Chain, dict[str, Any]]] = []
     for path, value in values:
         if fingerprint := _fingerprint_of(value):
-            saved.append((path, {"fingerprint": fingerprint}))
+            saved.append((path, {"fingerprint": fingerprint, "rows": _rows_of(value)}))
         elif is_content(value):
             try:
                 record = content_of(_own_part_of(value, older), Models({}), False)
@@ -62,6 +68,9 @@ def put_data(loader: Any, saved: list[tuple[Chain, dict[str, Any]]]) -> Any:
         live: Any = holder
         for step in ("item", 0), *path:
             live, assign = member(live, *step)
+        if record.get("rows") is not None and _fingerprint_of(live):
+            assign(_with_rows(live, record["rows"]))
+            continue
         is_of_type = record.get("type") in (None, type(live).__name__)
         if not is_of_type or record.get("fingerprint") != _fingerprint_of(live):
             raise StateError(
@@ -74,6 +83,22 @@ def put_data(loader: Any, saved: list[tuple[Chain, dict[str, Any]]]) -> Any:
                 content = tuple(old if new is None else new for old, new in zip(live, content, strict=True))
             assign(tables.remake_table(content) if tables.is_table(live) else content)
     return holder[0]
+
+
+def _rows_of(dataset: Any) -> Any:
+    """Return a Hugging Face dataset in Arrow's stream format, unless each save would take too long."""
+    if dataset.data.nbytes * len(dataset) > _MOST_ROWS * len(dataset.data):
+        return None
+    arrow, table = sys.modules["pyarrow"], dataset.with_format("arrow")[:]
+    with arrow.ipc.new_stream(sink := arrow.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def _with_rows(dataset: Any, rows: Any) -> Any:
+    made = type(dataset)(sys.modules["pyarrow"].ipc.open_stream(rows.tobytes()).read_all(), dataset.info)
+    vars(made).update({name: each for name, each in vars(dataset).items() if name.startswith(_OF_FORMAT)})
+    return made
 
 
 def _own_part_of(value: Any, older: Container[int]) -> Any:

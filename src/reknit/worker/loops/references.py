@@ -1,10 +1,12 @@
 """Describes a variable that holds more than simple objects: older objects, functions, and what is unsavable.
 
 What a description leaves out is a leaf with a record of its own, which fills the gap.
+A checkpoint can bind arguments only to the script's own code, so that it cannot make a call of its own.
 """
 
 import array
 import functools
+import inspect
 import sys
 import types
 from collections import OrderedDict, deque
@@ -14,7 +16,7 @@ from typing import Any
 
 from reknit.errors import StateError
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops import contents, libraries, members
+from reknit.worker.loops import contents, members
 from reknit.worker.loops.code_members import cells_of
 from reknit.worker.loops.descriptions import Describer, Description, Remaker, name_of, named
 from reknit.worker.loops.missing import Missing
@@ -80,18 +82,14 @@ class VariableDescriber(Describer):
         if kind is types.FunctionType and is_own_module(value.__module__) and _owns_its_cells(value):
             held = [*cells_of(value).values()], value.__defaults__, value.__kwdefaults__
             return "closure", (value.__module__, code_name(value.__code__)), self.each_of(held, depth)
-        if kind is types.MethodType and getattr(type(value.__self__), value.__name__, None) is value.__func__:
+        if kind is types.MethodType and _own_method(value.__self__, value.__name__) == value:
             return "method", value.__name__, self.each_of([value.__self__], depth)
-        if kind is functools.partial:
+        if kind is functools.partial and _may_be_bound(value.func):
             return "partial", None, self.each_of([value.func, value.args, value.keywords], depth)
         if issubclass(kind, type) and members.is_own(value) and named(*name_of(value)) is value:
             return "class", name_of(value), None
-        attributes = members.attributes_of(value)
-        # What a library has fitted has arrays, unlike a client, which may have a credential.
-        if _is_plain_python(kind) and any(map(contents.is_tensor, attributes.values())):
-            parts = dict(zip(attributes, self.each_of(attributes.values(), depth), strict=True))
-            if all(each[0] != "gap" for each in parts.values()):
-                return "fitted", name_of(kind), parts
+        if _is_an_estimator(kind):
+            return "estimator", name_of(kind), self._attributes(members.attributes_of(value), depth)
         return super().other(value, depth)
 
     @contextmanager
@@ -106,9 +104,11 @@ class VariableDescriber(Describer):
             raise
 
     def _collection(self, value: Any, depth: int, attributes: dict[str, Any]) -> Description:
-        items = members.plain_copy(value)
-        parts = dict(zip(attributes, self.each_of(attributes.values(), depth), strict=True))
-        return "collection", name_of(type(value)), (self.whole(items, depth), parts)
+        items = self.whole(members.plain_copy(value), depth)
+        return "collection", name_of(type(value)), (items, self._attributes(attributes, depth))
+
+    def _attributes(self, attributes: dict[str, Any], depth: int) -> dict[str, Description]:
+        return dict(zip(attributes, self.each_of(attributes.values(), depth), strict=True))
 
 
 class VariableRemaker(Remaker):
@@ -134,17 +134,18 @@ class VariableRemaker(Remaker):
         if form == "closure":
             return self._closure(name, content, live)
         if form == "method":
-            return getattr(self.remake(content[0], getattr(live, "__self__", None)), name)
+            owner = self.remake(content[0], getattr(live, "__self__", None))
+            return _own_method(owner, name) or super().other(description, live)
         if form == "partial":
             function, arguments, keywords = (self.remake(each, None) for each in content)
-            return functools.partial(function, *arguments, **keywords)
-        kind = named(*name)
+            if _may_be_bound(function):
+                return functools.partial(function, *arguments, **keywords)
+        kind = named(*name) if name else None
         if form == "class" and isinstance(kind, type) and members.is_own(kind):
             return kind
-        if form == "fitted" and isinstance(kind, type) and _is_plain_python(kind):
-            return self.fill(
-                live if type(live) is kind and id(live) not in self._older else object.__new__(kind), content
-            )
+        if form == "estimator" and isinstance(kind, type) and _is_an_estimator(kind):
+            is_remade = type(live) is kind and id(live) not in self._older
+            return self.fill(live if is_remade else object.__new__(kind), content)
         if form == "collection":
             return self._collection(name, content, live)
         return super().other(description, live)
@@ -185,6 +186,18 @@ def _owns_its_cells(function: types.FunctionType) -> bool:
     return all(sys.getrefcount(each) <= alone[0] for each in function.__closure__ or ())
 
 
-def _is_plain_python(kind: Any) -> bool:
-    is_bare = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
-    return is_bare and libraries.is_open(kind) and not members.is_own(kind) and named(*name_of(kind)) is kind
+def _own_method(owner: object, name: str) -> types.MethodType | None:
+    function = inspect.getattr_static(type(owner), name, None)
+    is_own = type(function) is types.FunctionType and is_own_module(function.__module__)
+    return types.MethodType(function, owner) if function and is_own else None
+
+
+def _may_be_bound(function: Any) -> bool:
+    home = function.__module__ if type(function) in (types.FunctionType, types.MethodType) else None
+    return is_own_module(home) or home == "torch.nn.functional"
+
+
+def _is_an_estimator(kind: Any) -> bool:
+    """Return whether it is scikit-learn's. An object of another library may hold a credential."""
+    base = getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ())
+    return issubclass(kind, base) and named(*name_of(kind)) is kind
