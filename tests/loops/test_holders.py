@@ -313,3 +313,35 @@ def test_a_librarys_text_is_not_saved_since_it_may_be_a_credential(directory):
     stored = b"".join(each.read_bytes() for each in Path(directory).rglob("*") if each.is_file())
     assert b"client.calls" in stored
     assert _token.encode() not in stored
+
+
+OTHER_MODULE = """
+HISTORY, SCALE, CALLS = [], 1.0, 0
+
+class Meter:
+    def add(self, value):
+        global CALLS
+        CALLS += 1
+        HISTORY.append(value)
+        return _total()
+
+def _total():
+    return sum(HISTORY) * SCALE + CALLS
+"""
+
+
+def test_the_globals_of_another_module_come_back(directory, tmp_path, monkeypatch, caplog):
+    (tmp_path / "meters.py").write_text(OTHER_MODULE)
+    monkeypatch.syspath_prepend(tmp_path)
+    train = as_main(
+        "import sys\n"
+        "sys.modules.pop('meters', None)\n"
+        "import meters\n"
+        "meter, result = meters.Meter(), []\n"
+        "with _enter({}) as run:\n"
+        "    for step in run.steps(3):\n"
+        "        _fault()\n"
+        "        result.append(meter.add(step))\n"
+        "        meters.SCALE *= 2\n"
+    )
+    check(train, directory, caplog)

@@ -15,7 +15,7 @@ from reknit.state.inventory import State
 from reknit.state.state_dicts import state_dict_of
 from reknit.state.values import is_plain
 from reknit.worker.loops import contents, item_assignments, libraries, members, tables
-from reknit.worker.loops.code_members import CODE
+from reknit.worker.loops.code_members import CODE, globals_named_by
 from reknit.worker.loops.dataset_attributes import changed_by_methods
 from reknit.worker.loops.hooks import Hooks
 from reknit.worker.loops.liveness import assigned_attributes
@@ -34,8 +34,8 @@ LeafKind = Literal["data", "generator", "state_dict", "module", "tensorflow", "o
 _NEAR = 5
 """The steps from a variable within which all is looked at."""
 _MOST_FAR_LEAVES = 5000
-_TO_CODE = "class", "base", "module", "cell", "link"
-_FIXED_STEPS = "submodule", "parameter", "hook_owner", "class", "base", "module", "link"
+_TO_CODE = "class", "base", "global", "cell", "link"
+_FIXED_STEPS = "submodule", "parameter", "hook_owner", "class", "base", "link"
 """No record can assign these."""
 _MARKS = {"layer": "layer ", "hooks": "hooks of "}
 _SCALARS = int, float, bool, str, type(None)
@@ -75,9 +75,18 @@ class Leaf(NamedTuple):
 
 
 def label_of(path: Path) -> str:
-    return path[1] + "".join(
-        f"[{key!r}]" if how in ("item", "entry") else f".{_MARKS.get(how, '')}{key}" for how, key in path[2]
-    )
+    label = path[1]
+    for how, key in path[2]:
+        if how == "global":
+            label = ".".join(key)
+        else:
+            label += f"[{key!r}]" if how in ("item", "entry") else f".{_MARKS.get(how, '')}{key}"
+    return label
+
+
+def key_of(owner: object, step: Step) -> object:
+    """A global is the same leaf for each function that names it."""
+    return step if step[0] == "global" else (id(owner), step)
 
 
 class _Slot(NamedTuple):
@@ -137,13 +146,17 @@ class Walk:
                 if type(each.value) in (list, dict, set) or contents.is_tensor(each.value):
                     self.seen.setdefault(id(each.value), (each.path, each.value))
             yield from found
-        count = 0
+        for scope in scopes:
+            named = globals_named_by(scope.frame.f_code, getattr(scope.frame, "f_globals", {}))
+            self._far += (_Slot(scope, "", (step,), step, each, None) for step, each in named.items())
+        count, done = 0, set(self._too_far)
         while self._far and not (is_first and count > _MOST_FAR_LEAVES):
-            if (slot := self._far.popleft()).key not in self._too_far:
+            if (slot := self._far.popleft()).key not in done:
+                done.add(slot.key)
                 found = list(self._leaves(slot, _NEAR))
                 count += len(found)
                 yield from found
-        self._too_far.update(each.key for each in self._far)
+        self._too_far.update(each.key for each in self._far if each.key not in done)
 
     def _leaves(self, slot: _Slot, depth: int) -> Iterator[Leaf]:
         scope, name, steps, key, value, owner = slot
@@ -169,7 +182,7 @@ class Walk:
             self.owners.setdefault(id(value), place := ((scope.name, name, steps), value))
             self.seen.update({id(value): place} if found else ())
         for step, part in found.items():
-            inner = _Slot(scope, name, (*steps, step), (id(value), step), part, value)
+            inner = _Slot(scope, name, (*steps, step), key_of(value, step), part, value)
             deeper = depth + (step[0] != "submodule")
             if deeper > _NEAR or step[0] in _TO_CODE:
                 self._far.append(inner)
@@ -177,12 +190,11 @@ class Walk:
                 yield from self._leaves(inner, deeper)
 
     def _is_a_variable(self, slot: _Slot) -> bool:
-        """Return whether a scope has this module, or this cell of a closure, and so knows if it is live."""
-        if type(slot.value) is types.ModuleType:
-            return any(
-                each.is_module and each.name == vars(slot.value).get("__name__") for each in self._scopes
-            )
-        how, name = slot.steps[-1] if slot.steps else (None, None)
+        """Return whether a scope has this global, or this cell of a closure, and so knows if it is live."""
+        how, name = slot.steps[-1] if slot.steps else ("item", slot.variable)
+        if how == "global":
+            of_module = [each for each in self._scopes if each.is_module and each.name == name[0]]
+            return any(not slot.variable or name[1] in each.live.names for each in of_module)
         return how == "cell" and any(
             name in each.frame.f_code.co_cellvars + each.frame.f_code.co_freevars
             and each.get(name) is slot.value
@@ -192,7 +204,7 @@ class Walk:
 
     def _members_of_saved(self, value: Any, how: str | None) -> dict[Step, Any]:
         """Return what the state's own way of saving a value leaves out."""
-        if _is_a_module(value) or members.is_tf_module(value) or issubclass(type(value), types.ModuleType):
+        if _is_a_module(value) or members.is_tf_module(value):
             return members.members_of(value, self._assigned)
         if contents.is_tensor(value):
             return members.members_of_tensor(value, is_in_state=True)

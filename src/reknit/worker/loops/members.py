@@ -42,7 +42,7 @@ Step = tuple[
         "link",
         "class",
         "base",
-        "module",
+        "global",
     ],
     Any,
 ]
@@ -305,8 +305,8 @@ def member(owner: Any, how: str, name: Any) -> tuple[Any, Callable[[Any], object
             return _sublayers(owner)[name] if type(name) is int else owner.get_submodule(name), _ignore
         if how in ("layer", "buffer", "hooks"):
             return layers.part_of(owner, how, name)
-        if how == "module":
-            return sys.modules[owner.__module__], _ignore
+        if how == "global":
+            return member(sys.modules[name[0]], "attribute", name[1])
         if how == "hook_owner":
             return _owners_of_hooks(owner)[name], _ignore
         if how in ("link", "class"):

@@ -234,7 +234,7 @@ def _lacking(records: Records) -> Records:
 
 def _is_of_the_scripts_place(record: Record) -> bool:
     _, _, steps = record["path"]
-    is_in_code = any(how in ("class", "module") for how, _ in steps)
+    is_in_code = any(how in ("class", "global") for how, _ in steps)
     return not is_in_code and (record["kind"] == "iterator" or record["is_vital"] or record["has_a_place"])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reknit.worker.loops import contents
-from reknit.worker.loops.leaves import Path
+from reknit.worker.loops.leaves import Path, key_of
 from reknit.worker.loops.members import ABSENT, Step, member
 from reknit.worker.loops.scopes import Scope
 
@@ -44,12 +44,16 @@ def resolve(
 ) -> tuple[object, Any, Callable[[Any], object]]:
     """Return a leaf's key, its value, and a function that assigns it. The key is None if it has no owner."""
     key: object = scope.name, variable
-    live = scope.read().get(variable, ABSENT)
+    if starts := [at for at, (how, _) in enumerate(steps) if how == "global"]:  # It needs no owner.
+        live: Any = scope
+        steps = steps[starts[-1] :]
+    else:
+        live = scope.read().get(variable, ABSENT)
     assign: Callable[[Any], object] = functools.partial(scope.assign, variable)
     for step in steps:
         if live is ABSENT or live is None:
             return None, ABSENT, assign
-        key, (live, assign) = (id(live), step), member(live, *step)
+        key, (live, assign) = key_of(live, step), member(live, *step)
     return key, live, assign
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -249,13 +250,14 @@ def _guard(label: str, record: Record, by_name: dict[str, Scope]) -> bool:
     if record["kind"] == "iterator" and not record.get("has_a_place"):
         return True
     owner = find((scope, variable, steps[:-1]), by_name) if steps else None
-    name = str(steps[-1][1]) if steps else variable.rpartition(".")[2]
+    name = label.rpartition(".")[2] if not steps or steps[-1][0] == "global" else str(steps[-1][1])
     is_of_a_library = bool(steps) and steps[-1][0] == "attribute" and not _is_the_scripts(owner)
     is_a_history = record["is_as_entered"] and type(live) in contents.CONTAINERS
     if key is None or name.startswith("_") or is_of_a_library or is_a_history:
         return False
     if live is None or live is ABSENT:
-        functions = functions_of(by_name[scope].frame).union(functions_in([type(owner)]))
+        home = vars(sys.modules[steps[-1][1][0]]).values() if steps and steps[-1][0] == "global" else ()
+        functions = functions_of(by_name[scope].frame).union(functions_in([type(owner), *home]))
         if is_made_on_first_use(name, [by_name[scope].frame.f_code, *functions]):
             return False
     assign(Missing(f"`{label}`", record["type"]))

@@ -255,7 +255,7 @@ class Variables:
 
     def _record_of(self, leaf: Leaf, scopes: list[Scope], walk: Walk) -> Record:
         value, is_same = leaf.value, self._is_as_entered(leaf)
-        is_read = leaf.variable in leaf.scope.live.after_next_item
+        is_read = not leaf.variable or leaf.variable in leaf.scope.live.after_next_item
         older = None
         if (_has_an_identity(leaf) and not is_same) or leaf.kind in ("alias", "object"):
             older = self._older.name_of(value, is_in_state=id(value) in walk.in_state)
