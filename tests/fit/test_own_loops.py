@@ -335,7 +335,7 @@ def distilled(package, directory, crash_at=None):
         tf.random.Generator.from_seed(1),
     )
     norm = keras.layers.BatchNormalization()  # Only the loop builds it.
-    flatten = keras.layers.Flatten()
+    flatten, bank = keras.layers.Flatten(), tf.Variable(tf.zeros([2**20, 2]))
     counts, state = [tf.Variable(0.0) for _ in range(101)], {"all": tf.train.Checkpoint(student=student)}
     with (
         reknit.Run(state, directory=directory, save_every=1) if directory else contextlib.nullcontext() as run
@@ -347,6 +347,7 @@ def distilled(package, directory, crash_at=None):
             if step == crash_at:
                 raise Crash
             rows = norm(noise.normal([4, 2]), training=True) + norm.moving_mean + counts[-1].assign_add(1)
+            rows += bank.scatter_nd_add([[1]], rows[:1] / 100)[1]
             with tf.GradientTape() as tape:
                 loss = tf.reduce_mean((student(flatten(rows)) - teacher(rows) - average(rows)) ** 2)
             optimizer.apply_gradients(zip(tape.gradient(loss, student.weights), student.weights, strict=True))

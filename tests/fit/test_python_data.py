@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import os
 import pathlib
 import random
 import re
@@ -488,6 +489,78 @@ def test_a_py_dataset_gets_back_large_values_that_are_no_caches(kind):
     taken(calm, 7)
     resumed = begun_with(kind(), calm.state_dict(), resume="exact")
     assert taken(resumed, 9) == taken(calm, 9)
+
+
+class Sample:
+    def __init__(self, dataset):
+        self.dataset, self.seen = dataset, Meter()
+
+
+class Annotated(Files):
+    def __init__(self):
+        self.labels = [{"boxes": np.zeros(2, "float32"), "class": -1} for _ in range(300)]
+        self.samples, self.reads = [Sample(self) for _ in range(300)], 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        total = sum(at * (each["class"] + each["boxes"][1]) for at, each in enumerate(self.labels))
+        return X[:4] + total, Y[:4]
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_change_deep_in_a_long_list_comes_back(is_shuffled):
+    taken(calm := begun_with(data := Annotated(), resume="exact"), 2)
+    data.labels[200]["class"], data.labels[250]["boxes"][1] = -2, 3  # As a callback would.
+    if is_shuffled:
+        data.labels.reverse()
+    resumed = begun_with(Annotated(), calm.state_dict(), resume="exact")
+    assert taken(resumed, 9) == taken(calm, 9)
+
+
+@pytest.mark.parametrize("name", ["rows", "mapped", "samples"])
+def test_one_changed_value_in_what_cannot_be_saved_is_refused(tmp_path, name):
+    data = Annotated()
+    if name != "samples":
+        np.memmap(file := tmp_path / "rows", np.int8, "w+", shape=2**28 + 1)
+        os.utime(file, (0, 0))
+        setattr(data, name, np.memmap(file, np.int8) if name == "mapped" else np.zeros(2**28 + 1, np.int8))
+    taken(feed := begun_with(data, resume="exact"), 1)
+    feed.state_dict()
+    feed.check_changes()
+    if name == "samples":
+        data.samples[200].seen.losses.append(1.0)
+    else:
+        getattr(data, name)[123_457] = 1
+    feed.state_dict()
+    with pytest.raises(reknit.ConfigError, match=f"has changed `{name}`"):
+        feed.check_changes()
+
+
+def test_one_changed_row_of_a_large_variable_outside_the_model_comes_back(directory):
+    keras = importlib.import_module("keras")
+
+    def trained(fit, preempt_at=None):
+        table.as_in_a_new_process()
+        keras.utils.set_random_seed(3)
+        bank = tf.Variable(tf.zeros([2**19, 4]))
+
+        class Remembering(keras.Sequential):
+            def train_step(self, data):
+                bank.scatter_nd_add([[1]], data[0][:1])
+                return super().train_step((data[0] + bank[1], data[1]))
+
+        model = Remembering([keras.Input([4]), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        stop = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: batch == preempt_at and signal.raise_signal(signal.SIGTERM)
+        )
+        fit(model, X, Y, batch_size=4, callbacks=[stop], verbose=0)
+        return [each.tolist() for each in model.get_weights()]
+
+    fit = functools.partial(reknit.tensorflow.fit, directory=directory)
+    with pytest.raises(SystemExit, match="75"):
+        trained(fit, 1)
+    assert trained(fit) == trained(keras.Model.fit)
 
 
 def test_looking_at_a_py_dataset_leaves_it_as_it_was():

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-import xxhash
 from tensorflow.python.ops import script_ops
 
 from reknit.state import values
@@ -19,6 +18,7 @@ from reknit.state.function_variables import variables_of
 from reknit.state.generators import Generator, standard_generator
 from reknit.state.keras_kinds import is_a
 from reknit.state.keras_optimizers import backing
+from reknit.state.outlines import CONTAINERS, is_table, outline_of
 from reknit.state.own_code import is_own_module
 from reknit.state.tf_modules import generator_in
 from reknit.state.tf_random_ops import ops_under
@@ -30,7 +30,7 @@ MOST_BYTES = 2**28
 _CLOSED = "tensorflow.", "keras.", "tf_keras.", "reknit.", "logging", "pathlib"
 _LINKS = "_func", "_generator", "_parse_code"
 """The only attributes by which those packages' objects lead to the script's code."""
-_HEAD = 64  # This many items show a change, such as a shuffle.
+_HEAD = 64  # The items of a longer container are not followed one by one.
 _MOST_PLACES = 10_000
 
 
@@ -53,6 +53,8 @@ class DataCode:
         """TensorFlow's variables that it can reach, also those of layers."""
         self.owners: dict[str, Any] = {}
         """The objects that have bindings."""
+        self._followed: dict[int, object] = {}
+        self._stand_ins: dict[int, object] = {}
         self.bindings()
 
     def draws(self) -> dict[str, Any]:
@@ -63,13 +65,21 @@ class DataCode:
             self.generators[path].load(draws[path], bool).apply()
 
     def outlines(self) -> dict[str, object]:
-        return {path: outline_of(binding.value) for path, binding in self.bindings().items()}
+        return {path: self.outline(binding.value) for path, binding in self.bindings().items()}
+
+    def outline(self, value: Any) -> object:
+        """Return what changes when the value does, except in the parts that have bindings of their own."""
+        is_short = issubclass(type(value), dict) and len(value) <= _HEAD and not _is_data(value)
+        if is_short and all(type(key) in (str, int) for key in value):
+            return list(value)
+        return outline_of(value, self._stand_ins)
 
     def bindings(self) -> dict[str, Binding]:
         """Return them by their paths, and find the generators and the variables anew."""
         self.generators, self.owners = {}, {}
         bindings: dict[str, Binding] = {}
         variables: dict[int, tuple[str, Any]] = {}
+        drawing: dict[int, object] = {}  # A new generator in an old one's place is no change.
         pending = deque((str(index), each, False) for index, each in enumerate(self._roots))
         seen = {id(each): each for each in self._closed}
         while pending and len(seen) < _MOST_PLACES:
@@ -78,7 +88,7 @@ class DataCode:
                 continue
             seen[id(owner)] = owner
             if generator := generator_of(owner):
-                self.generators[path] = generator
+                self.generators[path], drawing[id(owner)] = generator, "generator"
                 continue
             for number, each in enumerate(variables_in(owner)):
                 variables.setdefault(id(each), (f"{path}/{number}", each))
@@ -87,7 +97,8 @@ class DataCode:
                 self.owners[path] = owner
                 bindings |= {f"{path}/{name}": Binding(owner, name, value) for name, value in parts.items()}
             pending += [(f"{path}/{key}", each, is_own) for key, each in parts.items() if not _is_data(each)]
-        self.variables = dict(variables.values())
+        self.variables, self._followed = dict(variables.values()), seen  # This keeps their identities taken.
+        self._stand_ins = {key: key for key in seen} | drawing
         return bindings
 
 
@@ -117,32 +128,10 @@ def generator_of(value: Any) -> Generator | None:
     return None if isinstance(value, ModuleType) else standard_generator(value)
 
 
-def outline_of(value: Any) -> object:
-    """Return what changes when the value does. It sees only a sample of what is very large or nested."""
-    if isinstance(value, np.ndarray) and value.nbytes <= MOST_BYTES:
-        is_plain = value.flags.c_contiguous and value.dtype.kind in "biuf"
-        return value.shape, xxhash.xxh3_64_intdigest(value.data if is_plain else value.tobytes())
-    if _is_table(value):
-        columns = [value] if value.ndim == 1 else [each for _, each in value.items()]
-        return id(value), [_outline_of_column(each) for each in columns]
-    if _head_of(value, 0) is None:
-        return _outline(value)
-    if isinstance(value, dict) and len(value) <= _HEAD and all(type(key) in (str, int) for key in value):
-        if not _is_data(value):
-            return list(value)  # Its items are bindings.
-        if size_of(value) <= MOST_BYTES:
-            return [(key, outline_of(each)) for key, each in dict.items(value)]
-    items = tuple(dict.values(value) if isinstance(value, dict) else value)
-    try:
-        return _outline(value), hash(items)
-    except (TypeError, ValueError):
-        return _outline(value), hash(tuple(map(id, items)))
-
-
 def size_of(value: Any, count: int = _HEAD) -> int:
     if isinstance(value, np.ndarray):
         return value.nbytes
-    if _is_table(value):
+    if is_table(value):
         return int(np.sum(value.memory_usage()))
     if head := _head_of(value, count):
         return len(value) * sum(size_of(each, count // 4) for each in head) // len(head)
@@ -189,7 +178,7 @@ def _parts_of(value: Any, is_own: bool) -> tuple[Mapping[Any, Any], bool]:
 
 
 def _head_of(value: Any, count: int) -> list[Any] | None:
-    if not issubclass(type(value), dict | list | tuple | set | deque):  # A proxy may pass for a dict.
+    if not issubclass(type(value), CONTAINERS):  # A proxy may pass for a dict.
         return None
     return list(itertools.islice(dict.items(value) if isinstance(value, dict) else value, count))
 
@@ -198,24 +187,3 @@ def _is_data(value: Any, count: int = _HEAD) -> bool:
     if (head := _head_of(value, count)) is None:
         return isinstance(value, np.ndarray) or values.is_plain(value)
     return all(_is_data(each, count // 4) for each in head)
-
-
-def _outline(value: Any, count: int = _HEAD) -> object:
-    """Return what changes when the value does, and takes no time for a value of any size."""
-    if isinstance(value, np.ndarray):
-        is_spread = count == _HEAD and type(value) is np.ndarray  # Another kind may be on a disk.
-        sample = np.asarray(value).flat[:: 1 + value.size // count**2] if is_spread else ()
-        return value.shape, np.asarray(value).flat[: count**2].tobytes(), np.asarray(sample).tobytes()
-    if (head := _head_of(value, count)) is not None:
-        return len(value), [_outline(each, count // 4) for each in head]
-    return repr(value) if values.is_plain(value) else "generator" if generator_of(value) else id(value)
-
-
-def _is_table(value: Any) -> bool:
-    return type(value).__module__.startswith("pandas") and type(value).__name__ in ("DataFrame", "Series")
-
-
-def _outline_of_column(column: Any) -> object:
-    if isinstance(column.dtype, np.dtype):
-        return outline_of(column.to_numpy())
-    return repr(column.iloc[:: 1 + len(column) // _HEAD**2].tolist())

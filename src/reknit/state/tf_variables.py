@@ -15,9 +15,6 @@ from reknit.state.keras_models import optimizers_of
 from reknit.state.keras_optimizers import KerasOptimizerHolder, backing, variables_of
 from reknit.state.tf_tensors import AssignedTensor, assign_all, local_copies, parts_of
 from reknit.state.values import is_plain
-from reknit.units import MIB
-
-_HASHED_BYTES = 4 * MIB  # Of each variable, since a frozen model is looked at for each save.
 
 
 def variables_in(value: Any) -> list[Any]:
@@ -116,6 +113,4 @@ def _is_variable(value: Any) -> bool:
 
 
 def _checksum(value: Any) -> int:
-    size = value.shape.num_elements() * value.dtype.size
-    sample = value[:: 1 + size // _HASHED_BYTES] if size > _HASHED_BYTES else value
-    return AssignedTensor(sample, lambda array: None).checksum() if size else 0
+    return AssignedTensor(value, lambda array: None).checksum() if value.shape.num_elements() else 0

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import xxhash
 
 from reknit.cluster.discovery import is_evaluator
 from reknit.cluster.tf_config import current_cluster
@@ -20,6 +19,7 @@ from reknit.errors import ConfigError, StateError
 from reknit.state import values
 from reknit.state.inventory import State
 from reknit.state.keras_kinds import is_a, keras_of
+from reknit.state.outlines import outline_of
 from reknit.state.tf_data_code import DataCode
 from reknit.state.tf_variables import saved_with
 from reknit.tensorflow.patching import replaced
@@ -37,7 +37,6 @@ _STATE_FIELDS = {
 _SET_UP_AGAIN = {"min_delta", "keys", "append_header"}
 """Keras changes these on first use, and would change a restored value once more."""
 _MODEL = "model"  # Beside the callbacks, whose names end in a number.
-_ARRAY_HEAD = 2**20  # Values of an array that are looked at for a change in place.
 _TEST_HOOKS = "on_test_begin", "on_test_batch_begin", "on_test_batch_end", "on_test_end"
 
 log = logging.getLogger("reknit")
@@ -158,9 +157,7 @@ def _outlines(callback: Any) -> dict[str, Any]:
         if isinstance(value, tf.Tensor):
             return id(value)
         is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-        return (
-            [id(value), xxhash.xxh3_64_intdigest(value.flat[:_ARRAY_HEAD].tobytes())] if is_numbers else None
-        )
+        return [id(value), outline_of(value)] if is_numbers else None
 
     found = {}
     for name, value in vars(callback).items():

@@ -19,7 +19,6 @@ from reknit.state.tf_data_code import (
     DataCode,
     generator_of,
     is_private,
-    outline_of,
     size_of,
 )
 from reknit.worker.loops import contents
@@ -33,6 +32,7 @@ class _Initial(NamedTuple):
     value: Any = None
     items: list[Any] | None = None
     """Of a list, so that a new order can be saved whatever they are."""
+    outline_of_items: object = None
 
 
 class PythonState(DataCode):
@@ -46,14 +46,13 @@ class PythonState(DataCode):
         """Changes count from now, or `since` those outlines. `is_checked` says if `check_changes` follows."""
         super().__init__(*roots, closed=closed)
         self._is_checked = is_checked
-        self._initial = {
-            path: _Initial(
-                outline_of(each) if since is None else since.get(path),
-                each if size_of(each) <= MOST_BYTES else None,
-                each.copy() if type(each) is list and since is None else None,
+        self._initial: dict[str, _Initial] = {}
+        for path, (_, _, value) in self.bindings().items():
+            outline = self.outline(value) if since is None else since.get(path)
+            items = value.copy() if type(value) is list and since is None else None
+            self._initial[path] = _Initial(
+                outline, value if size_of(value) <= MOST_BYTES else None, items, outline
             )
-            for path, (_, _, each) in self.bindings().items()
-        }
         self.unsaved: dict[str, str] = {}
         """Why each of these changed values is in no checkpoint, by its path."""
 
@@ -61,7 +60,7 @@ class PythonState(DataCode):
         """Return the values that have changed, without their parts."""
         found: dict[str, Binding] = {}
         for path, binding in self.bindings().items():
-            if not is_under(path, found) and self._first(path).outline != outline_of(binding.value):
+            if not is_under(path, found) and self._first(path).outline != self.outline(binding.value):
                 found[path] = binding
         return found
 
@@ -140,8 +139,9 @@ class PythonState(DataCode):
         """Return the values as JSON, the smallest first, and why each other one is left out."""
         entries, encoded, unsaved = {}, {}, {}
         for path, (_, _, value) in changed.items():
-            _, first, items = self._first(path)
-            order = _order_of(value, items)
+            _, first, items, outline = self._first(path)
+            if (order := _order_of(value, items)) is not None and self.outline(items) != outline:
+                order = None  # An item has changed too.
             entries[path] = value is first, order is not None, value if order is None else order
         older = {id(each.value) for each in self._initial.values()}
         for path in sorted(entries, key=lambda path: size_of(entries[path][-1])):
@@ -156,7 +156,7 @@ class PythonState(DataCode):
 
     def _is_loaded_lazily(self, path: str, value: Any, saved: Iterable[str]) -> bool:
         """Return whether the code fills it when it finds it empty, as far as that can be told."""
-        was_empty = self._first(path).outline in (None, *map(outline_of, (None, {}, set())))
+        was_empty = self._first(path).outline in (None, *map(self.outline, (None, {}, set(), [])))
         has_position = isinstance(value, Iterator | list | deque) or generator_of(value)
         return was_empty and not has_position and _parent_of(path) not in map(_parent_of, saved)
 
@@ -197,8 +197,7 @@ def _order_of(value: Any, items: list[Any] | None) -> Any:
         return None
     indexes = {id(each): index for index, each in enumerate(items)}
     order = np.array([indexes.get(id(each), -1) for each in value])
-    is_same = np.array_equal(order, np.arange(len(order)))  # Then the change is inside an item.
-    return order if order.min() >= 0 and not is_same else None
+    return order if order.min() >= 0 else None
 
 
 def _copy_of(value: Any) -> Any:

@@ -10,8 +10,9 @@ import numpy as np
 from reknit.errors import ConfigError
 from reknit.state.generators import standard_generator
 from reknit.state.keras_kinds import is_a
+from reknit.state.outlines import outline_of
 from reknit.state.own_code import is_own_module
-from reknit.state.tf_data_code import DataCode, is_private, outline_of
+from reknit.state.tf_data_code import DataCode, is_private
 from reknit.state.tf_variables import OtherVariables
 from reknit.tensorflow.python_state import PythonState, is_under
 from reknit.worker.loops import contents

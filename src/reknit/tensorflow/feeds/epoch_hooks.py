@@ -11,7 +11,6 @@ import numpy as np
 
 from reknit.state.generators import Generator
 from reknit.state.keras_kinds import is_keras3
-from reknit.state.tf_data_code import outline_of
 from reknit.state.tf_random_kernels import python_generators
 from reknit.tensorflow.peers import Peers
 from reknit.tensorflow.python_state import PythonState, differences
@@ -42,9 +41,9 @@ class EpochHooks:
     def have_run(self) -> bool:
         return bool(self.calls) or self.seeded_calls > self._first_seeded_call
 
-    def have_made(self, path: str, value: Any) -> bool:
+    def have_made(self, path: str, value: Any, code: PythonState) -> bool:
         """Return whether no other code has changed the value, so that the same calls may make it again."""
-        return path in self.changed and self._outlines[path] == outline_of(value)
+        return path in self.changed and self._outlines[path] == code.outline(value)
 
     def call(self, source: Any, name: str, code: PythonState, peers: Peers) -> None:
         """Let the hook draw from the chief's generators as they are, and note their states."""

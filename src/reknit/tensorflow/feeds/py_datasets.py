@@ -158,7 +158,7 @@ class PyDatasetFeed(Feed):
         code, hooks, changed = self.code, self._past.hooks, self.code.changed()
         if not code.can_save(caches := self._caches_among(changed), SMALL):
             changed = {path: each for path, each in changed.items() if path not in caches}
-        made = {path: each for path, each in changed.items() if hooks.have_made(path, each.value)}
+        made = {path: each for path, each in changed.items() if hooks.have_made(path, each.value, code)}
         # A hook may read what other code has changed, or draw from a generator that it makes itself.
         has_other_inputs = code.variables or changed.keys() - made.keys() - caches.keys()
         most = SMALL if hooks.have_drawn and not has_other_inputs else MOST_BYTES
