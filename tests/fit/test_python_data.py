@@ -214,6 +214,74 @@ def test_it_ends_with_the_bits_of_model_fit(tmp_path, package, make, options):
     )
 
 
+def in_calls(kind, fit, calls, preempt_at=None):
+    """Train on a generator that shuffles a list of the script's. A callback shuffles another."""
+    keras = importlib.import_module("keras")
+    table.as_in_a_new_process()
+    keras.utils.set_random_seed(3)
+    model, _steps = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)]), []
+    model.compile("sgd", "mse")
+    files, rates, own = [*map(str, range(16))], [0.01, 0.02, 0.03, 0.04, 0.05], random.Random(1)
+
+    def one_pass():
+        own.shuffle(files)
+        for rows in np.array(files, int).reshape(4, 4):
+            yield X[rows], Y[rows]
+
+    def endless():
+        while True:
+            yield from one_pass()
+
+    def count(batch, logs):
+        _steps.append(batch)
+        if len(_steps) == preempt_at:
+            signal.raise_signal(signal.SIGTERM)
+
+    def choose_rate(epoch, logs):
+        random.Random(epoch).shuffle(rates)
+        model.optimizer.learning_rate = rates[0]
+
+    generator, signature = endless(), (tf.TensorSpec([4, 4]), tf.TensorSpec([4, 1]))
+    make = {
+        "dataset": lambda: tf.data.Dataset.from_generator(one_pass, output_signature=signature),
+        "same generator": lambda: generator,
+        "new generator": endless,
+    }[kind]
+    options = {"steps_per_epoch": None if kind == "dataset" else 3, "verbose": 0}
+    options |= {"validation_data": ((X + at, Y) for at in itertools.count()), "validation_steps": 1}
+    options["callbacks"] = [
+        keras.callbacks.LambdaCallback(on_train_batch_end=count, on_epoch_end=choose_rate)
+    ]
+    for first, last in calls:
+        history = fit(model, make(), initial_epoch=first, epochs=last, **options).history
+    return [each.tolist() for each in model.get_weights()], history["val_loss"][-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first"),
+    [
+        ("dataset", 0),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("same generator", 0), ("same generator", 2), ("new generator", 2)]
+        ),
+    ],
+)
+def test_a_second_call_goes_on_with_a_list_as_the_first_has_shuffled_it(directory, kind, first):
+    fit, calls = (
+        functools.partial(reknit.tensorflow.fit, directory=directory, resume="skip"),
+        [(0, 2), (first, 4)],
+    )
+    with pytest.raises(SystemExit, match="75"):
+        in_calls(kind, fit, calls, 10)
+    # Between two calls, Keras drops what it has read ahead of one generator.
+    alone = [(0, 2), (2, 4)] if kind == "new generator" else [(0, 4)]
+    weights, loss = in_calls(kind, fit, calls)
+    assert weights == in_calls(kind, importlib.import_module("keras").Model.fit, alone)[0]
+    kernel, bias = map(np.array, weights)
+    assert loss == pytest.approx(np.mean(((X + 3) @ kernel + bias - Y) ** 2), 1e-4)  # The fourth batch.
+
+
 @pytest.mark.parametrize("package", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)])
 def test_the_variables_and_generators_of_callbacks_come_back(directory, package):
     keras = importlib.import_module(package)
@@ -517,13 +585,13 @@ def test_a_change_deep_in_a_long_list_comes_back(is_shuffled):
     assert taken(resumed, 9) == taken(calm, 9)
 
 
-@pytest.mark.parametrize("name", ["rows", "mapped", "samples"])
+@pytest.mark.parametrize("name", [pytest.param("rows", marks=pytest.mark.slow), "mapped", "samples"])
 def test_one_changed_value_in_what_cannot_be_saved_is_refused(tmp_path, name):
     data = Annotated()
     if name != "samples":
-        np.memmap(file := tmp_path / "rows", np.int8, "w+", shape=2**28 + 1)
+        np.memmap(file := tmp_path / "rows", np.float32, "w+", shape=2**26 + 1)
         os.utime(file, (0, 0))
-        setattr(data, name, np.memmap(file, np.int8) if name == "mapped" else np.zeros(2**28 + 1, np.int8))
+        setattr(data, name, np.memmap(file, "f4") if name == "mapped" else np.zeros(2**26 + 1, "f4"))
     taken(feed := begun_with(data, resume="exact"), 1)
     feed.state_dict()
     feed.check_changes()
@@ -536,6 +604,7 @@ def test_one_changed_value_in_what_cannot_be_saved_is_refused(tmp_path, name):
         feed.check_changes()
 
 
+@pytest.mark.slow
 def test_one_changed_row_of_a_large_variable_outside_the_model_comes_back(directory):
     keras = importlib.import_module("keras")
 

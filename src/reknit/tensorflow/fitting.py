@@ -3,7 +3,7 @@
 import inspect
 import math
 import weakref
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, get_args
 
 import msgspec
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from reknit import units
 from reknit.arguments import one_of, whole_number
+from reknit.cluster.discovery import is_evaluator
 from reknit.cluster.tf_config import current_cluster
 from reknit.errors import ConfigError
 from reknit.ipc.context import current_context
@@ -27,7 +28,9 @@ from reknit.tensorflow.feeds.choice import data_of, feed_of
 from reknit.tensorflow.feeds.pipelines import splits_without_a_seed
 from reknit.tensorflow.feeds.records import BufferedRecordsFeed
 from reknit.tensorflow.feeds.tensors import is_arrays, map_tensors, rows_in
+from reknit.tensorflow.patching import replaced
 from reknit.tensorflow.peers import Peers
+from reknit.tensorflow.python_state import PythonState
 from reknit.tensorflow.steps import Stepper
 from reknit.worker.evaluator import Evaluate
 from reknit.worker.loops.resizing import WITH_MIN_HOSTS
@@ -39,6 +42,11 @@ class _Finished(NamedTuple):
     epochs: int
     stage: int
     call: int
+    orders: dict[int, Any]
+    iterators: dict[int, Feed]
+    """The feeds that have read from iterators, by the identity of those."""
+    behind: Feed | None
+    """The training data, if a restart has not read the batches that it gave before."""
 
 
 _finished: dict[str, _Finished] = {}
@@ -84,12 +92,19 @@ def fit(
             whole_number(count, name)
     whole_number(initial_epoch, "initial_epoch", least=0)
     location = _location_of(options.get("directory"))
-    stage, call = _call_after(_finished.get(location), model, epochs, initial_epoch)
+    stage, call = _call_after(before := _finished.get(location), model, epochs, initial_epoch)
+    orders, iterators = (before.orders, before.iterators) if before and call else ({}, {})
     peers, data = Peers(model.distribute_strategy), data_of(x, y, sample_weight)
     if validation_split and validation_data is None:
         data, validation_data = _split(data, validation_split)
     _check_split(data)
-    training = feed_of(data, peers, batch_size, shuffle=shuffle, seed=seed, resume=resume)
+    if before and before.behind and not (call or is_arrays(data) or is_evaluator()):
+        with replaced(PythonState, first_orders=before.orders):
+            before.behind.catch_up()  # This stage may go on with that generator, or with what it has changed.
+    training = iterators.get(id(data)) or feed_of(
+        data, peers, batch_size, shuffle=shuffle, seed=seed, resume=resume
+    )
+    iterators_now = {id(data): training} if isinstance(data, Iterator) else {}
     _check_resizable(training)
     training.begin_training(stage, call)
     if seed is None:
@@ -99,7 +114,10 @@ def fit(
         is_tuple = isinstance(validation_data, tuple | list)
         held_out = data_of(*validation_data) if is_tuple else validation_data
         size = validation_batch_size or (batch_size if is_arrays(held_out) else None)
-        validation = feed_of(held_out, peers, size, seed=seed)
+        if id(held_out) == id(data) or not (validation := iterators.get(id(held_out))):
+            validation = feed_of(held_out, peers, size, seed=seed)
+        if isinstance(held_out, Iterator):
+            iterators_now.setdefault(id(held_out), validation)
         if seed is None:
             validation.follow_keras_in_validation(model, validation_steps, training)
     schedule = Schedule(
@@ -118,13 +136,19 @@ def fit(
     stepper.build(training)
     make_inference_work(model)
     params = {"epochs": epochs, "steps": schedule.steps or training.length}
-    with callback_list(model, callbacks, verbose, params) as listeners:
+    with (
+        callback_list(model, callbacks, verbose, params) as listeners,
+        replaced(PythonState, first_orders=orders),
+    ):
         model.history = history = keras_of(model).callbacks.History()
         history.set_model(model)
         history.set_params(listeners.params)
         loop = FitLoop(model, stepper, training, validation, schedule, listeners)
         loop.train(state or {}, evaluate, options, stage)
-    _finished[location] = _Finished(weakref.ref(model.optimizer), epochs, stage, call)
+    behind = training if training.to_skip else None
+    _finished[location] = _Finished(
+        weakref.ref(model.optimizer), epochs, stage, call, orders, iterators_now, behind
+    )
     return history
 
 

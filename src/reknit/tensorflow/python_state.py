@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
 import tensorflow as tf
+import xxhash
 
 from reknit.errors import ConfigError, StateError
 from reknit.state import values
@@ -36,6 +37,9 @@ class _Initial(NamedTuple):
 
 
 class PythonState(DataCode):
+    first_orders: ClassVar[dict[int, Any] | None] = None
+    """The identities of each list's items, in the order that the stage's first call of `fit` found."""
+
     def __init__(
         self,
         *roots: object,
@@ -104,10 +108,12 @@ class PythonState(DataCode):
             is_in_place, is_order, value = values.decode(text, _decode_other)
             (parent, _, name), initial = path.rpartition("/"), self._first(path)
             self._initial[path] = initial._replace(outline=_RESTORED)
+            if not is_order:  # A restart has other items, to which no later order could refer.
+                self._initial[path] = self._initial[path]._replace(items=None)
             if is_order and len(initial.items or ()) != len(value):  # The script has been given other data.
                 continue
             if is_order and initial.items:
-                value = [initial.items[index] for index in value]
+                value = list(map(self._as_at_first(initial.items).__getitem__, value))
             if parent in self.owners and not (is_in_place and _fill(initial.value, value)):
                 _assign(self.owners[parent], bindings[path].name if path in bindings else name, value)
         self.bindings()
@@ -135,12 +141,21 @@ class PythonState(DataCode):
     def _first(self, path: str) -> _Initial:
         return self._initial.get(path, _Initial())
 
+    def _as_at_first(self, items: list[Any]) -> list[Any]:
+        """Calls of one stage read each other's checkpoints, so all count places from the same order."""
+        if self.first_orders is None:
+            return items
+        ids = np.fromiter(map(id, items), np.int64)
+        first = self.first_orders.setdefault(xxhash.xxh3_64_intdigest(np.sort(ids).data), ids)
+        return items if first is ids else list(map({id(each): each for each in items}.get, first.tolist()))
+
     def _encode(self, changed: Mapping[str, Binding], room: int) -> tuple[dict[str, Any], dict[str, str]]:
         """Return the values as JSON, the smallest first, and why each other one is left out."""
         entries, encoded, unsaved = {}, {}, {}
         for path, (_, _, value) in changed.items():
             _, first, items, outline = self._first(path)
-            if (order := _order_of(value, items)) is not None and self.outline(items) != outline:
+            order = _order_of(value, self._as_at_first(items)) if items else None
+            if order is not None and self.outline(items) != outline:
                 order = None  # An item has changed too.
             entries[path] = value is first, order is not None, value if order is None else order
         older = {id(each.value) for each in self._initial.values()}
@@ -191,9 +206,9 @@ def _is_flags(value: Any) -> bool:
     return value.dtype == bool if isinstance(value, np.ndarray) else isinstance(value, bool | set)
 
 
-def _order_of(value: Any, items: list[Any] | None) -> Any:
+def _order_of(value: Any, items: list[Any]) -> Any:
     """Return where each item of a list was at first, or None if it has others now."""
-    if not (items and type(value) is list and len(value) == len(items)):
+    if not (type(value) is list and len(value) == len(items)):
         return None
     indexes = {id(each): index for index, each in enumerate(items)}
     order = np.array([indexes.get(id(each), -1) for each in value])

@@ -56,6 +56,8 @@ class IterableFeed(Feed):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if isinstance(self._source, Iterator) and self._own_identity.call and (self.passes or self._taken):
+            return  # An earlier call of `fit` has brought this feed there, and an iterator cannot go back.
         peeked, draws = self._batches, state.get("first_draws", {})
         self._first_changes = state.get("changes", b"")
         self.code.apply(self._first_changes)
@@ -84,7 +86,8 @@ class IterableFeed(Feed):
             raise ConfigError(
                 "The data gives other batches than before the restart, so this epoch would repeat and miss "
                 "examples. Call `keras.utils.set_random_seed` first, and give a seed to each random "
-                'generator that the data makes. Or pass resume="restart" to begin the epoch again.'
+                'generator that the data makes. Or pass resume="restart" to begin the epoch again. '
+                "If this is a further call of `fit` with other data, give it `initial_epoch`."
             )
         if self.reads_ahead:  # A checkpoint has the draws for later batches too, so the data's own are right.
             now, first = self._draws(), self._first_draws
