@@ -65,6 +65,22 @@ def test_the_seed_goes_with_the_run_and_differs_between_ranks(launch, directory,
     assert have_no_draw_in_common(run(directory, 4)[0], first[0])
 
 
+@pytest.mark.parametrize(("data", "is_alike"), [("rows", True), ("reknit.Records(rows)", False)])
+def test_workers_that_give_fit_the_same_data_make_the_same_split(launch, directory, data, is_alike):
+    launch.script("", "keras.py")
+    script = launch.script(f"""
+        import os, random, numpy as np, keras, reknit
+        drawn = random.random(), np.random.rand(), np.random.default_rng().random()
+        print("rank", os.environ["RANK"], "prepared -", *drawn)
+
+        def train(model, rows):
+            reknit.tensorflow.fit(model, {data})
+    """)
+    output = launch.run("--dir", directory, "-n", 2, script).finish()
+    (first,), (second,) = prepared(output, 0), prepared(output, 1)
+    assert first == second if is_alike else have_no_draw_in_common(first, second)
+
+
 @pytest.mark.slow
 def test_a_leader_with_an_empty_disk_learns_the_seed(hosts, script):
     def run(steps):

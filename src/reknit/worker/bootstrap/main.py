@@ -72,7 +72,10 @@ def prepare(command: list[str]) -> None:
     seed, is_known = os.environ.pop(runtime_dir.SEED, ""), os.environ.pop(runtime_dir.USES_RUN, "")
     # Nothing restores the generators of a script without `Run`, so a seed would repeat its first batches.
     if is_known or script.uses_run(command, follows_imports=is_first):
-        seed_generators(f"{seed} {os.environ['RANK']}")
+        rank = os.environ["RANK"]
+        seed_generators(
+            f"{seed} {0 if rank == '0' or script.gives_all_ranks_the_same_data(command) else rank}"
+        )
         if os.environ["ROLE_NAME"] != "evaluator":
             runtime_dir.report(Tag.USES_RUN)
     share = os.environ.pop(runtime_dir.TENSORFLOW_GPUS, None)

@@ -30,8 +30,24 @@ def names_in(command: list[str]) -> set[str]:
 
 
 def uses_run(command: list[str], *, follows_imports: bool = True) -> bool:
-    path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return _names_run(_own_nodes(command)) or (follows_imports and _names_run(reached_nodes(command, path)))
+    return _names_run(_own_nodes(command)) or (follows_imports and _names_run(_reached_nodes(command)))
+
+
+def gives_all_ranks_the_same_data(command: list[str]) -> bool:
+    """Return whether it trains only with Keras's `fit`, and no rank reads a share of its own."""
+    if not names_in(command) & _TENSORFLOW:
+        return False
+    names = set[str]()
+    for node in _reached_nodes(command):
+        names.update(imported_by(node))
+        if isinstance(node, ast.Attribute) and node.attr in ("fit", "Run", "Records"):
+            names.add(ast.unparse(node))
+    has_fit = any(name.endswith("tensorflow.fit") for name in names)
+    return has_fit and not any(name.endswith((".Run", ".Records")) for name in names)
+
+
+def _reached_nodes(command: list[str]) -> Iterable[ast.AST]:
+    return reached_nodes(command, os.environ.get("PYTHONPATH", "").split(os.pathsep))
 
 
 def _own_nodes(command: list[str]) -> Iterator[ast.AST]:
