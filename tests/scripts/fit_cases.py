@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,7 @@ import tensorflow as tf
 
 import reknit
 from reknit.errors import EXIT_PREEMPTED
+from reknit.tensorflow.step_loops import StepLoops
 
 RANDOM = np.random.RandomState(0)
 X = RANDOM.normal(size=(25, 4)).astype("float32")  # The last batch of 8 has one row.
@@ -101,10 +103,10 @@ class Script:
 
         return MinusSum(reduction="sum")
 
-    def records(self, finish=lambda ids: ids):
+    def records(self, finish=lambda ids: ids, size=6, **options):
         (file := self.folder / f"rows-{self.rank}" / "rows.txt").parent.mkdir(exist_ok=True)
         file.write_text("\n".join(map(str, range(ROWS))))
-        records = reknit.Records(file, global_batch_size=6, shuffle=True, epochs=1)
+        records = reknit.Records(file, global_batch_size=size, shuffle=True, epochs=1, **options)
         return records.to_tf_dataset(lambda lines: finish(tf.strings.to_number(lines, tf.int32)))
 
 
@@ -380,6 +382,27 @@ def optimizer_options(script):
     return outcome(model, history) | result | script.last_checkpoint(model)
 
 
+@case(preempt=[("on_train_batch_end", 2)], also_calm=True)
+def groups_of_steps(script):
+    """The last batch has one row, and the parts of the records' last batch differ in size."""
+    with script.scope():
+        stack = [script.keras.Input([4]), script.layers.Dense(3, "softmax")]
+        model = script.compiled(
+            script.keras.Sequential(stack), script.keras.optimizers.Adam(0.05),
+            "sparse_categorical_crossentropy", steps_per_execution=5,
+        )  # fmt: skip
+    with mock.patch.object(StepLoops, "run", autospec=True, side_effect=StepLoops.run) as calls:
+        history = script.fit(model, X, Y, validation_data=(X[:24], Y[:24]), **ARRAYS | {"batch_size": 2})
+        data = script.records(size=5, last_batch="short").map(
+            lambda ids: (tf.gather(X, ids), tf.gather(Y, ids))
+        )
+        if script.is_keras_alone:  # tf_keras must know the length.
+            data = data.apply(tf.data.experimental.assert_cardinality(5))
+        script.fit(model, data, initial_epoch=2, epochs=4)
+    has_groups = script.is_keras_alone or max(len(each.args[-1]) for each in calls.call_args_list) > 1
+    return outcome(model, history) | {"has groups": has_groups}
+
+
 @case
 def loss_scaling(script):
     keras = script.keras
@@ -592,6 +615,7 @@ if __name__ == "__main__":
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  # It only takes time.
     strategy, keras = reknit.tensorflow.strategy(), importlib.import_module(sys.argv[1])
     importlib.import_module("reknit.tensorflow.epochs")._HEED_SIGNALS_EVERY = 3
+    importlib.import_module("reknit.tensorflow.step_loops")._SECONDS = 1000
     for name in sys.argv[2:]:
         print("case", name)
         results = results_of(name, keras, strategy)

@@ -42,6 +42,8 @@ JOBS = {
     "keras with a server": ("keras", SERVER, [*OF_THE_STEP, *OF_THE_DATA[:3]]),
 }
 SLOW_JOBS = {
+    "keras, groups": ("keras", MIRRORED, ["groups_of_steps"]),
+    "tf_keras, groups": ("tf_keras", MIRRORED, ["groups_of_steps"]),
     "keras, maps": ("keras", MIRRORED, OF_MAPS),
     "keras, sparse": ("keras", MIRRORED, ["sparse_rows", OF_THE_DATA[1]]),
     "tf_keras, sparse": ("tf_keras", MIRRORED, ["sparse_rows"]),

@@ -46,6 +46,34 @@ def test_a_rank_that_is_killed_in_fit_is_rescued_from_the_other(launch):
 
 
 @pytest.mark.slow
+def test_a_rank_that_is_killed_among_groups_of_steps_changes_no_bit(launch):
+    script = launch.script("""
+        import hashlib, os, keras, numpy as np, reknit, tensorflow as tf
+
+        strategy = reknit.tensorflow.strategy()
+        x = np.random.RandomState(0).normal(size=(1001, 16)).astype("float32")
+        is_victim = os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        for directory, fails_at in ("calm", None), ("killed", 80 if is_victim else None):
+            keras.utils.set_random_seed(0)
+            with strategy.scope():
+                noise = keras.layers.Lambda(lambda rows: rows + tf.random.normal(tf.shape(rows)), (16,))
+                layers = noise, keras.layers.Dropout(0.2), keras.layers.Dense(1)
+                model = keras.Sequential([keras.Input([16]), *layers])
+                model.compile("adam", "mse", steps_per_execution=16)
+            kill = keras.callbacks.LambdaCallback(
+                on_train_batch_begin=lambda batch, logs: batch == fails_at and os.kill(os.getpid(), 9)
+            )
+            options = {"callbacks": [kill], "directory": directory, "save_every": 25}
+            reknit.tensorflow.fit(model, x, x[:, 0], batch_size=8, epochs=2, **options)
+            print(directory, "gives", hashlib.sha256(b"".join(map(bytes, model.get_weights()))).hexdigest())
+    """)
+    output = launch.run("-n", 2, script).finish()
+    assert re.search(r"Resumed from step (50|[67]\d|80)\b", output)
+    assert output.count("killed gives") == 2
+    assert len(set(re.findall(r"gives (\w+)", output))) == 1
+
+
+@pytest.mark.slow
 def test_random_ops_and_the_metrics_of_fit_outlast_a_change_of_size(launch):
     script = launch.script("""
         import signal, sys, keras, numpy as np, reknit, tensorflow as tf

@@ -9,14 +9,19 @@ import tensorflow as tf
 
 from reknit.state.tf_random_kernels import has_seeded_ops
 from reknit.tensorflow.feeds.tensors import map_tensors
+from reknit.tensorflow.peers import Peers
 
 _SECONDS, _MOST_BYTES = 0.25, 2**26  # Of one call, since a preemption waits for it, and it holds its batches.
 
 
 class StepLoops:
-    """A lone step goes through the loop too, so that no result depends on where a call ends."""
+    """A lone step goes through the loop too, so that no result depends on where a call ends.
 
-    def __init__(self) -> None:
+    All workers make calls of the same lengths, since TensorFlow pairs collectives by their turn in a loop.
+    """
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
         self.most_steps = 1
         """For the next call, going by the last."""
         self._loops: dict[Any, Any] = {}
@@ -25,6 +30,15 @@ class StepLoops:
         if step not in self._loops:
             self._loops[step] = _loop_of(step)
         return self._loops[step] is not None
+
+    def stackable(self, batches: Sequence[Any]) -> list[Sequence[Any]]:
+        """Cut the batches wherever their shapes change, on any worker."""
+        shapes = ([each.shape.as_list() for each in _leaves(batch)] for batch in batches)
+        changes = [one != other for one, other in itertools.pairwise(shapes)]
+        if self._peers.size > 1:
+            changes = self._peers.gather(changes).any(0)
+        cuts = 0, *itertools.compress(itertools.count(1), changes), len(batches)
+        return [batches[start:stop] for start, stop in itertools.pairwise(cuts)]
 
     def run(self, step: Any, batches: Sequence[Any]) -> Any:
         """Run the traced step on batches of one shape, and return the last result."""
@@ -37,13 +51,11 @@ class StepLoops:
             each.numpy()
         size = sum(each.shape.num_elements() * each.dtype.size for each in _leaves(stacked))
         factor = min(2, _SECONDS / (time.monotonic() - began), _MOST_BYTES / max(size, 1))
+        if self._peers.size > 1:
+            factor = self._peers.gather([factor], tf.float64).min()
         fitting = max(1, int(factor * len(batches)))
         self.most_steps = fitting if factor < 1 else max(fitting, self.most_steps)
         return logs
-
-
-def shapes_of(batch: Any) -> list[Any]:
-    return [each.shape.as_list() for each in _leaves(batch)]
 
 
 def _leaves(batch: Any) -> list[Any]:

@@ -23,7 +23,7 @@ from reknit.tensorflow.peers import Peers
 from reknit.tensorflow.randomness import Randomness
 from reknit.tensorflow.replicas import on_this_replica, own_rows, rows_of, with_a_row
 from reknit.tensorflow.scheduler import Logs, Scheduler
-from reknit.tensorflow.step_loops import StepLoops, shapes_of
+from reknit.tensorflow.step_loops import StepLoops
 
 
 class StepGroup(NamedTuple):
@@ -48,8 +48,8 @@ class Stepper:
         """Batches of this size have a trace of their own, as in Keras, since each trace has its own draws."""
         self._scheduler = Scheduler(strategy) if self._is_async else None
         self._functions: dict[tuple[object, ...], Any] = {}
-        has_loops = self._is_alone and not model.run_eagerly and steps_per_execution(model) > 1
-        self._loops = {kind: StepLoops() for kind in ("train", "test") if has_loops}
+        has_loops = not (self._is_async or model.run_eagerly) and steps_per_execution(model) > 1
+        self._loops = {kind: StepLoops(peers) for kind in ("train", "test") if has_loops}
         self._logs: Logs = {}
         self.randomness = Randomness(model, stage, is_async=self._is_async)
 
@@ -91,8 +91,7 @@ class Stepper:
     def run(self, kind: str, feed: Feed, batches: Sequence[Any]) -> Logs:
         """Run a step on each batch, and return the last logs, or in an asynchronous job recent ones."""
         loops = self._loops.get(kind)
-        for _, group in itertools.groupby(batches, shapes_of) if len(batches) > 1 else [((), batches)]:
-            alike = list(group)
+        for alike in loops.stackable(batches) if loops and len(batches) > 1 else [batches]:
             function = self._function_for(kind, feed, alike[0])
             if loops and loops.can_run(function):
                 self._logs = dict(loops.run(function, alike))
