@@ -112,6 +112,7 @@ DATA = {
     "shuffle": lambda: {"x": rows().shuffle(22).batch(6)},
     "arrays that run out": lambda: {"x": X, "y": Y, "batch_size": 6, "steps_per_epoch": 3},
     "a shuffle that runs out": lambda: {"x": rows().shuffle(22).batch(6), "steps_per_epoch": 3},
+    "shuffled twice": lambda: {"x": rows().shuffle(22).shuffle(5).batch(6)},
     "unknown length": lambda: {"x": rows().shuffle(22, seed=1).filter(lambda x, y: x[0] > -2).batch(6)},
     "endless": lambda: {"x": rows().shuffle(22).repeat().batch(6), "steps_per_epoch": 5},
     "py_function": lambda: {"x": in_python(rows()).batch(4).prefetch(2), "resume": "skip"},
@@ -184,6 +185,7 @@ def in_two_stages(keras, make, fit, options, preempt_at=None):
 
 STAGES = {
     "shuffle": (lambda: rows().shuffle(22).batch(6), {}),
+    "shuffled twice": (lambda: rows().shuffle(22).batch(6).shuffle(4), {}),
     "cached": (lambda: rows().shuffle(22).cache().batch(6), {}),
     "all steps given": (lambda: rows().shuffle(22).batch(6), {"steps_per_epoch": 4}),
     "not rebuilt": (lambda: OwnStep(rows().shuffle(22)).batch(6), {}),
@@ -242,7 +244,7 @@ def test_groups_of_steps_run_in_few_calls_and_resume_from_any_save(directory, mo
         assert checkpoints.committed()[:3] == [7, 11, 14]
 
 
-def validated(keras, is_split, steps, fit, preempt_at=None, steps_per_epoch=None):
+def validated(keras, is_split, steps, fit, preempt_at=None, steps_per_epoch=None, then=lambda data: data):
     """Return what two stages score, and the order that the script gets after them."""
     table.as_in_a_new_process()
     keras.utils.set_random_seed(3)
@@ -259,10 +261,8 @@ def validated(keras, is_split, steps, fit, preempt_at=None, steps_per_epoch=None
             )
         )
     ]
-    stages = [
-        fit(model, data.take(12).batch(4), initial_epoch=at, epochs=at + epochs, **options)
-        for at in (0, epochs)
-    ]
+    training = then(data.take(12)).batch(4)
+    stages = [fit(model, training, initial_epoch=at, epochs=at + epochs, **options) for at in (0, epochs)]
     return [each.history for each in stages], next(iter(held_out))[1].numpy().tolist()
 
 
@@ -284,6 +284,35 @@ def test_a_shuffle_that_validation_shares_has_the_orders_of_model_fit_in_short_e
             validated(keras, True, None, fit, count, steps)
     assert validated(keras, True, None, fit, None, steps) == validated(
         keras, True, None, keras.Model.fit, None, steps
+    )
+
+
+def looked_at(data):
+    next(iter(data))
+    return data.shuffle(5)
+
+
+AFTER_A_SPLIT = {
+    "a further shuffle": (lambda data: data.shuffle(5).map(lambda x, y: (noise(x), y)), None),
+    "a shuffle after a look": (looked_at, None),
+    "unknown length": (lambda data: data.filter(lambda x, y: True), 2),
+    "a further shuffle in short epochs": (lambda data: data.shuffle(5), 2),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+@pytest.mark.parametrize(
+    ("package", "name"), [*(("keras", each) for each in AFTER_A_SPLIT), ("tf_keras", "a further shuffle")]
+)
+def test_each_shuffle_has_the_orders_of_model_fit_whoever_else_reads_it(directory, package, name):
+    keras, (then, steps) = importlib.import_module(package), AFTER_A_SPLIT[name]
+    fit = functools.partial(reknit.tensorflow.fit, directory=directory)
+    for count in 4, 5:
+        with pytest.raises(SystemExit, match="75"):
+            validated(keras, True, None, fit, count, steps, then)
+    assert validated(keras, True, None, fit, None, steps, then) == validated(
+        keras, True, None, keras.Model.fit, None, steps, then
     )
 
 

@@ -148,12 +148,17 @@ class DatasetFeed(IterableFeed):
         self._can_copy = self._is_copy = seeded is not dataset
         """Where there is no copy, iterators are counted, since each advances a shuffle."""
         self._iterators_made = 0
-        self._iterators_before = shuffle_counts.iterators_over(dataset)
+        self._shuffles, self._late = (
+            shuffle_counts.shuffles_in(dataset),
+            shuffle_counts.late_shuffles_in(dataset),
+        )
+        self._uses_before = shuffle_counts.iterators_over(dataset)
         self._is_as_keras = self._opens_ahead = self._is_a_pass_an_epoch = self._is_for_validation = False
         self._other_reader: DatasetFeed | None = None
         """The feed whose iterators advance the same shuffles, as after a split by `take` and `skip`."""
-        self._others_before: dict[int, int] = {}
-        """How many iterators that feed had made before that of a pass, if a pass may outlast an epoch."""
+        self._others_at_opening: dict[int, list[int]] = {}
+        """How often that feed had advanced each before a pass's iterator, if a pass may outlast an epoch."""
+        self._others_at_reading: dict[int, list[int]] = {}
         self._counts: list[Any] = []
         """Variables with the draws that the last iterator has made before a `repeat`."""
         self._has_opened = False
@@ -170,9 +175,9 @@ class DatasetFeed(IterableFeed):
     def follow_keras(self, model: Any, steps_per_epoch: int | None) -> None:
         self.full_rows = pipelines.batch_size_of(self._original)
         is_seeded = global_seed() is not None and not pipelines.has_unseeded_order(self._original)
-        if self._iterators_before is not None:
+        if self._shuffles:
             self._is_as_keras = bool(self._peers.gather([is_seeded]).all())
-            self._iterators_before = int(self._peers.gather([self._iterators_before]).max())
+            self._uses_before = self._peers.gather(self._uses_before).max(0).tolist()
         self._opens_ahead, self._is_a_pass_an_epoch = is_keras3(model), steps_per_epoch is None
         if is_keras3(model):
             self._iterators = 0, 2 if steps_per_epoch is None and self.length else 1
@@ -188,15 +193,18 @@ class DatasetFeed(IterableFeed):
             self._iterators = (1, 2) if steps in (None, self.length) else (0, 1)
         if (
             isinstance(training, DatasetFeed)
-            and (training._is_a_pass_an_epoch or training.length not in (None, math.inf))
-            and shuffle_counts.have_the_same_shuffles(self._original, training._original)
+            and (training._is_a_pass_an_epoch or training.length != math.inf)
+            and not set(self._shuffles).isdisjoint(training._shuffles)
         ):
             self._other_reader, training._other_reader = training, self
 
     def state_dict(self) -> dict[str, Any]:
-        before = self._iterators_before if self._is_as_keras else None
-        state = super().state_dict() | {"is_copy": self._is_copy, "iterators_before": before}
-        state["others_before"] = {at: count for at, count in self._others_before.items() if at >= self.passes}
+        state = super().state_dict() | {"is_copy": self._is_copy}
+        state["uses_before"] = self._uses_before if self._is_as_keras else None
+        state["uses_by_other"] = [
+            {at: uses for at, uses in each.items() if at >= self.passes}
+            for each in (self._others_at_opening, self._others_at_reading)
+        ]
         return state | (self._position() if self._is_exact and self._batches else {})
 
     def _position(self) -> dict[str, Any]:
@@ -216,9 +224,10 @@ class DatasetFeed(IterableFeed):
             elif after and before == self._first_draws and pipelines.reads_a_generator(self._original):
                 self._batches = self._going_on(peeked, self._draws())
         self._is_copy = self._can_copy and (state.get("is_copy", False) or not self._taken)
-        self._iterators_before = state.get("iterators_before")
-        self._is_as_keras = self._iterators_before is not None
-        self._others_before = dict(state.get("others_before", {}))
+        self._is_as_keras = len(uses := state.get("uses_before") or ()) == len(self._shuffles) > 0
+        if self._is_as_keras:
+            self._uses_before = list(uses)
+            self._others_at_opening, self._others_at_reading = map(dict, state["uses_by_other"])
         if self._is_exact and "iterator" in state:
             self._batches, self.to_skip = self._open(), 0
             for variable, counts in zip(self._counts, state.get("counts", ()), strict=False):
@@ -229,7 +238,7 @@ class DatasetFeed(IterableFeed):
     def mark_epoch(self) -> None:
         super().mark_epoch()
         if self._has_opened_next():  # Keras 3 does that before it validates.
-            self._iterators_of_other(self.passes + bool(self._taken))
+            self._uses_by_other(self._others_at_opening, self.passes + bool(self._taken))
 
     def finish(self) -> None:
         if self._is_copy and self.passes and not self._has_opened:  # A later stage must find them as filled.
@@ -238,8 +247,8 @@ class DatasetFeed(IterableFeed):
                 for cache in pipelines.shuffled_caches(self._source):
                     collections.deque(cache, maxlen=0)
         if self._is_as_keras or not self._is_copy:
-            for _ in range(self._iterators_made, self._iterators_so_far()):
-                iter(self._original)
+            read = self.passes + bool(self._taken) if self._is_copy else 0
+            shuffle_counts.advance(self._original, self._iterators_so_far() - self._iterators_made, read)
 
     def _identify(self, call: int) -> DataIdentity:
         return DataIdentity(call, fingerprint_of_arrays(pipelines.arrays_under(self._original)))
@@ -257,10 +266,27 @@ class DatasetFeed(IterableFeed):
         has_run_out = bool(self.length and self.passes) and not (self._taken or self._is_a_pass_an_epoch)
         return self._opens_ahead and (self._taken == self.length or has_run_out)
 
-    def _iterators_of_other(self, passes: int) -> int:
-        """Return how many the other reader had made when Keras would make the iterator after those passes."""
-        count = self._other_reader._iterators_so_far() if self._other_reader else 0
-        return count if self._is_a_pass_an_epoch else self._others_before.setdefault(passes, count)
+    def _uses_so_far(self, shuffle: Any) -> int:
+        """Return how often Keras's `fit` would have advanced that shuffle through this data."""
+        if shuffle in self._late:
+            return self.passes + bool(self._taken)
+        return self._iterators_so_far() if shuffle in self._shuffles else 0
+
+    def _uses_by_other(self, noted: dict[int, list[int]], passes: int) -> list[int]:
+        """Return the other reader's uses of each shuffle, as they were when first asked for that pass."""
+        other = self._other_reader
+        uses = [other._uses_so_far(each) if other else 0 for each in self._shuffles]
+        return uses if self._is_a_pass_an_epoch else noted.setdefault(passes, uses)
+
+    def _earlier_uses(self, number: int) -> list[int]:
+        """Return how often each shuffle is advanced before Keras's iterator of that number does so."""
+        opening = self._uses_by_other(self._others_at_opening, self.passes)
+        reading = self._uses_by_other(self._others_at_reading, self.passes)
+        return [
+            self._uses_before[at]
+            + (reading[at] + self.passes if each in self._late else opening[at] + number - 1)
+            for at, each in enumerate(self._shuffles)
+        ]
 
     @property
     def _number(self) -> int:
@@ -295,12 +321,13 @@ class DatasetFeed(IterableFeed):
 
     def _iterator(self, number: int) -> Iterator[Any]:
         if self._is_copy:
-            earlier = self._iterators[0] + self._iterators[1] * self.order_number
-            if self._is_as_keras:
-                earlier = (self._iterators_before or 0) + self._iterators_of_other(self.passes) + number - 1
+            uses = self._earlier_uses(number) if self._is_as_keras else []
+            earlier = max(uses, default=self._iterators[0] + self._iterators[1] * self.order_number)
             self._open_as_keras()
             self._counts = []
-            copy = pipelines.with_repeatable_order(self._source, 0, earlier + 1, counts=self._counts)
+            copy = pipelines.with_repeatable_order(
+                self._source, 0, earlier + 1, uses=uses, counts=self._counts
+            )
             if self._counts:  # TensorFlow would refuse to save a function that uses a variable.
                 options = tf.data.Options()
                 options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE

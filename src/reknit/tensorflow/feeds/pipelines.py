@@ -6,7 +6,7 @@ freezes variables. So this calls each step's constructor again, with the argumen
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import tensorflow as tf
@@ -24,6 +24,7 @@ from reknit.state.tf_random_ops import (
     seed_variables_of,
     taking_a_key,
 )
+from reknit.tensorflow.feeds.shuffle_counts import inputs_of, shuffles_in
 from reknit.tensorflow.patching import replaced
 from reknit.tensorflow.python_state import PythonState
 
@@ -47,7 +48,7 @@ def steps_of(dataset: Any, *, into_records: bool = False) -> Iterator[Any]:
     """Yield the dataset and all that it is made from, down to a source or to `Records`."""
     yield dataset
     if into_records or not isinstance(dataset, RecordsDataset):
-        for each in _inputs(dataset):
+        for each in inputs_of(dataset):
             yield from steps_of(each, into_records=into_records)
 
 
@@ -73,7 +74,7 @@ def shuffled_caches(dataset: Any) -> list[Any]:
     if type(dataset).__name__ == "CacheDataset":
         is_finite = dataset.cardinality() != tf.data.INFINITE_CARDINALITY
         return [dataset] if is_finite and any(map(_is_random, steps_of(dataset))) else []
-    return [cache for each in _inputs(dataset) for cache in shuffled_caches(each)]
+    return [cache for each in inputs_of(dataset) for cache in shuffled_caches(each)]
 
 
 def splits_without_a_seed(dataset: Any) -> bool:
@@ -88,7 +89,7 @@ def splits_without_a_seed(dataset: Any) -> bool:
             and (is_cached or not step._reshuffle_each_iteration)
         ):
             return True
-        return any(has_own_order(each, is_cached or kind == "CacheDataset") for each in _inputs(step))
+        return any(has_own_order(each, is_cached or kind == "CacheDataset") for each in inputs_of(step))
 
     cuts = "_TakeDataset", "_SkipDataset", "_ShardDataset"
     return any(has_own_order(step, False) for step in steps_of(dataset) if type(step).__name__ in cuts)
@@ -98,7 +99,7 @@ def mixes_sources(dataset: Any) -> bool:
     """Return whether it takes some batches from `Records` and some from other data."""
     joins = "_ConcatenateDataset", "_DirectedInterleaveDataset"
     return any(
-        len({bool(records_under(each)) for each in getattr(step, "_data_inputs", _inputs(step))}) > 1
+        len({bool(records_under(each)) for each in getattr(step, "_data_inputs", inputs_of(step))}) > 1
         for step in steps_of(dataset)
         if type(step).__name__ in joins
     )
@@ -156,6 +157,7 @@ def with_repeatable_order(
     number: int = 0,
     *,
     rank: int = 0,
+    uses: Sequence[int] = (),
     counts: list[Any] | None = None,
     shares_caches: bool = True,
 ) -> Any:
@@ -167,6 +169,7 @@ def with_repeatable_order(
     With a `number` from 1, `dataset` must be such a copy. The result has the order of its iterator
     of that number, and shares its caches. Workers with different shares of the data give their `rank`.
     `counts` then gets the variables in which the result counts the draws before a `repeat`.
+    `uses` says for each shuffle how many iterators have advanced it, if not all the earlier ones have.
     """
     maps = [step for step in steps_of(dataset) if type(step).__name__ in _FUNCTIONS]
     # Each pass needs variables of its own, so the first copy leaves these functions as they are.
@@ -181,7 +184,7 @@ def with_repeatable_order(
     keyed = {id(step): taking_a_key(step._functions()[0], place) for place, step in enumerate(maps)}
     in_order = (step for step in maps if seed is None and _passes_of(step, dataset) == "one")
     counted = {id(step): taking_counts(step._functions()[0]) for step in in_order}
-    numbers = itertools.count(1)
+    numbers, used = itertools.count(1), dict(zip(map(id, shuffles_in(dataset)), uses, strict=False))
     copies: dict[int, Any] = {}  # Branches that share a shuffle must go on sharing it.
 
     def differs(step: Any) -> bool:
@@ -208,7 +211,7 @@ def with_repeatable_order(
         if _is_random(step):
             first, second = (seed or 0, next(numbers)) if _is_unseeded(step) else (step._seed, step._seed2)
             is_anew = arguments.get("reshuffle_each_iteration", arguments.get("rerandomize_each_iteration"))
-            seeds, earlier = (int(first), int(second)), number - 1 if is_anew else 0
+            seeds, earlier = (int(first), int(second)), used.get(id(step), number - 1) if is_anew else 0
             arguments["seed"] = seeds[0], seeds[1] + (max(earlier, 0) << 32)
             if earlier > 0 and _is_shuffled_once(
                 step, dataset
@@ -302,12 +305,6 @@ def _arguments(step: Any) -> dict[str, Any]:
         elif f"{kept}_t" in vars(step):
             found[name] = vars(step)[f"{kept}_t"]
     return found
-
-
-def _inputs(step: Any) -> list[Any]:
-    """Return the step's inputs. A reader of files does not list the dataset of their names among them."""
-    names = getattr(step, "_filenames", None)
-    return [names] if isinstance(names, tf.data.Dataset) else list(step._inputs())
 
 
 def _ops_in(dataset: Any) -> Iterator[Any]:
