@@ -13,6 +13,7 @@ TREES = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
 FRAMEWORKS_OWN = {
     "variable",
     "self.loader",
+    "step",
     "steps",
     "coordinator",
     "closures",

@@ -15,7 +15,7 @@ import xxhash
 
 from reknit.state.own_code import is_own_module
 
-CONTAINERS = dict | list | tuple | set | frozenset | deque
+CONTAINERS = dict, list, tuple, set, frozenset, deque
 _LARGE_FILE = 2**28
 _PIECE = 2**16  # Items of an array that are copied at once.
 
