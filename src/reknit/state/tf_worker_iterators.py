@@ -27,7 +27,8 @@ class WorkerPositions:
                 "leave it out of the state and begin its name with an underscore."
             )
         # The iterator leads to its coordinator only through the function that makes it.
-        owner = self._iterators[0]._closure
+        iterator = self._iterators[0]
+        owner = iterator._closure
         owner = inspect.getclosurevars(owner._function).nonlocals["self"]
         self.coordinator = owner._coordinator
         self._positions: dict[int, bytes] = {}
