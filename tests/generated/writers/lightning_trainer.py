@@ -25,7 +25,8 @@ def write(script, choices):
     ending = choices.pick("ending", max_epochs=4, max_steps=2, should_stop=1, early_stopping=2)
     callbacks = ["early_stopping"] * (ending == "early_stopping")
     callbacks += ["checkpoint"] * choices.chance("ModelCheckpoint", 0.4)
-    if not is_manual and (other := choices.pick("callback", None, None, None, None, "swa", "accumulation")):
+    averaging = None if dataset.kind == "batches" else "swa"  # Lightning's needs a loader with a length.
+    if not is_manual and (other := choices.pick("callback", *[None] * 4, averaging, "accumulation")):
         callbacks.append(other)
     arguments = _arguments(script, choices, dataset, is_manual, callbacks)
     arguments |= {"max_steps": choices.pick("steps", 7, 10)} if ending == "max_steps" else {}

@@ -31,7 +31,8 @@ class Training:
         self._ranks = script.ranks
         self.state = {"model": "model"}
         self.reported = {"model": "net"}
-        self.definitions = [parts.SCHEDULERS, parts.network(choices, may_be_lazy=script.ranks == 1)]
+        # DDP refuses lazy layers, and Accelerate uses it even for one rank.
+        self.definitions = [parts.SCHEDULERS, parts.network(choices, may_be_lazy=script.kind == "torch")]
         self.setup = []
         self.accumulation = choices.pick("accumulation", 1, 1, 1, 2, 3)
         self._has_scaler = not self.is_accelerated and choices.chance("scaler", 0.2)
