@@ -1,5 +1,6 @@
 """Trains on several ranks, first without reknit and then with it. It uses Lightning's other import name."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -53,6 +54,17 @@ class Masks(torchmetrics.Metric):
         return total
 
 
+class FSDPOnCPUs(pl.strategies.FSDPStrategy):
+    """Lightning offers FSDP 1 only on GPUs."""
+
+    def _setup_model(self, model):
+        # On a CPU, this would free the very memory that a `state_dict` then reads.
+        torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu = contextlib.nullcontext
+        layers = torch.distributed.fsdp.wrap.ModuleWrapPolicy([torch.nn.Linear])
+        options = {"auto_wrap_policy": layers, "device_id": self.root_device, "use_orig_params": True}
+        return torch.distributed.fsdp.FullyShardedDataParallel(model, **options)
+
+
 class Model(pl.LightningModule):
     def __init__(self, faults):
         super().__init__()
@@ -62,7 +74,7 @@ class Model(pl.LightningModule):
         self.correlation = torchmetrics.PearsonCorrCoef()
         self.masks = Masks()
         self.epochs = []
-        between = [torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.1)] if kind == "ddp" else []
+        between = [torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.1)] if kind in ("ddp", "fsdp1") else []
         self.net = torch.nn.Sequential(torch.nn.Linear(8, 8), *between, torch.nn.Linear(8, 8))
 
     def configure_model(self):
@@ -132,7 +144,7 @@ def train(name, faults):
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=ranks,
-        strategy=sharded if kind in ("fsdp", "tensor") else "ddp",
+        strategy={"fsdp": sharded, "tensor": sharded, "fsdp1": FSDPOnCPUs()}.get(kind, "ddp"),
         max_epochs=3,
         default_root_dir=name,
         logger=pl.loggers.CSVLogger(name),

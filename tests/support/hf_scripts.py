@@ -1,6 +1,7 @@
 """Trainer scripts as users write them. Each takes a `Script`, and returns its trainer."""
 
 import collections
+import contextlib
 import copy
 import random
 import types
@@ -141,6 +142,42 @@ class Annealing(transformers.Trainer):
 def stateful_callback_and_subclass(script):
     args = script.args(include_num_input_tokens_seen=True, neftune_noise_alpha=1)
     return Annealing(gpt(), args, train_dataset=rows(), callbacks=[Averaging()])
+
+
+def closures(script):
+    """The factories have returned by the time that training begins."""
+
+    def averaging():
+        mean, is_new_epoch, losses, rng = None, False, [], random.Random(0)
+
+        class Callback(transformers.TrainerCallback):
+            def on_epoch_begin(self, args, state, control, **others):
+                nonlocal is_new_epoch
+                is_new_epoch = True
+
+            def on_step_end(self, args, state, control, model, **others):
+                nonlocal mean, is_new_epoch
+                weight = model.lm_head.weight.data
+                mean = weight.clone() if mean is None else mean.lerp(weight, 0.9 if is_new_epoch else 0.5)
+                losses.append(rng.random())
+                weight.lerp_(mean, sum(losses) / 10)
+                is_new_epoch = False
+
+        return Callback()
+
+    def fading(rate):
+        calls = {"count": 0}
+
+        def hook(*arguments):
+            calls["count"] += 1
+            return arguments[-1] * rate ** calls["count"]
+
+        return hook
+
+    model = gpt()
+    model.transformer.ln_f.register_forward_hook(fading(0.9))
+    model.transformer.wpe.weight.register_hook(fading(0.5))
+    return transformers.Trainer(model, script.args(), train_dataset=rows(), callbacks=[averaging()])
 
 
 class Pruning(transformers.TrainerCallback):
@@ -349,7 +386,7 @@ def grpo(script):
     return trl.GRPOTrainer(gpt(), reward, args, train_dataset=data, processing_class=tokenizer())
 
 
-def fsdp(script):
+def fsdp(script, **options):
     """Accelerate shards only on GPUs, so this tells it that it is on some."""
     from accelerate import FullyShardedDataParallelPlugin
     from accelerate.utils import DistributedType
@@ -357,10 +394,40 @@ def fsdp(script):
     trainer = best_model(script)
     state = trainer.accelerator.state
     state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
-    state.fsdp_plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="SHARDED_STATE_DICT"
-    )
+    options = options or {"fsdp_version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(auto_wrap_policy="transformer_based_wrap", **options)
     return trainer
+
+
+def fsdp_1(script, use_orig_params=True):
+    """Run this in a fork. On a CPU, PyTorch's `to_cpu` would free the memory that a `state_dict` reads."""
+    trainer = fsdp(script, fsdp_version=1, use_orig_params=use_orig_params, sync_module_states=False)
+    trainer.accelerator.state.device = torch.device("cpu")
+    torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu = contextlib.nullcontext
+    return trainer
+
+
+def fsdp_1_with_flat_parameters(script):
+    return fsdp_1(script, use_orig_params=False)
+
+
+def tensor_parallel(script, data=rows):
+    """Accelerate takes a `ParallelismConfig` only on GPUs. Run this in a fork, since it ends that check."""
+    from accelerate import ParallelismConfig
+
+    ParallelismConfig._validate_accelerator = lambda self, accelerator: None
+    args, sizes = script.args(), {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=WORDS, num_attention_heads=2, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder := script.output_dir.parent / "base")
+    torch.distributed.barrier()
+    layout = transformers.distributed.DistributedConfig(tp_size=2, fsdp_size=args.world_size // 2)
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=layout)
+    return transformers.Trainer(model, args, train_dataset=data())
+
+
+def tensor_parallel_stream(script):
+    script.arguments["max_steps"] = 5
+    return tensor_parallel(script, stream)
 
 
 def outcome(trainer, output):

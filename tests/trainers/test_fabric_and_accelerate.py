@@ -307,14 +307,15 @@ KEPT = """
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     settings = accelerate.DataLoaderConfiguration(
-        use_seedable_sampler=kind == "seedable", split_batches=kind == "split",
+        use_seedable_sampler=kind == "seedable", split_batches="split" in kind,
         use_stateful_dataloader=kind == "stateful", even_batches=kind not in ("dropping", "uneven"),
-        dispatch_batches=True if kind == "dispatched" else None,
+        dispatch_batches=True if "dispatched" in kind else None,
     )
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings, gradient_accumulation_steps=2)
     options = {
         "dropping": {"drop_last": True, "num_workers": 1},
         "own generator": {"generator": torch.Generator().manual_seed(1)},
+        "dispatched by a generator": {"generator": torch.Generator().manual_seed(1)},
     }
     model, rows = torch.nn.Linear(2, 1), torch.randn(35, 2)
     size = 6 if kind == "split" else 4
@@ -327,6 +328,8 @@ KEPT = """
 
     if kind == "stream":
         loader = torch.utils.data.DataLoader(Stream(), 3, drop_last=True)
+    if kind == "split stream":
+        loader = torch.utils.data.DataLoader(Stream(), 6)
     if kind == "stream in workers":
         loader = torch.utils.data.DataLoader(Stream(), 4, num_workers=2)
     optimizer = torch.optim.SGD(model.parameters(), 0.3, 0.5)
@@ -359,7 +362,7 @@ KEPT = """
     "kind",
     [
         *("shuffled", "seedable", "split", "dropping", "own generator", "stateful"),
-        *("stream", "stream in workers", "dispatched"),
+        *("stream", "stream in workers", "dispatched", "dispatched by a generator", "split stream"),
     ],
 )
 def test_min_hosts_keeps_accelerates_batches_and_schedule(launch, directory, kind):

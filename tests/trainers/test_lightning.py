@@ -164,6 +164,20 @@ class Counting(pl.Callback):
         module.log("count", self._batches + self.random.random())
 
 
+def with_closures():
+    """The variables belong to a function that has returned."""
+    best, seen = None, []
+
+    def end_batch(trainer, module, *arguments):
+        nonlocal best
+        weight = module.head[1].weight.data
+        best = weight.clone() if best is None else best.maximum(weight)
+        seen.append(trainer.global_step)
+        weight.lerp_(best, 1 / len(seen))
+
+    return [callbacks.LambdaCallback(on_train_batch_end=end_batch)]
+
+
 class OwnTrainer(pl.Trainer):
     def fit(self, model, **arguments):
         model.history.append("subclass")
@@ -307,6 +321,7 @@ SCRIPTS = {
     "Batches": script(loader=batches),
     "hooks that change things": script(Curriculum),
     "swapped layers and a buffer that is not persistent": script(Switching),
+    "closures": script(callbacks=with_closures),
     "bfloat16": script(precision="bf16-mixed"),
     "manual optimization": script(Manual),
     "max_steps": script(max_steps=10, val_check_interval=2),
@@ -860,7 +875,7 @@ def test_what_would_not_resume_is_refused_by_name(tmp_path, directory, train, me
         launch(train, tmp_path, directory=directory)
 
 
-@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy"])
+@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "XLAStrategy"])
 def test_an_unsupported_strategy_is_refused_by_name(tmp_path, name):
     trainer = make_trainer(tmp_path)
     trainer._accelerator_connector.strategy = object.__new__(getattr(pl.strategies, name))

@@ -22,7 +22,7 @@ def result(output, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("tensor", 2), ("pruning", 2)]
+    ("kind", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("fsdp1", 2), ("tensor", 2), ("pruning", 2)]
 )
 def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks):
     output = launch.run("--dir", directory, "-n", ranks, JOB, kind, "step 6", "validation 8").finish()
@@ -39,7 +39,7 @@ def test_a_job_with_kills_ends_as_without_reknit(launch, directory, kind, ranks)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "fsdp1"])
 def test_a_best_file_from_the_middle_of_an_accumulation_is_written_again(launch, directory, kind):
     faults = "step 2", "lose step 4"
     output = launch.run("--dir", directory, "-n", 2, JOB, kind, *faults).finish()

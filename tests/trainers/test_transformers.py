@@ -35,6 +35,7 @@ def options_for(faults):
     (scripts.best_model, None),
     (scripts.plateau_and_early_stopping, preempt_always),
     (scripts.stateful_callback_and_subclass, preempt_always),
+    (scripts.closures, preempt_always),
     (scripts.loss_scaling, kill_often),
     (scripts.streaming_with_masks, preempt_always),
     (scripts.own_stream, None),
@@ -71,6 +72,10 @@ def test_interruptions_change_nothing(tmp_path, make, faults):
     (scripts.best_model, kill_often),
     (scripts.streaming_with_masks, None),
     (scripts.fsdp, None),
+    (scripts.fsdp_1, None),
+    (scripts.fsdp_1_with_flat_parameters, None),
+    (scripts.tensor_parallel, None),
+    (scripts.tensor_parallel_stream, None),
 )
 def test_interruptions_change_nothing_on_two_ranks(tmp_path, make, faults):
     expected = train_on(2, make, tmp_path / "plain")

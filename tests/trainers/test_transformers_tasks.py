@@ -427,16 +427,13 @@ def with_sagemakers_model_parallelism(trainer, patch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (having("accelerator state", fsdp_plugin=SimpleNamespace(fsdp_version=1)), "support FSDP 1"),
         (distributed_as(DistributedType.MEGATRON_LM), "support Megatron-LM"),
         (distributed_as(DistributedType.XLA), "support XLA"),
         (with_sagemakers_model_parallelism, "SageMaker's model parallelism"),
-        (having("", is_distributed_loading_by_transformers=True), "`DistributedConfig` has sharded"),
         (having("args", use_vllm=True), "`use_vllm`"),
         (having("", optimizer=LayerWiseDummyOptimizer()), "layer-wise optimizers"),
         (having("", __class__=SelfResuming), "SelfResuming.train has resumed by itself"),
         (lambda trainer, patch: patch.setattr(trainer.args, "deepspeed", "zero.json"), "support DeepSpeed"),
-        (lambda trainer, patch: patch.setattr(trainer, "get_tp_size", lambda: 2), "tensor, context"),
         (
             lambda trainer, patch: patch.setattr(trainer, "__class__", OwnLoop),
             "OwnLoop, which has a training",

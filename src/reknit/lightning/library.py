@@ -82,19 +82,13 @@ class Library:
 
     def check_strategy(self, strategy: Any) -> None:
         name = type(strategy).__name__
-        is_known = self.is_a(
-            strategy, "strategies", "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"
-        )
-        if self.is_a(strategy, "strategies", "FSDPStrategy"):
-            raise ConfigError(
-                f"reknit does not support {name}, which is the first FSDP. Use ModelParallelStrategy, and "
-                "call `fully_shard` in `configure_model`."
-            )
+        known = "SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"
+        is_known = self.is_a(strategy, "strategies", *known)
         if not is_known or self.is_a(
             strategy, "strategies", "DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"
         ):
             raise ConfigError(
-                f"reknit does not support {name}. It supports one device, DDP and ModelParallelStrategy."
+                f"reknit does not support {name}. It supports one device, DDP, FSDP and ModelParallelStrategy."
             )
         if (method := getattr(strategy, "_start_method", "popen")) != "popen":
             raise ConfigError(

@@ -60,18 +60,12 @@ def _release() -> str:
 
 def _unsupported_feature(trainer: Any) -> str | None:
     args, accelerator = trainer.args, trainer.accelerator
-    fsdp, kind = getattr(accelerator.state, "fsdp_plugin", None), accelerator.distributed_type.value
-    is_model_parallel = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1
+    kind = accelerator.distributed_type.value
     features = {
         "DeepSpeed. Use FSDP 2 or DDP": args.deepspeed or trainer.is_deepspeed_enabled,
-        "FSDP 1. Set its version to 2 in `fsdp_config`": fsdp and fsdp.fsdp_version == 1,
         "Megatron-LM": kind == "MEGATRON_LM",
         "XLA devices, such as TPUs": kind == "XLA",
         "SageMaker's model parallelism": args.parallel_mode.value == "sagemaker_model_parallel",
-        "tensor, context or sequence parallelism in a Trainer": is_model_parallel,
-        "a model that `DistributedConfig` has sharded. Use `fsdp`": getattr(
-            trainer, "is_distributed_loading_by_transformers", False
-        ),
         "`use_vllm`, since the state of its generators cannot be saved": getattr(args, "use_vllm", False),
     }
     return next((feature for feature, is_used in features.items() if is_used), None)

@@ -127,7 +127,7 @@ class DispatchedShares:
 
     def __init__(self, loader: Any) -> None:
         rank, ranks = rank_and_size()
-        self.given = Layout(1 if loader.split_batches else ranks, loader.batch_sampler.batch_size)
+        self.given = Layout(ranks, loader.batch_sampler.batch_size // (ranks if loader.split_batches else 1))
         self.last: Share | None = None
         self._rank, self._ranks = rank, ranks
         self._cut, self._is_filling = loader.slice_fn, False
@@ -142,8 +142,9 @@ class DispatchedShares:
 
     def keep(self, layout: Layout, loader: Any) -> None:
         base, self._state.num_processes = loader.base_dataloader, layout.ranks
-        base.batch_sampler.batch_size = layout.batch_size
-        vars(base)["batch_size"] = base.batch_size and layout.batch_size  # It refuses an assignment.
+        size = layout.global_batch_size if loader.split_batches else layout.batch_size
+        base.batch_sampler.batch_size = size
+        vars(base)["batch_size"] = base.batch_size and size  # It refuses an assignment.
         _step_schedulers_as_on(layout, self.given)
 
     def __call__(self, batch: Any, part: slice, process_index: int, num_processes: int) -> Any:
@@ -167,15 +168,22 @@ def is_dispatched(loader: Any) -> bool:
 def has_order_of_rank_0(loader: Any) -> bool:
     """Return whether rank 0 reads it for all, in an order that it can draw again beside any other ranks."""
     sampler = getattr(loader.batch_sampler, "sampler", None)
-    is_drawn = can_shuffle_again(sampler) and getattr(sampler, "generator", None) is None
-    return is_dispatched(loader) and (is_stream(loader) or is_drawn or _is_seeded(sampler))
+    return is_dispatched(loader) and (is_stream(loader) or can_shuffle_again(sampler) or _is_seeded(sampler))
+
+
+def ranks_per_share(loader: Any) -> int:
+    """Return how many ranks get the same batches, as under tensor or context parallelism."""
+    if is_dispatched(loader):
+        return rank_and_size()[1] if loader.submesh_tp else 1
+    config = sys.modules["accelerate.state"].AcceleratorState._shared_state.get("parallelism_config")
+    return int(config.tp_size * config.cp_size) if config else 1
 
 
 def dispatched_shares(loader: Any) -> DispatchedShares | None:
     """Return what cuts a dispatched loader's batches from now on, if any number of ranks can share them."""
     if not (has_order_of_rank_0(loader) and iterates_like(loader.batch_sampler, BatchSampler)):
         return None
-    if loader.use_stateful_dataloader or (loader.split_batches and not loader._drop_last):
+    if loader.use_stateful_dataloader or ranks_per_share(loader) > 1:
         return None
     return loader.slice_fn if isinstance(loader.slice_fn, DispatchedShares) else DispatchedShares(loader)
 

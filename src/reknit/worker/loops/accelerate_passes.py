@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from reknit.cluster.discovery import rank_and_size
 from reknit.errors import StateError
 from reknit.state.inputs import Share
-from reknit.worker.loops.accelerate_batches import PreparedBatchSampler, has_order_of_rank_0, is_dispatched
+from reknit.worker.loops.accelerate_batches import PreparedBatchSampler, has_order_of_rank_0, is_dispatched, ranks_per_share
 from reknit.worker.loops.passes import Pass, Place, after_first
 from reknit.worker.loops.randomness import (
     States,
@@ -80,7 +80,23 @@ class _Prepared(Pass):
         if is_stream(self._whole):
             own = {path.replace(".dataset.sampler", ".dataset"): each for path, each in place["own"].items()}
             set_own_states(self._whole, {path: each for path, each in own.items() if ".dataset." in path})
+        elif generator := place.get("sampler_generator"):
+            set_own_states(_sampler_of(self._whole), generator)
         return after_first(self.begin(), lambda: set_global_states(now))
+
+    def carried(self) -> Place:
+        """Add the sampler's generator for another size. Rank 0's decides the order for all."""
+        return super().carried() | {"order": _generator_of(_sampler_of(self._whole))}
+
+    def carry_on(self, carried: Place, as_made: States | None) -> None:
+        is_reseeded = as_made and any(
+            each != as_made.get(path, each)
+            for path, each in own_states(self.loader).items()
+            if path.endswith("sampler.generator")
+        )
+        super().carry_on(carried, as_made)
+        if (order := carried.get("order")) and not is_reseeded:
+            set_own_states(_sampler_of(self.loader), order)
 
     def _resume(self, place: Place) -> Iterator[Any]:
         return super().resume(place)
@@ -106,22 +122,6 @@ class PreparedSamplerPass(_Prepared, SamplerPass):
         batches = self._base.batch_sampler
         return batches.share_of(self.taken) if isinstance(batches, PreparedBatchSampler) else None
 
-    def carried(self) -> Place:
-        """Add the sampler's generator, which Accelerate keeps the same on all ranks, for another size."""
-        sampler = _sampler_of(self._whole)
-        generator = getattr(sampler, "generator", None) if can_shuffle_again(sampler) else None
-        return super().carried() | {"order": generator and {".generator": own_states(sampler)[".generator"]}}
-
-    def carry_on(self, carried: Place, as_made: States | None) -> None:
-        is_reseeded = as_made and any(
-            each != as_made.get(path, each)
-            for path, each in own_states(self.loader).items()
-            if path.endswith("sampler.generator")
-        )
-        super().carry_on(carried, as_made)
-        if (order := carried.get("order")) and not is_reseeded:
-            set_own_states(_sampler_of(self.loader), order)
-
     def _note_start(self, skip: int) -> None:
         super()._note_start(skip)
         indices = self._copy.indices
@@ -141,7 +141,9 @@ class PreparedPass(_Prepared):
         return super().place() | {"before_last": dict(self._before_batch).get(self.taken)}
 
     def begin(self) -> Iterator[Any]:
-        return self._noting_generators(super().begin())
+        generator, batches = _generator_of(_sampler_of(self._whole)), super().begin()
+        self._start["sampler_generator"] = generator
+        return self._noting_generators(batches)
 
     def share(self) -> Share | None:
         return getattr(getattr(self.loader, "slice_fn", None), "last", None)
@@ -195,7 +197,7 @@ def has_one_order(loader: Any) -> bool:
 def samples_per_batch(loader: Any, ranks: int) -> int | None:
     """Return how many samples all ranks together get in one batch, if that is fixed."""
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    ranks = loader.state.num_processes if is_dispatched(loader) else ranks
+    ranks = max(1, (loader.state.num_processes if is_dispatched(loader) else ranks) // ranks_per_share(loader))
     shares = 1 if splits_batches(loader) else getattr(loader.batch_sampler, "num_processes", ranks)
     return size and size * shares
 
@@ -207,6 +209,7 @@ def splits_batches(loader: Any) -> bool:
 
 def order_of(loader: Any, ranks: int) -> str:
     """Return a description that two loaders share if they have their samples in one order."""
+    per_batch, ranks = samples_per_batch(loader, ranks), max(1, ranks // ranks_per_share(loader))
     if is_stream(loader):
         is_whole = ranks == 1 or is_dispatched(loader)
         turns = f" in turns of {loader.batch_size}" if _reads_in_turns(loader) else ""
@@ -220,7 +223,7 @@ def order_of(loader: Any, ranks: int) -> str:
         return f"a {name} on rank 0"
     if name == "LengthGroupedSampler":
         return f"a {name} with groups of {getattr(sampler, 'batch_size', None)}"
-    return f"a {name} on {ranks} ranks with batches of {samples_per_batch(loader, ranks)}"
+    return f"a {name} on {ranks} ranks with batches of {per_batch}"
 
 
 def _samples_behind(loader: Any, place: Place, ranks: int) -> int:
@@ -251,9 +254,10 @@ def _rest_of(loader: Any, samples: int, per_batch: int, shuffle: Place | None = 
             return loader, batches
         # `samples` counts a short last batch as a whole one, and so may lie past the loader's end.
         return skip_first_batches(loader, min(batches, operator.length_hint(loader, batches))), 0
-    if _reads_in_turns(loader):
+    is_sharded = is_stream(loader) and not is_dispatched(loader) and per_batch != loader.batch_size
+    if _reads_in_turns(loader) or is_sharded:
         raise StateError(
-            f"The checkpoint is {samples:,} samples into a stream that several workers read, which is no "
+            f"The checkpoint is {samples:,} samples into a stream that several processes read, which is no "
             f"whole number of batches of {per_batch}. Finish the epoch at the size that began it."
         )
     rest = skip_first_batches(loader, 0)
@@ -275,6 +279,11 @@ def _rest_of(loader: Any, samples: int, per_batch: int, shuffle: Place | None = 
 def _reads_in_turns(loader: Any) -> bool:
     """Return whether several workers read a stream, so that its order depends on the batch size."""
     return is_stream(loader) and loader.num_workers > 1
+
+
+def _generator_of(sampler: Any) -> States | None:
+    has_own = can_shuffle_again(sampler) and sampler.generator is not None
+    return {".generator": own_states(sampler)[".generator"]} if has_own else None
 
 
 def _sampler_of(loader: Any) -> Any:
