@@ -174,6 +174,7 @@ def train(name, faults):
         "best": os.path.basename(trainer.checkpoint_callback.best_model_path),
     }
     if loses_best:
+        model = Model([]) if kind == "fsdp1" else model  # FSDP 1 wraps a model only once.
         result["best loss"] = trainer.validate(model, DataLoader(range(6), 6), "best", verbose=False)
     if rank == 0:
         print(name, json.dumps(result), flush=True)

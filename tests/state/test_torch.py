@@ -180,20 +180,3 @@ def test_the_checksum_for_gpus_sees_one_changed_number(dtype):
     assert sum_of_words(tensor.contiguous()) == before != sum_of_words(tensor[0, 0])
     tensor[4, 1] = 0
     assert sum_of_words(tensor) != before
-
-
-def test_a_model_that_deepspeed_trains_is_refused(directory, monkeypatch):
-    class Engine(torch.nn.Module):
-        """Stands in for DeepSpeed's, which is too large to install for a test."""
-
-        def __init__(self):
-            super().__init__()
-            self.module, self.optimizer = torch.nn.Linear(1, 1), object()
-
-    monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", SimpleNamespace(DeepSpeedEngine=Engine))
-    engine = Engine()
-    with (
-        pytest.raises(StateError, match="DeepSpeed trains"),
-        Run({"model": engine.module}, directory=directory),
-    ):
-        pass

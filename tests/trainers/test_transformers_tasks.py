@@ -433,7 +433,6 @@ def with_sagemakers_model_parallelism(trainer, patch):
         (having("args", use_vllm=True), "`use_vllm`"),
         (having("", optimizer=LayerWiseDummyOptimizer()), "layer-wise optimizers"),
         (having("", __class__=SelfResuming), "SelfResuming.train has resumed by itself"),
-        (lambda trainer, patch: patch.setattr(trainer.args, "deepspeed", "zero.json"), "support DeepSpeed"),
         (
             lambda trainer, patch: patch.setattr(trainer, "__class__", OwnLoop),
             "OwnLoop, which has a training",

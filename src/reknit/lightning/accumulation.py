@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from reknit.state.torch_layout import has_fsdp_1
+
 OwnGradients = dict[str, Any]
 """By the parameter's name. None stands for one that only other ranks have used."""
 
@@ -18,8 +20,9 @@ OwnGradients = dict[str, Any]
 def averaged_gradients(trainer: Any) -> Iterator[OwnGradients]:
     """Replace the gradients by their mean for a while, and yield this rank's own. All ranks must call it."""
     strategy, own = trainer.strategy, {}
-    parameters = dict(trainer.lightning_module.named_parameters()) if trainer.world_size > 1 else {}
-    # FSDP's gradients are DTensors, which it has averaged already.
+    # FSDP has averaged its gradients already. Those of FSDP 2 are DTensors.
+    has_own = trainer.world_size > 1 and not has_fsdp_1(strategy.model)
+    parameters = dict(trainer.lightning_module.named_parameters()) if has_own else {}
     is_local = [type(each.grad) is torch.Tensor and not each.grad.is_sparse for each in parameters.values()]
     users = strategy.reduce(torch.tensor(is_local, device=strategy.root_device).float(), reduce_op="sum")
     for (name, parameter), count in zip(parameters.items(), users.tolist(), strict=True):

@@ -19,6 +19,7 @@ from reknit.state.inventory import Inventory, naming
 from reknit.state.objects import Tree
 from reknit.state.plain import Plain
 from reknit.state.tensor import Tensor
+from reknit.state.torch_deepspeed import optimizer_inside
 from reknit.state.torch_generators import wrap_generator
 from reknit.state.torch_layout import has_fsdp_1, layout_of, names_in, submodules, tensors_of
 from reknit.state.torch_optimizers import optimizer_holder
@@ -39,6 +40,8 @@ def add(inventory: Inventory, name: str, value: Any, replace: Replace | None) ->
         inventory.parameters.setdefault(inventory.names.setdefault(id(value), name), value)
     elif isinstance(value, torch.nn.Module):
         (_add_module if inventory.memo is None else _add_known_module)(inventory, name, value)
+    elif inside := optimizer_inside(value):
+        inventory.add(f"{name}/base", inside)
     elif isinstance(value, torch.optim.Optimizer):
         inventory.put(name, optimizer_holder(value, inventory))
     elif isinstance(value, torch.Generator):
@@ -106,7 +109,7 @@ def _add_known_module(inventory: Inventory, name: str, module: Any) -> None:
 def _add_module(inventory: Inventory, name: str, module: Any) -> dict[str, Any]:
     """Add a module, and return its `state_dict`."""
     if "deepspeed" in sys.modules and any(hasattr(each, "ds_id") for each in module.parameters()):
-        raise StateError("DeepSpeed's ZeRO 3 keeps its weights in buffers of its own. Use `fully_shard`.")
+        raise StateError("reknit does not support DeepSpeed's ZeRO 3. Use stage 2, or `fully_shard`.")
     with _with_whole_weights(module):
         entries: dict[str, Any] = module.state_dict(keep_vars=True)
     wrappers = [each for each in module.modules() if _spans_all_ranks(each)]
@@ -230,10 +233,10 @@ def _broadcast_buffers(wrappers: list[Any]) -> set[int]:
 
 
 def _without_wrappers(module: Any, key: str) -> str:
-    """Return `key` without what DDP and `torch.compile` add at any depth. A user's own `module` stays."""
-    kept = []
+    """Return `key` without what parallel wrappers and `torch.compile` add. A user's own `module` stays."""
+    kept, engine = [], getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", _DDP)
     for part in key.split("."):
-        is_parallel = part == "module" and isinstance(module, _DDP | torch.nn.DataParallel)
+        is_parallel = part == "module" and isinstance(module, (_DDP, torch.nn.DataParallel, engine))
         if not is_parallel and part not in ("_orig_mod", "_fsdp_wrapped_module"):
             kept.append(part)
         module = getattr(module, part, None)

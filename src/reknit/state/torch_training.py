@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from reknit.errors import StateError
 from reknit.state.heap import instances_of
 from reknit.state.holder import Holder, Load, Wanted
 from reknit.state.inventory import Inventory, RunPart
@@ -20,7 +19,6 @@ from reknit.state.values import Json
 def run_parts() -> dict[str, RunPart]:
     _watch_optimizers()
     return {
-        "deepspeed": _DeepSpeed(),
         "gradients": _Gradients(),
         "flags": _Flags(),
         "accelerate": _Accelerators(),
@@ -156,21 +154,6 @@ class _Accelerators:
                 scaler.load_state_dict(saved[1])
 
         return Tree(get, put)
-
-
-class _DeepSpeed:
-    """Refuses a model that DeepSpeed trains, whose optimizer would otherwise start anew in silence."""
-
-    def __init__(self) -> None:
-        self._engines = instances_of("deepspeed.runtime.engine", "DeepSpeedEngine")
-
-    def holder(self, inventory: Inventory) -> None:
-        trained = (each for each in self._engines if each.optimizer is not None)
-        if any(id(one) in inventory.names for each in trained for one in each.parameters()):
-            raise StateError(
-                "DeepSpeed trains a model of the state, and keeps the optimizer's state in objects that "
-                "only pickle could save. Use `fully_shard`, or DDP with a ZeroRedundancyOptimizer."
-            )
 
 
 class _FabricScale:

@@ -60,7 +60,13 @@ def load_folder(trainer: Any, folder: str) -> dict[str, Any]:
             "output_dir, or pass resume_from_checkpoint=False.",
             folder,
         )
-    trainer._load_from_checkpoint(folder, trainer.model_wrapped if trainer.is_fsdp_enabled else None)
+    if trainer.is_deepspeed_enabled:
+        from transformers.integrations.deepspeed import deepspeed_load_checkpoint
+
+        is_whole = not hasattr(trainer.model, "peft_config")
+        deepspeed_load_checkpoint(trainer.model_wrapped, folder, load_module_strict=is_whole)
+    else:
+        trainer._load_from_checkpoint(folder, trainer.model_wrapped if trainer.is_fsdp_enabled else None)
     trainer._load_optimizer_and_scheduler(folder)
     trainer._load_scaler(folder)
     vars(trainer.state).update({name: saved[name] for name in _PROGRESS if name in saved})

@@ -62,7 +62,6 @@ def _unsupported_feature(trainer: Any) -> str | None:
     args, accelerator = trainer.args, trainer.accelerator
     kind = accelerator.distributed_type.value
     features = {
-        "DeepSpeed. Use FSDP 2 or DDP": args.deepspeed or trainer.is_deepspeed_enabled,
         "Megatron-LM": kind == "MEGATRON_LM",
         "XLA devices, such as TPUs": kind == "XLA",
         "SageMaker's model parallelism": args.parallel_mode.value == "sagemaker_model_parallel",

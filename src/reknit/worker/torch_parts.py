@@ -11,6 +11,7 @@ from reknit import units
 from reknit.ipc.context import current_context
 from reknit.state import torch_ddp, torch_edits, torch_training
 from reknit.state.inventory import RunPart
+from reknit.state.torch_deepspeed import DeepSpeedEngines
 from reknit.worker.resume import ResumePoint
 from reknit.worker.telemetry.sink import EventSink
 
@@ -20,7 +21,11 @@ class TorchParts:
         self._launch = _elastic_launch()
         self._edits = torch_edits.TorchHyperparameters(self._launch)
         self._buckets = torch_ddp.DDPBuckets() if torch_ddp.sums_depend_on_buckets() else None
-        self.by_name: dict[str, RunPart] = {**torch_training.run_parts(), "hyperparameters": self._edits}
+        self.by_name: dict[str, RunPart] = {
+            "deepspeed": DeepSpeedEngines(may_resize=self._launch is not None),  # The others see what it adds.
+            **torch_training.run_parts(),
+            "hyperparameters": self._edits,
+        }
         if self._buckets:
             self.by_name["buckets"] = self._buckets
 

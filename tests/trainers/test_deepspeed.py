@@ -1,0 +1,146 @@
+"""DeepSpeed on its CPU accelerator, against the same script without reknit.
+
+It is no dependency of the tests. To run these, install it with `pip install --no-deps --target FOLDER
+deepspeed hjson py-cpuinfo ninja einops msgpack`, and put that folder on `PYTHONPATH`.
+"""
+
+import importlib.util
+import json
+import os
+import re
+
+import pytest
+
+from support.processes import ROOT
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed"),
+]
+
+PRELUDE = """
+    import json, os, pathlib, sys, deepspeed, torch, reknit
+
+    # Its collectives over shared memory need a compiler.
+    deepspeed.comm.torch.build_shm_op = lambda: None
+    how, config = sys.argv[1], json.loads(sys.argv[2])
+
+    def fail(step):
+        if how == "kill" and step in (2, 5) and os.environ["RANK"] == "0":
+            if not (mark := pathlib.Path(f"killed-{step}")).exists():
+                mark.touch(), os.kill(os.getpid(), 9)
+"""
+LOOP = """
+    torch.manual_seed(how == "warm start")
+    model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Dropout(0.1), torch.nn.Linear(7, 5))
+    groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.02}]
+    config |= {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, "gradient_clipping": 1}
+    config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 6}}
+    engine, optimizer, _, _ = deepspeed.initialize(
+        model=model, optimizer=torch.optim.AdamW(groups), config=config
+    )
+    torch.manual_seed(engine.global_rank)
+    loader = torch.utils.data.DataLoader(torch.randn(32, 5).to(model[0].weight.dtype), 2, shuffle=True)
+
+    def train(rows):
+        fail(engine.global_steps)
+        engine.backward((engine(rows) - rows).square().mean())
+        engine.step()
+
+    if how == "plain":
+        for rows in loader:
+            train(rows)
+    elif how == "warm start":
+        with reknit.Run({"model": engine}, init_from="run", only=["model"]) as run:
+            for _ in run.steps(1):
+                for group in optimizer.param_groups:
+                    group["lr"] = 0.0
+                for rows in list(loader)[:2]:
+                    train(rows)
+    else:
+        state = {"model": engine, "optimizer": optimizer} if "bf16" in config else {"model": model}
+        with reknit.Run(state, save_every=1) as run:
+            for rows in run.batches(loader, per_step=1 if how == "each batch" else 2):
+                train(rows)
+    if engine.global_rank == 0:
+        print("weights", [each.tolist() for each in model.parameters()], flush=True)
+        print("steps", engine.global_steps, engine.skipped_steps, flush=True)
+    torch.distributed.barrier()
+"""
+TRAINER = """
+    import transformers
+    from support import hf_runs, hf_scripts
+
+    config |= dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
+    torch.distributed.init_process_group("gloo")
+    arguments = {"deepspeed": config, "use_cpu": False, "optim": "adamw_torch"}
+    trainer = hf_scripts.best_model(hf_scripts.Script(how, **arguments))
+    assert trainer.is_deepspeed_enabled
+    if how != "plain":
+        trainer.add_callback(hf_runs.Faults(lambda event, step: fail(step)))
+        reknit.transformers.attach(trainer, save_every=1)
+    outcome = hf_scripts.outcome(trainer, trainer.train())
+    if trainer.args.process_index == 0:
+        print("weights", outcome, flush=True)
+    torch.distributed.barrier()
+"""
+BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 19}}
+
+
+def zero(stage, **options):
+    return {"zero_optimization": {"stage": stage, **options}}
+
+
+@pytest.fixture
+def run(launch):
+    def run(body, how, config, *flags, directory="run", status=0):
+        path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])
+        arguments = "--dir", directory, "-n", 2, *flags, launch.script(PRELUDE + body), how, json.dumps(config)
+        return launch.run(*arguments, PYTHONPATH=path, DS_ACCELERATOR="cpu").finish(status)
+
+    return run
+
+
+def results(output, names="weights|steps"):
+    return re.findall(rf"\] ((?:{names}) .*)", output)
+
+
+@pytest.mark.parametrize(
+    ("body", "config"),
+    [
+        pytest.param(LOOP, zero(0), id="0"),
+        pytest.param(LOOP, zero(0) | BF16, id="0-bf16"),
+        pytest.param(LOOP, zero(1) | BF16 | {"data_types": {"grad_accum_dtype": "fp32"}}, id="1-bf16"),
+        pytest.param(LOOP, zero(2) | FP16, id="2-fp16"),
+        pytest.param(
+            LOOP,
+            zero(2, offload_optimizer={"device": "cpu"}) | BF16 | {"zero_force_ds_cpu_optimizer": False},
+            id="2-offload",
+        ),
+        pytest.param(TRAINER, zero(2), id="trainer"),
+    ],
+)
+def test_it_ends_as_without_reknit(run, body, config):
+    expected, found = run(body, "plain", config, directory="plain"), run(body, "kill", config)
+    assert "Done after 2 restarts" in found
+    assert "could not be saved" not in found
+    assert results(found) == results(expected) != []
+
+
+def test_a_warm_start_reaches_the_master_weights_and_other_ranks_are_refused(run):
+    config = zero(1) | BF16
+    trained = results(run(LOOP, "attached", config), "weights")
+    assert results(run(LOOP, "warm start", config, directory="second"), "weights") == trained != []
+    assert "deepspeed/master_weights" in run(LOOP, "attached", config, "-n", 1, "--max-restarts", 0, status=1)
+
+
+@pytest.mark.parametrize(
+    ("how", "stage", "flags", "status", "message"),
+    [
+        ("each batch", 2, (), 1, "middle of an accumulation"),
+        ("attached", 3, (), 1, "ZeRO 3"),
+        ("attached", 2, ("--min-hosts", 1), 2, "hold for one number only"),
+    ],
+)
+def test_what_would_not_resume_is_refused(run, how, stage, flags, status, message):
+    assert message in run(LOOP, how, zero(stage), "--max-restarts", 0, *flags, status=status)
