@@ -1,12 +1,9 @@
-import sys
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch import nn
 
 import reknit
-from reknit import Run, StateError
+from reknit import StateError
 from reknit.state.torch_tensors import sum_of_words
 
 from support.checkpoints import restore, round_trip, save

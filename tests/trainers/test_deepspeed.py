@@ -22,11 +22,12 @@ PRELUDE = """
     import json, os, pathlib, sys, deepspeed, torch, reknit
 
     # Its collectives over shared memory need a compiler.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     how, config = sys.argv[1], json.loads(sys.argv[2])
 
     def fail(step):
-        if how == "kill" and step in (2, 5) and os.environ["RANK"] == "0":
+        if how == "kill" and step in (2, 3) and os.environ["RANK"] == "0":
             if not (mark := pathlib.Path(f"killed-{step}")).exists():
                 mark.touch(), os.kill(os.getpid(), 9)
 """
@@ -68,11 +69,12 @@ LOOP = """
     torch.distributed.barrier()
 """
 TRAINER = """
-    import transformers
+    import accelerate
     from support import hf_runs, hf_scripts
 
     config |= dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
-    torch.distributed.init_process_group("gloo")
+    # Accelerate offers DeepSpeed on several ranks only with GPUs.
+    accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
     arguments = {"deepspeed": config, "use_cpu": False, "optim": "adamw_torch"}
     trainer = hf_scripts.best_model(hf_scripts.Script(how, **arguments))
     assert trainer.is_deepspeed_enabled
@@ -95,7 +97,16 @@ def zero(stage, **options):
 def run(launch):
     def run(body, how, config, *flags, directory="run", status=0):
         path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])
-        arguments = "--dir", directory, "-n", 2, *flags, launch.script(PRELUDE + body), how, json.dumps(config)
+        arguments = (
+            "--dir",
+            directory,
+            "-n",
+            2,
+            *flags,
+            launch.script(PRELUDE + body),
+            how,
+            json.dumps(config),
+        )
         return launch.run(*arguments, PYTHONPATH=path, DS_ACCELERATOR="cpu").finish(status)
 
     return run

@@ -4,7 +4,6 @@ import functools
 import logging
 import shutil
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch

@@ -9,8 +9,9 @@ from reknit.state.heap import instances_of
 from reknit.state.inventory import Inventory
 from reknit.state.objects import Tree
 
+_BOUNDARY = "_is_gradient_accumulation_boundary"
 _COUNTERS = {
-    "engine": ("global_steps", "global_samples", "micro_steps", "skipped_steps"),
+    "engine": ("global_steps", "global_samples", "micro_steps", "skipped_steps", _BOUNDARY),
     "scale": ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"),
 }
 
@@ -102,6 +103,6 @@ def _add(inventory: Inventory, name: str, engine: Any) -> None:
 
 
 def _is_accumulating(engine: Any) -> bool:
-    if (is_boundary := engine._is_gradient_accumulation_boundary) is None:  # The engine counts by itself.
+    if (is_boundary := getattr(engine, _BOUNDARY)) is None:  # The engine counts by itself.
         return bool(engine.micro_steps % engine.gradient_accumulation_steps())
     return not is_boundary

@@ -22,7 +22,9 @@ class TorchParts:
         self._edits = torch_edits.TorchHyperparameters(self._launch)
         self._buckets = torch_ddp.DDPBuckets() if torch_ddp.sums_depend_on_buckets() else None
         self.by_name: dict[str, RunPart] = {
-            "deepspeed": DeepSpeedEngines(may_resize=self._launch is not None),  # The others see what it adds.
+            "deepspeed": DeepSpeedEngines(
+                may_resize=self._launch is not None
+            ),  # The others see what it adds.
             **torch_training.run_parts(),
             "hyperparameters": self._edits,
         }

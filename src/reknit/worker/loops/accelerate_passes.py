@@ -15,7 +15,12 @@ from torch.utils.data import IterableDataset
 from reknit.cluster.discovery import rank_and_size
 from reknit.errors import StateError
 from reknit.state.inputs import Share
-from reknit.worker.loops.accelerate_batches import PreparedBatchSampler, has_order_of_rank_0, is_dispatched, ranks_per_share
+from reknit.worker.loops.accelerate_batches import (
+    PreparedBatchSampler,
+    has_order_of_rank_0,
+    is_dispatched,
+    ranks_per_share,
+)
 from reknit.worker.loops.passes import Pass, Place, after_first
 from reknit.worker.loops.randomness import (
     States,
@@ -197,7 +202,9 @@ def has_one_order(loader: Any) -> bool:
 def samples_per_batch(loader: Any, ranks: int) -> int | None:
     """Return how many samples all ranks together get in one batch, if that is fixed."""
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    ranks = max(1, (loader.state.num_processes if is_dispatched(loader) else ranks) // ranks_per_share(loader))
+    ranks = max(
+        1, (loader.state.num_processes if is_dispatched(loader) else ranks) // ranks_per_share(loader)
+    )
     shares = 1 if splits_batches(loader) else getattr(loader.batch_sampler, "num_processes", ranks)
     return size and size * shares
 
