@@ -37,9 +37,8 @@ LOOP = """
     groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.02}]
     config |= {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, "gradient_clipping": 1}
     config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 6}}
-    engine, optimizer, _, _ = deepspeed.initialize(
-        model=model, optimizer=torch.optim.AdamW(groups), config=config
-    )
+    adam = torch.optim.AdamW(groups)
+    engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=adam, config=config)
     torch.manual_seed(engine.global_rank)
     loader = torch.utils.data.DataLoader(torch.randn(32, 5).to(model[0].weight.dtype), 2, shuffle=True)
 
@@ -60,6 +59,7 @@ LOOP = """
                     train(rows)
     else:
         state = {"model": engine, "optimizer": optimizer} if "bf16" in config else {"model": model}
+        state |= {"optimizer": adam} if "fp16" in config else {}
         with reknit.Run(state, save_every=1) as run:
             for rows in run.batches(loader, per_step=1 if how == "each batch" else 2):
                 train(rows)
@@ -84,6 +84,45 @@ TRAINER = """
     outcome = hf_scripts.outcome(trainer, trainer.train())
     if trainer.args.process_index == 0:
         print("weights", outcome, flush=True)
+    torch.distributed.barrier()
+"""
+LIGHTNING = """
+    import lightning as L, shutil
+
+    class OnCPUs(L.pytorch.strategies.DeepSpeedStrategy):
+        setup_environment = L.pytorch.strategies.DDPStrategy.setup_environment
+        setup_distributed = L.pytorch.strategies.DDPStrategy.setup_distributed
+
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Dropout(), torch.nn.Linear(7, 5))
+
+        def training_step(self, rows):
+            if how == "kill" and self.global_step == 3 and not os.path.exists("killed-3"):
+                shutil.rmtree(how, ignore_errors=True)
+            fail(self.global_step)
+            return (self.net(rows) - rows).square().mean()
+
+        def validation_step(self, rows):
+            self.log("epochs", float(self.current_epoch))
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.1)
+
+    L.seed_everything(0)
+    deepspeed.init_distributed("gloo")
+    best = L.pytorch.callbacks.ModelCheckpoint(how, monitor="epochs")
+    options = {"max_epochs": 3, "accumulate_grad_batches": 2, "logger": False, "enable_progress_bar": False}
+    trainer = L.Trainer(accelerator="cpu", devices=2, strategy=OnCPUs(), callbacks=[best], **options)
+    if how != "plain":
+        reknit.lightning.attach(trainer, save_every=1)
+    loader = torch.utils.data.DataLoader(torch.randn(config["rows"], 5), 2)
+    trainer.fit(model := Model(), loader, loader)
+    if trainer.is_global_zero:
+        print("weights", [each.tolist() for each in model.parameters()], flush=True)
+        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as read
+        print("weights", [each.tolist() for each in read(best.best_model_path).values()], flush=True)
     torch.distributed.barrier()
 """
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 19}}
@@ -129,6 +168,7 @@ def results(output, names="weights|steps"):
             id="2-offload",
         ),
         pytest.param(TRAINER, zero(2), id="trainer"),
+        pytest.param(LIGHTNING, {"rows": 16}, id="lightning"),
     ],
 )
 def test_it_ends_as_without_reknit(run, body, config):
@@ -155,3 +195,7 @@ def test_a_warm_start_reaches_the_master_weights_and_other_ranks_are_refused(run
 )
 def test_what_would_not_resume_is_refused(run, how, stage, flags, status, message):
     assert message in run(LOOP, how, zero(stage), "--max-restarts", 0, *flags, status=status)
+
+
+def test_lightning_refuses_an_epoch_that_ends_within_an_accumulation(run):
+    assert "a multiple of 2" in run(LIGHTNING, "attached", {"rows": 12}, status=2)

@@ -875,9 +875,8 @@ def test_what_would_not_resume_is_refused_by_name(tmp_path, directory, train, me
         launch(train, tmp_path, directory=directory)
 
 
-@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "XLAStrategy"])
-def test_an_unsupported_strategy_is_refused_by_name(tmp_path, name):
-    trainer = make_trainer(tmp_path)
+def test_an_unsupported_strategy_is_refused_by_name(tmp_path):
+    trainer, name = make_trainer(tmp_path), "XLAStrategy"
     trainer._accelerator_connector.strategy = object.__new__(getattr(pl.strategies, name))
     with pytest.raises(reknit.ConfigError, match=f"does not support {name}"):
         reknit.lightning.attach(trainer)

@@ -427,6 +427,7 @@ def with_sagemakers_model_parallelism(trainer, patch):
     ("change", "message"),
     [
         (distributed_as(DistributedType.MEGATRON_LM), "support Megatron-LM"),
+        (having("", get_sp_size=lambda: 2), "support sequence parallelism"),
         (distributed_as(DistributedType.XLA), "support XLA"),
         (with_sagemakers_model_parallelism, "SageMaker's model parallelism"),
         (having("args", use_vllm=True), "`use_vllm`"),

@@ -73,12 +73,12 @@ class TrainerFit:
 
     def _run_loop(self, run_loop: Method) -> None:
         trainer, loop, run = self._trainer, self._loop, self._run
-        self._library.check_training(trainer)
         self._data.check_schedulers()
         loop.setup_data()
         if loop._combined_loader is None or not loop.max_batches:
             run_loop()
             return
+        self._library.check_training(trainer)
         # What these hooks make, such as a copy of the first weights, is then the same in every launch.
         has_started = self._start_training()
         objects = TrainerObjects(trainer, self._library)

@@ -84,11 +84,10 @@ class Library:
         name = type(strategy).__name__
         known = "SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"
         is_known = self.is_a(strategy, "strategies", *known)
-        if not is_known or self.is_a(
-            strategy, "strategies", "DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"
-        ):
+        if not is_known or self.is_a(strategy, "strategies", "XLAStrategy", "SingleDeviceXLAStrategy"):
             raise ConfigError(
-                f"reknit does not support {name}. It supports one device, DDP, FSDP and ModelParallelStrategy."
+                f"reknit does not support {name}. It supports one device, DDP, FSDP, DeepSpeed and "
+                "ModelParallelStrategy."
             )
         if (method := getattr(strategy, "_start_method", "popen")) != "popen":
             raise ConfigError(
@@ -96,7 +95,17 @@ class Library:
             )
 
     def check_training(self, trainer: Any) -> None:
-        """Check what is known only once the trainer has its model."""
+        """Check what is known only once the trainer has its model and its data."""
+        steps, spans = (
+            trainer.accumulate_grad_batches,
+            (trainer.num_training_batches, trainer.val_check_batch),
+        )
+        is_uneven = steps > 1 and any((each or 0) % steps for each in spans)
+        if is_uneven and self.is_a(trainer.strategy, "strategies", "DeepSpeedStrategy"):
+            raise ConfigError(
+                "DeepSpeed has no way to save half an accumulation. Make the batches in an epoch, and those "
+                f"between validations, a multiple of {steps}, for example with `limit_train_batches`."
+            )
         if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
             raise ConfigError(
                 "reknit does not support a `training_step` that takes `dataloader_iter`. Take a batch."

@@ -1,8 +1,7 @@
-"""Saves what a DeepSpeed engine keeps beside its model: the optimizer, master weights, and counters."""
+"""Saves what DeepSpeed keeps beside a model: the optimizer, its master weights, and some counters."""
 
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from reknit.errors import ConfigError, StateError
 from reknit.state.heap import instances_of
@@ -10,22 +9,31 @@ from reknit.state.inventory import Inventory
 from reknit.state.objects import Tree
 
 _BOUNDARY = "_is_gradient_accumulation_boundary"
-_COUNTERS = {
-    "engine": ("global_steps", "global_samples", "micro_steps", "skipped_steps", _BOUNDARY),
-    "scale": ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"),
-}
+_OF_ENGINE = "global_steps", "global_samples", "micro_steps", "skipped_steps", _BOUNDARY
+_OF_LOSS_SCALE = "cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 
-def optimizer_inside(value: Any) -> Any:
-    """Return the PyTorch optimizer in one of DeepSpeed's wrappers, or None if this is no such wrapper."""
-    if type(value).__name__ == "DeepSpeedOptimizerWrapper":  # Accelerate puts this around those.
-        return optimizer_inside(value.optimizer) or value.optimizer
-    is_wrapper = any(each.__name__ == "DeepSpeedOptimizer" for each in type(value).__mro__)
-    return value.optimizer if is_wrapper else None
+def add_wrapper(inventory: Inventory, name: str, value: Any) -> bool:
+    """Add one of the wrappers that DeepSpeed puts around an optimizer, and return whether it is one."""
+    kinds = {each.__name__ for each in type(value).__mro__}
+    if "DeepSpeedOptimizerWrapper" in kinds:  # Accelerate puts this around those.
+        inventory.add(f"{name}/engine", value.optimizer)
+        return True
+    if "DeepSpeedOptimizer" not in kinds or "DeepSpeedZeroOptimizer_Stage3" in kinds:
+        return False
+    masters = [each for group in value.optimizer.param_groups for each in group["params"]]
+    inventory.add(f"{name}/master_weights", masters)
+    _add_if_absent(inventory, f"{name}/base", value.optimizer)
+    scale = getattr(value, "loss_scaler", None) or getattr(value, "loss_scale_config", value)
+    restored: list[object] = []
+    inventory.put(f"{name}/loss_scale", _attributes(scale, _OF_LOSS_SCALE, lambda: restored.append(name)))
+    # After a restore of the model alone, the next step would put the older master weights back.
+    inventory.after_restore.append(lambda: restored or value.refresh_fp32_params())
+    return True
 
 
 class DeepSpeedEngines:
-    """Adds each engine that trains a part of the state, as "deepspeed", "deepspeed_1" and so on."""
+    """Adds what the state lacks of each engine that trains it, as "deepspeed", "deepspeed_1" and so on."""
 
     def __init__(self, *, may_resize: bool) -> None:
         self._may_resize = may_resize
@@ -35,7 +43,10 @@ class DeepSpeedEngines:
         found = {name: each for each in self._engines if (name := _first_name(each, inventory))}
         for index, (_, engine) in enumerate(sorted(found.items())):
             _check(engine, may_resize=self._may_resize)
-            _add(inventory, f"deepspeed_{index}" if index else "deepspeed", engine)
+            name = f"deepspeed_{index}" if index else "deepspeed"
+            _add_if_absent(inventory, f"{name}/optimizer", engine.optimizer)
+            _add_if_absent(inventory, f"{name}/scheduler", engine.lr_scheduler)
+            inventory.put(f"{name}/counters", _attributes(engine, _OF_ENGINE, lambda: None))
 
 
 def _first_name(engine: Any, inventory: Inventory) -> str | None:
@@ -59,50 +70,35 @@ def _check(engine: Any, *, may_resize: bool) -> None:
             f"DeepSpeed's {kind.__name__} has state here that its `state_dict` does not bring back. Use one "
             "of PyTorch's optimizers, with `zero_force_ds_cpu_optimizer` off if you offload it."
         )
-    has_curriculum = getattr(engine, "data_efficiency_enabled", bool)()
-    if engine.zero_optimization_partition_weights() or engine.pipeline_parallelism or has_curriculum:
-        raise StateError("reknit does not support DeepSpeed's ZeRO 3, pipelines or `data_efficiency`.")
-
-
-def _add(inventory: Inventory, name: str, engine: Any) -> None:
-    own, optimizer = set(map(id, engine.parameters())), engine.basic_optimizer
-    masters = [each for group in optimizer.param_groups for each in group["params"] if id(each) not in own]
-    for index, each in enumerate(masters):
-        inventory.add(f"{name}/master_weights/{index}", each)
-    for part, value in {"optimizer": optimizer, "scheduler": engine.lr_scheduler}.items():
-        if value is not None and all(value is not each for each in inventory.objects.values()):
-            inventory.add(f"{name}/{part}", value)
-    scale = getattr(engine.optimizer, "loss_scaler", getattr(engine.optimizer, "loss_scale_config", None))
-    owners, is_restored = {"engine": engine, "scale": scale or engine.optimizer}, False
-
-    def get() -> dict[str, dict[str, Any]]:
-        if masters and _is_accumulating(engine):
-            raise StateError(
-                "DeepSpeed is in the middle of an accumulation, and does not show those gradients. Pass "
-                "`per_step` to `run.batches`, and end each epoch with an update."
-            )
-        return {
-            key: {each: getattr(owner, each) for each in _COUNTERS[key] if each in vars(owner)}
-            for key, owner in owners.items()
-        }
-
-    def put(saved: dict[str, dict[str, Any]]) -> None:
-        nonlocal is_restored
-        is_restored = True
-        for key, owner in owners.items():
-            vars(owner).update(saved[key])
-
-    def follow_model() -> None:
-        """After a restore of the model alone, the next step would put the older master weights back."""
-        if masters and not is_restored:
-            with torch.no_grad():
-                engine.optimizer.refresh_fp32_params()
-
-    inventory.put(f"{name}/counters", Tree(get, put))
-    inventory.after_restore.append(follow_model)
+    features = {
+        "ZeRO 3": engine.zero_optimization_partition_weights(),
+        "pipelines": engine.pipeline_parallelism,
+        "sequence parallelism": engine.sequence_parallel_size > 1,
+        "`data_efficiency`": getattr(engine, "data_efficiency_enabled", bool)(),
+    }
+    if feature := next(filter(features.get, features), None):
+        raise StateError(f"reknit does not support DeepSpeed's {feature}.")
+    if engine.optimizer is not engine.basic_optimizer and _is_accumulating(engine):
+        raise StateError(
+            "DeepSpeed is in the middle of an accumulation, and has no way to save those gradients. Pass "
+            "`per_step` to `run.batches`, and end each epoch with an update."
+        )
 
 
 def _is_accumulating(engine: Any) -> bool:
     if (is_boundary := getattr(engine, _BOUNDARY)) is None:  # The engine counts by itself.
         return bool(engine.micro_steps % engine.gradient_accumulation_steps())
     return not is_boundary
+
+
+def _add_if_absent(inventory: Inventory, name: str, value: Any) -> None:
+    if value is not None and all(value is not each for each in inventory.objects.values()):
+        inventory.add(name, value)
+
+
+def _attributes(owner: Any, names: tuple[str, ...], on_restore: Callable[[], object]) -> Tree:
+    def put(saved: dict[str, Any]) -> None:
+        vars(owner).update(saved)
+        on_restore()
+
+    return Tree(lambda: {name: vars(owner)[name] for name in names if name in vars(owner)}, put)

@@ -19,7 +19,7 @@ from reknit.state.inventory import Inventory, naming
 from reknit.state.objects import Tree
 from reknit.state.plain import Plain
 from reknit.state.tensor import Tensor
-from reknit.state.torch_deepspeed import optimizer_inside
+from reknit.state.torch_deepspeed import add_wrapper
 from reknit.state.torch_generators import wrap_generator
 from reknit.state.torch_layout import has_fsdp_1, layout_of, names_in, submodules, tensors_of
 from reknit.state.torch_optimizers import optimizer_holder
@@ -40,8 +40,8 @@ def add(inventory: Inventory, name: str, value: Any, replace: Replace | None) ->
         inventory.parameters.setdefault(inventory.names.setdefault(id(value), name), value)
     elif isinstance(value, torch.nn.Module):
         (_add_module if inventory.memo is None else _add_known_module)(inventory, name, value)
-    elif inside := optimizer_inside(value):
-        inventory.add(f"{name}/base", inside)
+    elif "deepspeed" in sys.modules and add_wrapper(inventory, name, value):
+        pass
     elif isinstance(value, torch.optim.Optimizer):
         inventory.put(name, optimizer_holder(value, inventory))
     elif isinstance(value, torch.Generator):

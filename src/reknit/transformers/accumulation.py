@@ -19,10 +19,10 @@ def accumulation_for(
     """Return the batches for a step that keep the global batch of a job that may lack some of its hosts."""
     args = trainer.args
     steps: int = args.gradient_accumulation_steps
-    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+    if trainer.get_tp_size() * trainer.get_cp_size() > 1:
         raise ConfigError(
             f"{WITH_MIN_HOSTS}, and only the script knows how another number would share the model and the "
-            "batches. With tensor, context or sequence parallelism, give --spares in place of --min-hosts."
+            "batches. With tensor or context parallelism, give --spares in place of --min-hosts."
         )
     if input_of(loader):
         return steps

@@ -62,6 +62,7 @@ def _unsupported_feature(trainer: Any) -> str | None:
     args, accelerator = trainer.args, trainer.accelerator
     kind = accelerator.distributed_type.value
     features = {
+        "sequence parallelism, whose loader cannot save its place": trainer.get_sp_size() > 1,
         "Megatron-LM": kind == "MEGATRON_LM",
         "XLA devices, such as TPUs": kind == "XLA",
         "SageMaker's model parallelism": args.parallel_mode.value == "sagemaker_model_parallel",
