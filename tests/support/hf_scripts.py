@@ -419,8 +419,10 @@ def tensor_parallel(script, data=rows):
     args, sizes = script.args(), {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(vocab_size=WORDS, num_attention_heads=2, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder := script.output_dir.parent / "base")
-    torch.distributed.barrier()
-    layout = transformers.distributed.DistributedConfig(tp_size=2, fsdp_size=args.world_size // 2)
+    layout = None
+    if args.world_size > 1:
+        torch.distributed.barrier()
+        layout = transformers.distributed.DistributedConfig(tp_size=args.world_size)
     model = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=layout)
     return transformers.Trainer(model, args, train_dataset=data())
 

@@ -3,11 +3,12 @@
 import os
 
 import pytest
+import torch
 
 from reknit import ConfigError
 
 from support import hf_scripts as scripts
-from support.hf_runs import kill_often, preempt_always, small_heap, train, train_on, until_done  # noqa: F401
+from support.hf_runs import at, kill_often, preempt_always, small_heap, train, train_on, until_done  # noqa: F401
 
 slow = pytest.mark.slow
 
@@ -35,7 +36,7 @@ def options_for(faults):
     (scripts.best_model, None),
     (scripts.plateau_and_early_stopping, preempt_always),
     (scripts.stateful_callback_and_subclass, preempt_always),
-    (scripts.closures, preempt_always),
+    (scripts.closures, kill_often),
     (scripts.loss_scaling, kill_often),
     (scripts.streaming_with_masks, preempt_always),
     (scripts.own_stream, None),
@@ -82,6 +83,17 @@ def test_interruptions_change_nothing_on_two_ranks(tmp_path, make, faults):
     found, processes = until_done(lambda: train_on(2, make, tmp_path, faults(), options=options_for(faults)))
     assert processes > 1
     assert list(map(vars, found)) == list(map(vars, expected))
+
+
+@slow
+def test_one_rank_goes_on_with_the_batches_that_two_had_shared(tmp_path):
+    script, options = scripts.tensor_parallel, {"arguments": {"optim": "sgd", "learning_rate": 0.5}}
+    expected = train_on(2, script, tmp_path / "plain", **options)[0]
+    assert not any(train_on(2, script, tmp_path, at("step_begin", 0, "preempt"), options={}, **options))
+    [found] = train_on(1, script, tmp_path, options={}, **options)
+    assert found.steps == pytest.approx(expected.steps)
+    for name, each in expected.weights.items():
+        torch.testing.assert_close(torch.tensor(found.weights[name]), torch.tensor(each))
 
 
 @slow

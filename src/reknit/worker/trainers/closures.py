@@ -34,7 +34,7 @@ def cells_in(roots: Iterable[Any]) -> dict[str, CellType]:
     """Return the cells that the roots lead to, except those that an underscore marks as this process's."""
     cells: dict[str, CellType] = {}
     seen: dict[int, object] = {}
-    level = list(roots)
+    level, walked = list(roots), set[int]()
     for _ in range(_DEEPEST):
         new = {id(each): each for each in level if id(each) not in seen}
         seen |= new
@@ -45,7 +45,7 @@ def cells_in(roots: Iterable[Any]) -> dict[str, CellType]:
                     while name in cells:  # A factory may have been called twice.
                         name += "+"
                     cells[name] = cell
-        level = [part for each in new.values() for part in _leads_of(each)]
+        level = [part for each in new.values() for part in _leads_of(each, walked)]
     return cells
 
 
@@ -57,8 +57,8 @@ def _own_cells(value: Any) -> list[tuple[str, CellType]]:
     return [(name, cell) for name, cell in named if is_the_scripts and name[0] != "_"]
 
 
-def _leads_of(value: Any) -> Iterator[Any]:
-    """Yield what a value holds that may be a closure, or lead to one."""
+def _leads_of(value: Any, walked: set[int]) -> Iterator[Any]:
+    """Yield what a value holds that may be a closure, or lead to one. It skips `walked` modules."""
     kind, torch = type(value), sys.modules["torch"]
     if kind is FunctionType:
         yield from vars(value).values()  # A decorator leaves the function that it wraps here.
@@ -74,7 +74,8 @@ def _leads_of(value: Any) -> Iterator[Any]:
     elif issubclass(kind, torch.nn.Module):
         from reknit.state.torch_layout import submodules
 
-        for module in submodules(value):
+        for module in (each for each in submodules(value) if id(each) not in walked):
+            walked.add(id(module))
             yield from (each for each in vars(module).values() if callable(each))
             yield from (type(module), *_hooks_of([module], _MODULE_HOOKS))
             yield from _hooks_of(module._parameters.values(), _TENSOR_HOOKS)
