@@ -1,7 +1,8 @@
 """DeepSpeed on its CPU accelerator, against the same script without reknit.
 
 It is no dependency of the tests. To run these, install it with `pip install --no-deps --target FOLDER
-deepspeed hjson py-cpuinfo ninja einops msgpack`, and put that folder on `PYTHONPATH`.
+deepspeed hjson py-cpuinfo ninja einops msgpack`, and put that folder on `PYTHONPATH`. Call the folder
+`site-packages`, or reknit takes DeepSpeed for the script's own code.
 """
 
 import importlib.util
@@ -90,6 +91,7 @@ LIGHTNING = """
     import lightning as L, shutil
 
     class OnCPUs(L.pytorch.strategies.DeepSpeedStrategy):
+        root_device = torch.device("cpu", 0)
         setup_environment = L.pytorch.strategies.DDPStrategy.setup_environment
         setup_distributed = L.pytorch.strategies.DDPStrategy.setup_distributed
 

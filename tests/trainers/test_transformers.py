@@ -36,7 +36,7 @@ def options_for(faults):
     (scripts.best_model, None),
     (scripts.plateau_and_early_stopping, preempt_always),
     (scripts.stateful_callback_and_subclass, preempt_always),
-    (scripts.closures, kill_often),
+    (scripts.closures, preempt_always),
     (scripts.loss_scaling, kill_often),
     (scripts.streaming_with_masks, preempt_always),
     (scripts.own_stream, None),
