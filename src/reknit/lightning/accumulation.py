@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from reknit.state.torch_layout import has_fsdp_1
+from reknit.lightning.library import uses_fsdp_1
 
 OwnGradients = dict[str, Any]
 """By the parameter's name. None stands for one that only other ranks have used."""
@@ -21,7 +21,7 @@ def averaged_gradients(trainer: Any) -> Iterator[OwnGradients]:
     """Replace the gradients by their mean for a while, and yield this rank's own. All ranks must call it."""
     strategy, own = trainer.strategy, {}
     # FSDP has averaged its gradients already. Those of FSDP 2 are DTensors.
-    has_own = trainer.world_size > 1 and not has_fsdp_1(strategy.model)
+    has_own = trainer.world_size > 1 and not uses_fsdp_1(trainer)
     parameters = dict(trainer.lightning_module.named_parameters()) if has_own else {}
     is_local = [type(each.grad) is torch.Tensor and not each.grad.is_sparse for each in parameters.values()]
     users = strategy.reduce(torch.tensor(is_local, device=strategy.root_device).float(), reduce_op="sum")

@@ -112,6 +112,10 @@ class Library:
             )
 
 
+def uses_fsdp_1(trainer: Any) -> bool:
+    return any(each.__name__ == "FSDPStrategy" for each in type(trainer.strategy).__mro__)
+
+
 def filesystem_of(path: Any) -> Any:
     """Return the file system that Lightning uses for a path or a URL."""
     return importlib.import_module("fsspec.core").url_to_fs(str(path))[0]

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from reknit.errors import ConfigError, StateError
-from reknit.lightning.library import Library
+from reknit.lightning.library import Library, uses_fsdp_1
 from reknit.state.inventory import State
-from reknit.state.torch_layout import has_fsdp_1
 from reknit.worker.loops import contents
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.saved_values import Models
@@ -36,7 +35,7 @@ class TrainerObjects:
     def state(self) -> State:
         model, module = self._trainer.strategy.model, self._trainer.lightning_module
         if type(module).state_dict is not torch.nn.Module.state_dict:
-            if model is not module and has_fsdp_1(model):
+            if model is not module and uses_fsdp_1(self._trainer):
                 raise ConfigError(
                     "FSDP 1 gathers the weights only through the module's own `state_dict`, which may leave "
                     "some out. Drop those in `on_save_checkpoint` instead."
