@@ -260,7 +260,8 @@ class TrainerPlace:
             for owner, name in muted:
                 patches.enter_context(mock.patch.object(owner, name))
             for each in self._trainer.optimizers:
-                wrap_method(patches, each, "add_param_group", add_unless_there)
+                if hasattr(each, "add_param_group"):  # DeepSpeed's has none.
+                    wrap_method(patches, each, "add_param_group", add_unless_there)
             yield
 
     def _is_out_of_time(self) -> bool:

@@ -27,9 +27,17 @@ def add_wrapper(inventory: Inventory, name: str, value: Any) -> bool:
     scale = getattr(value, "loss_scaler", None) or getattr(value, "loss_scale_config", value)
     restored: list[object] = []
     inventory.put(f"{name}/loss_scale", _attributes(scale, _OF_LOSS_SCALE, lambda: restored.append(name)))
-    # After a restore of the model alone, the next step would put the older master weights back.
     inventory.after_restore.append(lambda: restored or value.refresh_fp32_params())
     return True
+
+
+def follow_model(inventory: Inventory) -> None:
+    """Refresh the master weights that a restore has left out, or the next step would undo that restore."""
+    for engine in _engines():
+        is_listed = any(engine.optimizer is each for each in inventory.objects.values())
+        has_masters = hasattr(engine.optimizer, "refresh_fp32_params")
+        if has_masters and not is_listed and _first_name(engine, inventory):
+            engine.optimizer.refresh_fp32_params()
 
 
 class DeepSpeedEngines:
@@ -37,7 +45,7 @@ class DeepSpeedEngines:
 
     def __init__(self, *, may_resize: bool) -> None:
         self._may_resize = may_resize
-        self._engines = instances_of("deepspeed.runtime.engine", "DeepSpeedEngine")
+        self._engines = _engines()
 
     def holder(self, inventory: Inventory) -> None:
         found = {name: each for each in self._engines if (name := _first_name(each, inventory))}
@@ -47,6 +55,10 @@ class DeepSpeedEngines:
             _add_if_absent(inventory, f"{name}/optimizer", engine.optimizer)
             _add_if_absent(inventory, f"{name}/scheduler", engine.lr_scheduler)
             inventory.put(f"{name}/counters", _attributes(engine, _OF_ENGINE, lambda: None))
+
+
+def _engines() -> list[Any]:
+    return instances_of("deepspeed.runtime.engine", "DeepSpeedEngine")
 
 
 def _first_name(engine: Any, inventory: Inventory) -> str | None:

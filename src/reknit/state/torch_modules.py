@@ -19,7 +19,7 @@ from reknit.state.inventory import Inventory, naming
 from reknit.state.objects import Tree
 from reknit.state.plain import Plain
 from reknit.state.tensor import Tensor
-from reknit.state.torch_deepspeed import add_wrapper
+from reknit.state.torch_deepspeed import add_wrapper, follow_model
 from reknit.state.torch_generators import wrap_generator
 from reknit.state.torch_layout import has_fsdp_1, layout_of, names_in, submodules, tensors_of
 from reknit.state.torch_optimizers import optimizer_holder
@@ -139,6 +139,8 @@ def _add_module(inventory: Inventory, name: str, module: Any) -> dict[str, Any]:
         texts = {key: json.dumps(each.to_dict(), default=_as_json) for key, each in configs.items()}
         inventory.put(f".peft/{name}", Plain(texts, lambda restored: None))
     inventory.after_restore.append(functools.partial(_load, module, entries))
+    if "deepspeed" in sys.modules:
+        inventory.after_restore.append(functools.partial(follow_model, inventory))
     return entries
 
 
