@@ -184,7 +184,7 @@ def test_a_warm_start_reaches_the_master_weights_and_other_ranks_are_refused(run
     config = zero(1) | BF16
     trained = results(run(LOOP, "attached", config), "weights")
     assert results(run(LOOP, "warm start", config, directory="second"), "weights") == trained != []
-    assert "deepspeed/master_weights" in run(LOOP, "attached", config, "-n", 1, "--max-restarts", 0, status=1)
+    assert "optimizer/master_weights" in run(LOOP, "attached", config, "-n", 1, "--max-restarts", 0, status=1)
 
 
 @pytest.mark.parametrize(
