@@ -72,7 +72,7 @@ class TrainerObjects:
             elif self._library.is_a(each, "callbacks", "ModelPruning"):
                 owners[name] = Owner(each, {"_original_layers", "_parameters_to_prune"})
             elif not self._library.is_a(each, "callbacks", *_OF_ONE_PROCESS):
-                owners[name] = Owner(each, {"_last_time_checked", "_restarting", "dirpath"})
+                owners[name] = Owner(each, {"_last_time_checked", "_restarting", "dirpath", "file_exists"})
         if not trainer.reload_dataloaders_every_n_epochs:  # Or else they are made again.
             loaders = enumerate(trainer.fit_loop._combined_loader.flattened)
             owners |= {
