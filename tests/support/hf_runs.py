@@ -49,10 +49,10 @@ def preempt_always():
 
 
 def kill_often():
-    events = itertools.count(1)
+    _events = itertools.count(1)  # The underscore keeps reknit from restoring it.
 
     def fault(event, step):
-        if next(events) == 5:
+        if next(_events) == 5:
             raise Killed
 
     return fault

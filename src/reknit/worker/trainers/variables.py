@@ -16,7 +16,6 @@ from reknit.worker.loops.randomness import count_as_global, global_states, set_g
 from reknit.worker.loops.scopes import Scope, scopes_of
 from reknit.worker.loops.variable_records import Records
 from reknit.worker.loops.variables import Variables
-from reknit.worker.trainers.closures import Closures, cells_in
 
 _CLOCKS = time.time, time.monotonic, time.perf_counter
 _SETTING = int, float, str, type(None)
@@ -40,9 +39,6 @@ class _AnyName(frozenset[str]):
 
     def __contains__(self, name: object) -> bool:
         return True
-
-
-_ALL_NAMES = Live(_AnyName(), _AnyName(), frozenset())
 
 
 class _MethodFrame:
@@ -106,7 +102,7 @@ class TrainerVariables:
     ) -> None:
         """`caller` is the script's frame that started training. Nothing in `opaque` is looked into."""
         known = {"state": dict(state), "opaque": [*opaque, *(each.instance for each in owners.values())]}
-        self._owners, self._caller, self._state = owners, caller, state
+        self._owners, self._caller = owners, caller
         self._script = scopes_of([caller])
         # These have no variables. They tell the walk which attributes of a model or a dataset get assigned.
         self._methods = [
@@ -116,8 +112,7 @@ class TrainerVariables:
         ]
         self._clock_readings: dict[str, float] = {}
         whole = {name: each._replace(settings={}) for name, each in owners.items()}
-        as_made = [self._attributes(whole), self._closures()]
-        self._as_made = Variables(known, objects).record(as_made, to_keep=True)
+        self._as_made = Variables(known, objects).record([self._attributes(whole)], to_keep=True)
         self._variables = Variables(known, objects)
         self._variables.enter_run(self._scopes())
         self._variables.enter_loop(self._scopes())
@@ -182,21 +177,13 @@ class TrainerVariables:
         return scope == _OF_OWNERS and variable.rpartition(".")[0] not in self._owners
 
     def _attributes(self, owners: Mapping[str, Owner]) -> Scope:
-        scope = _Attributes(_OF_OWNERS, self._caller, False, _ALL_NAMES)
+        names = _AnyName()
+        scope = _Attributes(_OF_OWNERS, self._caller, False, Live(names, names, frozenset()))
         scope.owners = owners
         return scope
 
-    def _closures(self) -> Scope:
-        """They are looked for each time, since a hook may make more."""
-        roots = [type(each.instance) for each in self._owners.values()]
-        for each in self._attributes(self._owners), *self._script:
-            roots += each.read().values()
-        scope = Closures("closures", self._caller, False, _ALL_NAMES)
-        scope.cells = cells_in([*roots, *self._state.values()])
-        return scope
-
     def _scopes(self) -> list[Scope]:
-        return [self._attributes(self._owners), *self._script, self._closures(), *self._methods]
+        return [self._attributes(self._owners), *self._script, *self._methods]
 
 
 def _attributes_of(owners: Mapping[str, Owner]) -> dict[str, Any]:
@@ -206,6 +193,9 @@ def _attributes_of(owners: Mapping[str, Owner]) -> dict[str, Any]:
         if owner.is_module
         for (how, part), value in layers.parts_of(owner.instance, is_the_scripts=True).items()
     }
+    # A class leads to what its methods keep, such as the variables of the function that has made it.
+    kinds = {f"{name}.__class__": type(owner.instance) for name, owner in owners.items()}
+    parts |= {name: kind for name, kind in kinds.items() if is_own(kind)}
     return parts | {
         f"{name}.{attribute}": value
         for name, owner in owners.items()
