@@ -14,7 +14,7 @@ from reknit.worker.loops.members import ABSENT, attributes_of, is_own
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import count_as_global, global_states, set_global_states
 from reknit.worker.loops.scopes import Scope, scopes_of
-from reknit.worker.loops.variable_records import Records
+from reknit.worker.loops.variable_records import Records, find
 from reknit.worker.loops.variables import Variables
 
 _CLOCKS = time.time, time.monotonic, time.perf_counter
@@ -136,7 +136,7 @@ class TrainerVariables:
         for name, reading in self._clock_readings.items():
             if records.get(name, {}).get("content") is reading:
                 del records[name]
-        return records
+        return {name: each for name, each in records.items() if not self._is_the_librarys(*each["path"])}
 
     def put(self, records: Records, *, is_resized: bool, has_arrived: bool = True) -> None:
         """Put records back. Once training `has_arrived` where they were made, warn of what they lack."""
@@ -171,6 +171,17 @@ class TrainerVariables:
         }
         self.put(records, is_resized=is_resized, has_arrived=False)
         set_global_states(moment["random"])
+
+    def _is_the_librarys(self, scope: str, variable: str, steps: tuple[Any, ...]) -> bool:
+        """Return whether a path leads into a private attribute that a library keeps on the script's model."""
+        return any(
+            find((scope, variable, steps[:at]), {each.name: each for each in self._scopes()})
+            is owner.instance
+            for owner in self._owners.values()
+            if owner.is_module
+            for at, (how, name) in enumerate(steps)
+            if how == "attribute" and name in owner.skipped and name[0] == "_" and name != "_hparams"
+        )
 
     def _has_no_owner(self, scope: str, variable: str) -> bool:
         """Return whether it is an attribute of a callback that the script no longer has."""
