@@ -161,7 +161,6 @@ def results(output, names="weights|steps"):
     ("body", "config"),
     [
         pytest.param(LOOP, zero(0), id="0"),
-        pytest.param(LOOP, zero(0) | BF16, id="0-bf16"),
         pytest.param(LOOP, zero(1) | BF16 | {"data_types": {"grad_accum_dtype": "fp32"}}, id="1-bf16"),
         pytest.param(LOOP, zero(2) | FP16, id="2-fp16"),
         pytest.param(
@@ -188,15 +187,16 @@ def test_a_warm_start_reaches_the_master_weights_and_other_ranks_are_refused(run
 
 
 @pytest.mark.parametrize(
-    ("how", "stage", "flags", "status", "message"),
+    ("how", "config", "flags", "status", "message"),
     [
-        ("each batch", 2, (), 1, "middle of an accumulation"),
-        ("attached", 3, (), 1, "ZeRO 3"),
-        ("attached", 2, ("--min-hosts", 1), 2, "hold for one number only"),
+        ("each batch", zero(2), (), 1, "middle of an accumulation"),
+        ("attached", zero(3), (), 1, "ZeRO 3"),
+        ("attached", zero(0) | BF16, (), 1, "16-bit weights"),
+        ("attached", zero(2), ("--min-hosts", 1), 2, "hold for one number only"),
     ],
 )
-def test_what_would_not_resume_is_refused(run, how, stage, flags, status, message):
-    assert message in run(LOOP, how, zero(stage), "--max-restarts", 0, *flags, status=status)
+def test_what_would_not_resume_is_refused(run, how, config, flags, status, message):
+    assert message in run(LOOP, how, config, "--max-restarts", 0, *flags, status=status)
 
 
 def test_lightning_refuses_an_epoch_that_ends_within_an_accumulation(run):

@@ -21,10 +21,12 @@ def add_wrapper(inventory: Inventory, name: str, value: Any) -> bool:
         return True
     if "DeepSpeedOptimizer" not in kinds or "DeepSpeedZeroOptimizer_Stage3" in kinds:
         return False
+    if kinds & {"FP16_Optimizer", "FP16_UnfusedOptimizer"}:
+        raise StateError("DeepSpeed's stage 0 with 16-bit weights does not resume exactly. Use stage 1.")
     masters = [each for group in value.optimizer.param_groups for each in group["params"]]
     inventory.add(f"{name}/master_weights", masters)
     _add_if_absent(inventory, f"{name}/base", value.optimizer)
-    scale = getattr(value, "loss_scaler", None) or getattr(value, "loss_scale_config", value)
+    scale = getattr(value, "loss_scaler", value)
     restored: list[object] = []
     inventory.put(f"{name}/loss_scale", _attributes(scale, _OF_LOSS_SCALE, lambda: restored.append(name)))
     inventory.after_restore.append(lambda: restored or value.refresh_fp32_params())
