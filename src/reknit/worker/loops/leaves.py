@@ -2,12 +2,15 @@
 
 import array
 import io
+import random
 import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
 
 from reknit.state.generators import standard_generator
 from reknit.state.inputs import input_of
@@ -118,7 +121,7 @@ class Walk:
         self._enters_iterators = enters_iterators
         self._state = state
         self._parts = list(parts_of(state))
-        self.in_state = set(map(id, self._parts))
+        self.in_state = set(map(id, [*self._parts, *_global_generators()]))
         self.seen: dict[int, tuple[Path, Any]] = {}
         """Where each object was first found. Any further leaf with it is an alias."""
         self.owners: dict[int, tuple[Path, Any]] = {}
@@ -327,6 +330,13 @@ def _wraps_a_pass(value: Any) -> bool:
     """Return whether it is an iterator of the script's own class, whose place is in its attributes."""
     parts = members.attributes_of(value).values() if members.is_own(type(value)) else ()
     return any(map(members.is_iterator_of_a_loader, parts))
+
+
+def _global_generators() -> list[object]:
+    """The run saves these too. A script reaches them through `from random import shuffle`."""
+    methods: list[Any] = [random.random, np.random.rand]
+    torch: Any = sys.modules.get("torch")
+    return [*(each.__self__ for each in methods), *([torch.default_generator] if torch else ())]
 
 
 def _is_a_module(value: Any) -> bool:
