@@ -230,4 +230,4 @@ def test_a_checkpoint_cannot_bind_a_librarys_code(description):
     older = Older({})
     older.note(os, "os"), older.note(os.getcwd, "getcwd")
     with pytest.raises(StateError):
-        VariableRemaker(older, (), [], "it").remake(description, None)
+        VariableRemaker(older, (), set(), [], "it").remake(description, None)

@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Callable, Container, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Container, Mapping, MutableMapping
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -106,7 +106,7 @@ class Inventory:
         """Each PyTorch parameter, by its first name."""
         self.unshaped: dict[str, Callable[[str, Shape], Tensor]] = {}
         """Makes a tensor that gets its shape in training, for a dtype and a shape from the checkpoint."""
-        self.reshapers: list[Callable[[Container[str], Container[str], ExitStack], bool]] = []
+        self.reshapers: list[Callable[[Collection[str], Container[str], ExitStack], bool]] = []
         """Each gives a part the form that training had given it, and returns whether it changed anything.
 
         It takes the checkpoint's names, those among them that are wanted, and a stack for its undoing.

@@ -19,6 +19,7 @@ from reknit.state.inventory import Inventory, naming
 from reknit.state.objects import Tree
 from reknit.state.plain import Plain
 from reknit.state.tensor import Tensor
+from reknit.state.torch_buffers import mark_added_buffers
 from reknit.state.torch_deepspeed import add_wrapper, follow_model
 from reknit.state.torch_generators import wrap_generator
 from reknit.state.torch_layout import has_fsdp_1, layout_of, names_in, submodules, tensors_of
@@ -131,9 +132,16 @@ def _add_module(inventory: Inventory, name: str, module: Any) -> dict[str, Any]:
             if isinstance(value, torch.nn.Parameter):
                 inventory.parameters.setdefault(inventory.names[id(value)], value)
     _add_unshaped(inventory, name, module, entries)
-    for path, owner in module.named_modules():
-        if owner._parameters and isinstance(owner._parameters, dict):  # TorchScript's cannot be pruned.
-            add_pruning(inventory, f"{name}/{_without_wrappers(module, f'{path}.' if path else '')}", owner)
+    owners = {
+        f"{name}/{_without_wrappers(module, f'{path}.' if path else '')}": each
+        for path, each in module.named_modules()
+        if isinstance(each._parameters, dict)  # TorchScript's cannot change.
+    }
+    for prefix, owner in owners.items():
+        if owner._parameters:
+            add_pruning(inventory, prefix, owner)
+    if inventory.is_of_a_run:
+        mark_added_buffers(inventory, owners)
     inner = module.module if isinstance(module, _DDP) else module
     if configs := getattr(inner, "peft_config", None):  # An export needs them to merge the adapter.
         texts = {key: json.dumps(each.to_dict(), default=_as_json) for key, each in configs.items()}

@@ -96,6 +96,18 @@ def data_of(optimizer: Any) -> dict[str, Any]:
     }
 
 
+def left_out_of(optimizer: Any) -> dict[str, Any]:
+    """Return what else the script's own optimizer has, such as statistics by layer."""
+    if not is_own_module(type(optimizer).__module__):
+        return {}
+    known = {*_SHARED, "defaults", "step", *data_of(optimizer)}
+    return {
+        name: each
+        for name, each in vars(optimizer).items()
+        if name not in known and name[0] != "_" and not isinstance(each, torch.optim.Optimizer)
+    }
+
+
 def describe(optimizer: Any, saved_elsewhere: Container[int]) -> dict[str, Any]:
     """Return all that a wrapper in a script's variable has, apart from what the state has too."""
     described = {}

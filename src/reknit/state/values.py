@@ -32,16 +32,16 @@ _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict,
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, dict, set, Counter)}
 
 
-def is_plain(value: object) -> bool:
-    kind = type(value)
+def is_plain(value: Any) -> bool:
+    kind = type(value)  # `isinstance` would ask a proxy for its target.
     if kind in _SCALARS:
         return True
-    if isinstance(value, dict) and _is_known_mapping(value):
+    if issubclass(kind, dict) and _is_known_mapping(value):
         return all(is_plain(key) and is_plain(item) for key, item in value.items())
     is_standard = kind.__module__ in ("builtins", "collections")
-    if is_standard and isinstance(value, list | deque | tuple | set | frozenset):
+    if is_standard and issubclass(kind, list | deque | tuple | set | frozenset):
         return all(map(is_plain, value))
-    return isinstance(value, np.generic) and value.dtype.name in ITEMSIZES
+    return issubclass(kind, np.generic) and value.dtype.name in ITEMSIZES
 
 
 def encode(value: Any, fallback: Fallback | None = None, path: str = "", depth: int = 0) -> Json:

@@ -20,13 +20,14 @@ CODE = (
     staticmethod,
     classmethod,
 )
+LINKS = "__self__", "__func__", "__wrapped__", "__defaults__", "__kwdefaults__", "func", "args", "keywords"
 _FIXED = int, float, bool, str, bytes, type(None)
 _DESCRIPTORS = types.MemberDescriptorType, types.GetSetDescriptorType, property, functools.cached_property
 _DEEPEST_PACKAGE = 4
 
 
 def members_of_code(code: Any, assigned: Container[str]) -> dict[Any, Any]:
-    """Return them by their steps. A name that begins with an underscore is this process's own."""
+    """Return them by their steps."""
     kind = type(code)
     if kind in (types.MethodType, types.BuiltinFunctionType, staticmethod, classmethod):
         return _links(code, "__self__", "__func__")
@@ -37,7 +38,8 @@ def members_of_code(code: Any, assigned: Container[str]) -> dict[Any, Any]:
     found: dict[Any, Any] = {
         ("attribute", name): each
         for name, each in vars(code).items()
-        if _keeps_values(each) or (name[:1] != "_" and (name in assigned or _is_a_value(each)))
+        if _keeps_values(each)
+        or (not _is_of_a_process(name, each) and (name in assigned or _is_a_value(each)))
     }
     if kind is types.FunctionType:
         found |= {("cell", name): each for name, each in cells_of(code).items() if name[0] != "_"}
@@ -55,10 +57,7 @@ def globals_named_by(code: types.CodeType, namespace: dict[str, Any]) -> dict[An
     for _ in range(_DEEPEST_PACKAGE):
         named = [(each, name) for each in level for name in names if name in each]
         for each, name in named:
-            is_public = name[0] != "_"
-            if (names[name] and is_public) or (
-                _may_change(each[name]) and (is_public or callable(each[name]))
-            ):
+            if (names[name] or _may_change(each[name])) and not _is_of_a_process(name, each[name]):
                 found["global", (each.get("__name__"), name)] = each[name]
         names = attributes
         modules = (each[name] for each, name in named if type(each[name]) is types.ModuleType)
@@ -119,6 +118,11 @@ def _may_change(value: Any) -> bool:
     if issubclass(kind, type | types.FunctionType):
         return _is_own(value)
     return kind not in (*_FIXED, types.ModuleType, types.BuiltinFunctionType)
+
+
+def _is_of_a_process(name: str, value: Any) -> bool:
+    """A private flag or text may say what this process has set up."""
+    return name[:1] == "_" and (type(value) in (bool, str) or name.endswith("_") or name == "_abc_impl")
 
 
 def _is_a_value(member: Any) -> bool:

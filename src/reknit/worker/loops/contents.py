@@ -34,10 +34,13 @@ class Survey(NamedTuple):
     is_sampled: bool
 
 
-def survey(value: Any, in_state: Container[int], *, is_whole: bool = False) -> Survey:
+def survey(
+    value: Any, in_state: Container[int], *, is_whole: bool = False, enter: Callable[[Any], Any] | None = None
+) -> Survey:
     """Return a number that changes with the contents, and whether all of them could be saved.
 
     Unless it `is_whole`, it samples what is large, so that a dataset in a variable costs little at each save.
+    `enter` returns what to look at in an object that is no data.
     """
     is_data, is_sampled = True, False
 
@@ -54,7 +57,8 @@ def survey(value: Any, in_state: Container[int], *, is_whole: bool = False) -> S
                 return id(each), checksum, getattr(each, "_version", 0) if _is_versioned(each) else 0
         if id(each) in in_state or not _is_plain_container(each) or not depth:
             is_data = False
-            return id(each)
+            inner = enter(each) if enter and depth and id(each) not in in_state else None
+            return (id(each), mark(inner, budget, depth - 1)) if inner else id(each)
         items = each.items() if isinstance(each, dict) else each
         most = sys.maxsize if is_whole else _SURVEYED_SCALARS * budget // _SURVEYED_ITEMS
         if budget < len(each) <= most and _is_flat(each):

@@ -2,12 +2,11 @@
 
 import functools
 import sys
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 from reknit.worker.loops import contents
-from reknit.worker.loops.item_assignments import called_ahead
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.members import attributes_of, is_own
 from reknit.worker.loops.mutations import IN_PLACE
@@ -19,19 +18,24 @@ _READING = "__getitem__", "__getitems__"
 _LOADING = *_READING, "__iter__", "__len__"
 
 
-def changed_by_methods(part: Any, frames: list[FrameType]) -> set[str]:
-    """Return what the loop's calls assign, as in a curriculum, what a pass changes, and load counters."""
+def changed_by_methods(part: Any, ahead: Functions, named: set[str]) -> set[str]:
+    """Return what the loop names or its calls assign, what a pass changes, and load counters."""
     kind: Any = type(part)
     methods, of_loading, counters = _methods_of(kind)
-    called = methods.intersection(frozenset().union(*map(called_ahead, frames))) if methods else methods
+    called = methods & ahead
     names, attributes = set().union(*map(_changed_in, called)) - of_loading, attributes_of(part)
     # A shard's number must not come back without the file that was opened for it.
     others = {name for name in names if not contents.survey(attributes.get(name), ()).is_data}
     kept = {name for name in counters if type(attributes.get(name)) is int} | (others or names)
     in_a_pass = changed_in_a_pass(part).items() if is_own(kind) or "Sampler" in kind.__name__ else ()
     carried = {path[0][1] for path, each in in_a_pass if contents.survey(each.value, ()).is_data}
-    is_named = "indices" in attributes and any("indices" in each.f_code.co_names for each in frames)
-    return kept | carried | ({"indices"} if is_named else set())
+    return kept | carried | {name for name in attributes.keys() & named if name[0] != "_"} - of_loading
+
+
+def named_outside(part: Any, codes: Iterable[CodeType]) -> set[str]:
+    """Return the attributes that code other than its own methods names, as in `dataset.labels[i] = 0`."""
+    own = frozenset(functions_in([type(part)]))
+    return {name for each in codes if each not in own for name in each.co_names}
 
 
 @functools.lru_cache(256)

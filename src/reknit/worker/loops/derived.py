@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from reknit.worker.loops import contents, tables
+from reknit.state.outlines import is_table
+from reknit.worker.loops import contents
 from reknit.worker.loops.code_members import CODE
 from reknit.worker.loops.control_flow import instruction_at, instructions_of, is_real
 from reknit.worker.loops.leaves import Leaf
@@ -213,7 +214,7 @@ def _is_a_setting(value: Any) -> bool:
 
 def _can_be_filled(value: Any) -> bool:
     is_object = is_own(type(value)) and not issubclass(type(value), CODE)
-    is_data = type(value) in contents.CONTAINERS or contents.is_tensor(value) or tables.is_table(value)
+    is_data = type(value) in contents.CONTAINERS or contents.is_tensor(value) or is_table(value)
     return is_data or _is_module(value) or is_object
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from reknit.errors import ConfigError, StateError
+from reknit.state.outlines import is_table
 from reknit.units import MIB
 from reknit.worker.loops import contents, tables
 from reknit.worker.loops.members import attributes_of, data_of, is_part_of_a_loader, member
@@ -81,7 +82,7 @@ def put_data(loader: Any, saved: list[tuple[Chain, dict[str, Any]]]) -> Any:
             content = Models({}).attach(record["content"], record["homes"], False)
             if type(live) is tuple and len(live) == len(content):
                 content = tuple(old if new is None else new for old, new in zip(live, content, strict=True))
-            assign(tables.remake_table(content) if tables.is_table(live) else content)
+            assign(tables.remake_table(content) if is_table(live) else content)
     return holder[0]
 
 
@@ -103,13 +104,13 @@ def _with_rows(dataset: Any, rows: Any) -> Any:
 
 def _own_part_of(value: Any, older: Container[int]) -> Any:
     """A `TensorDataset` may pair new labels with images that the script has anyway."""
-    if tables.is_table(value):
+    if is_table(value):
         return tables.describe_table(value)
     return tuple(None if id(each) in older else each for each in value) if type(value) is tuple else value
 
 
 def _is_a_table(value: Any) -> bool:
-    return tables.is_table(value) or bool(_fingerprint_of(value))
+    return is_table(value) or bool(_fingerprint_of(value))
 
 
 def _fingerprint_of(value: Any) -> str | None:

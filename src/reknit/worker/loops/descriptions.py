@@ -5,6 +5,7 @@ Making one again runs no code that a checkpoint names: it only fills in an insta
 
 import datetime
 import enum
+import logging
 import pathlib
 import sys
 import types
@@ -15,12 +16,14 @@ from typing import Any
 import numpy as np
 
 from reknit.errors import StateError
+from reknit.state.outlines import is_table
 from reknit.state.own_code import is_own_module
 from reknit.state.values import is_plain
 from reknit.worker.loops import contents, histories, members, tables
 from reknit.worker.loops.hooks import Hooks
 
 _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
+    logging.Logger: (lambda each: str(each.name), logging.getLogger),
     pathlib.PosixPath: (str, pathlib.Path),
     datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     datetime.timedelta: (
@@ -28,6 +31,7 @@ _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
         lambda text: int(text) * datetime.timedelta.resolution,
     ),
 }
+_OF_OPERATORS = "torch", "torch.nn.functional"
 _WIDEST = 10_000
 
 Description = tuple[str, Any, Any]
@@ -41,7 +45,7 @@ def describe(value: Any, older: Container[int]) -> Description:
 
 def remake(description: Description, live: Any, older: Container[int]) -> Any:
     """Invert `describe`. What the loop has made again is filled in, since others may refer to it."""
-    return Remaker(older).remake(description, live)
+    return Remaker(older, set()).remake(description, live)
 
 
 class Describer:
@@ -58,10 +62,13 @@ class Describer:
             return "text", name, _AS_TEXT[kind][0](value)
         if contents.is_array_of_objects(value) and depth:
             return "objects", None, self._objects(value, depth)
-        if tables.is_table(value):
+        if is_table(value):
             return "table", None, tables.describe_table(value)
         if kind is types.FunctionType and _function_named(value.__module__, value.__qualname__) is value:
             return "function", (value.__module__, value.__qualname__), None
+        for module in _OF_OPERATORS if kind is types.BuiltinFunctionType else ():
+            if _function_named(module, value.__name__) is value:
+                return "function", (module, value.__name__), None
         if kind in (list, deque) and (rows := self._as_rows(value)):
             return "rows", rows[0], (rows[1], histories.pack(rows[2]))
         if kind is deque:
@@ -129,8 +136,8 @@ class Describer:
 
 
 class Remaker:
-    def __init__(self, older: Container[int]) -> None:
-        self._older = older
+    def __init__(self, older: Container[int], filled: set[int]) -> None:
+        self._older, self._filled = older, filled
 
     def remake(self, description: Description, live: Any) -> Any:
         form, name, content = description
@@ -162,8 +169,7 @@ class Remaker:
         if form == "enum":
             return kind.__members__[content]
         if form == "instance":
-            is_remade = type(live) is kind and id(live) not in self._older
-            return self.fill(live if is_remade else object.__new__(kind), content)
+            return self.fill(self.instance(kind, live), content)
         keyed = content.items() if form == "dict" else enumerate(content)
         owner = live if isinstance(live, kind) else None
         items = {key: self.remake(each, members.member(owner, "item", key)[0]) for key, each in keyed}
@@ -173,6 +179,12 @@ class Remaker:
 
     def other(self, description: Description, live: Any) -> Any:
         raise StateError(f"A value in the form {description[0]!r} cannot be made again.")
+
+    def instance(self, kind: type, live: Any) -> Any:
+        """Return the one to fill in, which is `live` if the loop has made that and no other record has it."""
+        is_free = type(live) is kind and id(live) not in self._older and id(live) not in self._filled
+        self._filled.add(id(made := live if is_free else object.__new__(kind)))
+        return made
 
     def fill(self, instance: Any, attributes: dict[str, Description]) -> Any:
         for key, each in attributes.items():
@@ -217,6 +229,15 @@ def _class_named(module: str, qualname: str) -> Any:
 def _function_named(module: str, qualname: str) -> Any:
     """Return one of the script's functions, or a loss or an activation of PyTorch's."""
     found = named(module, qualname)
+    if type(found) is types.BuiltinFunctionType:
+        return (
+            found
+            if module in _OF_OPERATORS
+            and qualname.isidentifier()
+            and "file" not in qualname
+            and qualname[0] != "_"
+            else None
+        )
     owner = found.__module__ if type(found) is types.FunctionType else None
     return found if is_own_module(owner) or owner == "torch.nn.functional" else None
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops.missing import Missing
+from reknit.worker.loops.placeholder import Placeholder
 
 _TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
@@ -39,4 +39,6 @@ def put_hooks(module: Any, name: str, hooks: tuple[Any, ...]) -> None:
 
 
 def _is_own(hook: Any) -> bool:
-    return type(hook) is Missing or is_own_module(getattr(getattr(hook, "func", hook), "__module__", None))
+    return type(hook) is Placeholder or is_own_module(
+        getattr(getattr(hook, "func", hook), "__module__", None)
+    )

@@ -1,6 +1,7 @@
 """Walks a script's variables, through its own objects, down to the parts that are saved one by one."""
 
 import array
+import functools
 import io
 import random
 import sys
@@ -15,17 +16,20 @@ import numpy as np
 from reknit.state.generators import standard_generator
 from reknit.state.inputs import input_of
 from reknit.state.inventory import State
+from reknit.state.outlines import is_table
 from reknit.state.state_dicts import state_dict_of
 from reknit.state.values import is_plain
 from reknit.worker.loops import contents, item_assignments, libraries, members, tables
 from reknit.worker.loops.code_members import CODE, globals_named_by
-from reknit.worker.loops.dataset_attributes import changed_by_methods
+from reknit.worker.loops.dataset_attributes import changed_by_methods, named_outside
 from reknit.worker.loops.hooks import Hooks
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.members import Step
-from reknit.worker.loops.missing import Missing
 from reknit.worker.loops.parameter_keys import has_object_keys, with_plain_keys
+from reknit.worker.loops.placeholder import Placeholder
+from reknit.worker.loops.process_objects import is_a_proxy
 from reknit.worker.loops.scopes import Scope
+from reknit.worker.loops.script_functions import Functions, functions_of
 
 if TYPE_CHECKING:
     from reknit.state.tf_variables import OtherVariables
@@ -131,6 +135,7 @@ class Walk:
         self._far: deque[_Slot] = deque()
         self._assigned: set[str] = set()
         self._scopes: Sequence[Scope] = ()
+        self._ahead: Functions = frozenset()
 
     def leaves(self, scopes: Sequence[Scope], *, is_first: bool = False) -> Iterator[Leaf]:
         """Yield the leaves of the scopes. An argument belongs to the outer scope that passed it.
@@ -138,7 +143,11 @@ class Walk:
         What lies far from a variable comes last, the nearest first. The walk that `is_first` cuts that off.
         """
         self._scopes = scopes
+        self._ahead = frozenset().union(*(item_assignments.called_ahead(each.frame) for each in scopes))
         self._assigned.update(*(assigned_attributes(each.frame.f_code) for each in scopes))
+        self._assigned.update(
+            *(assigned_attributes(each) for each in self._ahead if "self" not in each.co_varnames)
+        )
         for scope in scopes:
             found = [
                 leaf
@@ -163,7 +172,7 @@ class Walk:
 
     def _leaves(self, slot: _Slot, depth: int) -> Iterator[Leaf]:
         scope, name, steps, key, value, owner = slot
-        if issubclass(type(value), io.IOBase) or self._is_a_variable(slot):
+        if issubclass(type(value), io.IOBase) or is_a_proxy(value) or self._is_a_variable(slot):
             return
         how = steps[-1][0] if steps else None
         is_elsewhere = id(value) in self.in_state or issubclass(type(value), types.ModuleType)
@@ -196,8 +205,9 @@ class Walk:
         """Return whether a scope has this global, or this cell of a closure, and so knows if it is live."""
         how, name = slot.steps[-1] if slot.steps else ("item", slot.variable)
         if how == "global":
+            is_private = name[1][0] == "_" and type(slot.value) is not types.FunctionType
             of_module = [each for each in self._scopes if each.is_module and each.name == name[0]]
-            return any(not slot.variable or name[1] in each.live.names for each in of_module)
+            return any(not slot.variable or is_private or name[1] in each.live.names for each in of_module)
         return how == "cell" and any(
             name in each.frame.f_code.co_cellvars + each.frame.f_code.co_freevars
             and each.get(name) is slot.value
@@ -216,11 +226,22 @@ class Walk:
     def _members_of(self, variable: str, value: Any) -> dict[Step, Any]:
         assigned = self._assigned
         if members.is_part_of_a_loader(value):
-            assigned = assigned | changed_by_methods(value, [each.frame for each in self._scopes])
+            assigned = assigned | changed_by_methods(value, self._ahead, named_outside(value, self._codes))
             if self._is_derived(variable, value):
                 data = members.data_of(value).items()
                 assigned |= {key for key, each in data if self._is_derived(variable, each)}
         return members.members_of(value, assigned)
+
+    @functools.cached_property
+    def _codes(self) -> set[types.CodeType]:
+        """The code that the loop may run. A callback's methods may be called by a name that is computed."""
+        frames = [each.frame for each in self._scopes]
+        functions = (one for each in frames for one in functions_of(each) if one.co_name != "__init__")
+        return {*functions, *(each.f_code for each in frames)}
+
+    @functools.cached_property
+    def _with_items_assigned(self) -> frozenset[str]:
+        return frozenset().union(*(item_assignments.assigned_from(each.frame) for each in self._scopes))
 
     def _look_at(self, slot: _Slot) -> tuple[LeafKind, Any, int, bool]:
         """Return a value's kind, its content, its fingerprint, and whether it has members."""
@@ -229,7 +250,7 @@ class Walk:
             return "data", value, hash((type(value), repr(value) if type(value) is not str else value)), False
         if type(value) is Hooks:
             return "object", None, hash(tuple(map(id, value))), False
-        if type(value) is Missing:
+        if type(value) is Placeholder:
             return "object", None, id(value), False
         if variables := tf_variables_of(value, self.in_state):
             return (
@@ -260,7 +281,7 @@ class Walk:
         value = members.plain_copy(slot.value)
         if contents.is_array_of_objects(value):
             return value.tobytes()  # These are the addresses of its items.
-        if tables.is_table(value):
+        if is_table(value):
             return tables.fingerprint_of(value, is_whole=self._has_items_assigned(slot))
         if type(value) not in contents.CONTAINERS:
             return None
@@ -268,12 +289,7 @@ class Walk:
             return value
         if not members.is_walked(value, self._assigned):
             is_whole = members.holds_changing_objects(value, self._assigned) or self._has_items_assigned(slot)
-            items = (
-                [*value.values()] if isinstance(value, dict) else value if type(value) is list else [*value]
-            )
-            sample = items[:: 1 if is_whole else 1 + len(items) // _WIDEST]
-            own = [members.attributes_of(each) for each in sample if members.is_own(type(each))]
-            return self._survey(value, slot)[0], contents.survey(own, self.in_state, is_whole=is_whole)[0]
+            return contents.survey(value, self.in_state, is_whole=is_whole, enter=_own_attributes).fingerprint
         if not isinstance(value, dict):
             return len(value)
         has_order = isinstance(value, OrderedDict)
@@ -284,8 +300,9 @@ class Walk:
         names, owner = {slot.variable, *(each for _, each in slot.steps)}, slot.owner
         if libraries.is_open(type(owner)) and not members.is_own(type(owner)):
             return True
-        found = (item_assignments.assigned_from(each.frame) for each in self._scopes)
-        return not names.isdisjoint(item_assignments.assigned_by_methods(type(owner)).union(*found))
+        return not names.isdisjoint(
+            self._with_items_assigned | item_assignments.assigned_by_methods(type(owner))
+        )
 
     def _classify(self, value: Any) -> tuple[LeafKind, Any]:
         if has_object_keys(value):
@@ -332,6 +349,13 @@ def _wraps_a_pass(value: Any) -> bool:
     return any(map(members.is_iterator_of_a_loader, parts))
 
 
+def _own_attributes(value: Any) -> Any:
+    if issubclass(type(value), tuple):
+        return tuple(tuple.__iter__(value))
+    is_open = members.is_own(type(value)) and not (issubclass(type(value), CODE) or _is_a_module(value))
+    return members.attributes_of(value) if is_open else None
+
+
 def _global_generators() -> list[object]:
     """The run saves these too. A script reaches them through `from random import shuffle`."""
     methods: list[Any] = [random.random, np.random.rand]
@@ -356,7 +380,9 @@ def parts_of(value: Any) -> Iterator[Any]:
         yield from [*modules, *tensors_of(modules)]
     elif torch and isinstance(value, torch.optim.Optimizer):
         # A flag of the optimizer's is the same object as every other True.
-        parts = (each for each in vars(value).values() if not isinstance(each, int | float | str | None))
+        left_out = members.members_beside_state_dict(value)
+        own = (each for name, each in vars(value).items() if ("attribute", name) not in left_out)
+        parts = (each for each in own if not isinstance(each, int | float | str | None))
         yield from [value.param_groups, *value.param_groups, *parts]
     elif isinstance(value, dict | list | tuple) and len(value) <= _WIDEST:
         for each in value.values() if isinstance(value, dict) else value:

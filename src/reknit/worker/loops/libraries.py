@@ -1,8 +1,11 @@
 """Says which attributes of a library's object may be training state, such as an environment's."""
 
+import datetime
+import itertools
 import logging
 import re
 import sys
+from collections import UserDict, UserList
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -17,6 +20,8 @@ _CLOSED = re.compile(
 )
 _OPEN = "collections.User", "peft.tuners.adalora."
 """AdaLoRA keeps the importance of each rank, which no `state_dict` has."""
+_DEEPEST = 8
+_NAMED = logging.Logger, datetime.date, datetime.timedelta
 _SETTINGS = int, float, bool, str
 
 
@@ -33,25 +38,33 @@ def attributes_to_keep(
     if is_of_a_process(value):
         return {}
     data = {name: each for name, each in attributes.items() if contents.survey(each, ()).is_data}
-    if len(data) == len(attributes):
-        return data
     settings = {
         name: each
         for name, each in data.items()
         if type(each) in _SETTINGS and name in assigned and name[0] != "_"
     }
-    if is_open(type(value)) and not holds_a_resource(attributes):
-        return settings | {name: each for name, each in attributes.items() if _may_be_state(name, each)}
     generators = {name: each for name, each in attributes.items() if is_generator(each)}
-    return data | generators if generators else settings
+    if isinstance(value, UserDict | UserList):  # Their items are the script's.
+        return attributes
+    if len(data) == len(attributes) or (is_open(type(value)) and not holds_a_resource(attributes)):
+        found = attributes
+    else:
+        found = data | generators if generators else {}
+    return settings | {name: each for name, each in found.items() if _may_be_state(name, each)}
 
 
 def holds_a_resource(attributes: dict[str, Any]) -> bool:
     """Return whether they have a lock, a file or a connection, so that their counts are this process's."""
-    return any(is_of_a_process(each) and not isinstance(each, logging.Logger) for each in attributes.values())
+    return any(is_of_a_process(each) and not isinstance(each, _NAMED) for each in attributes.values())
 
 
 def _may_be_state(name: str, value: Any) -> bool:
     """Text may be a credential, and a private flag may say that this process has set something up."""
-    items = value.values() if isinstance(value, dict) and len(value) <= contents.MOST_KEYS else [value]
-    return not (any(type(each) in (str, bytes) for each in items) or (name[0] == "_" and type(value) is bool))
+    return not (_has_text(value, _DEEPEST) or (name[0] == "_" and type(value) is bool))
+
+
+def _has_text(value: Any, depth: int) -> bool:
+    if not (depth and issubclass(type(value), contents.CONTAINERS)):
+        return issubclass(type(value), str | bytes)
+    items = itertools.islice(value.values() if isinstance(value, dict) else value, contents.MOST_ELEMENTS)
+    return any(_has_text(each, depth - 1) for each in items)

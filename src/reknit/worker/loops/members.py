@@ -21,10 +21,11 @@ from reknit.state.keras_kinds import is_a
 from reknit.state.own_code import is_own_module
 from reknit.state.values import is_plain
 from reknit.worker.loops import contents, layers, libraries
-from reknit.worker.loops.code_members import CODE, members_of_code
+from reknit.worker.loops.code_members import CODE, LINKS, members_of_code
 from reknit.worker.loops.hooks import hooks_of
 from reknit.worker.loops.liveness import assigned_attributes
-from reknit.worker.loops.missing import Missing
+from reknit.worker.loops.placeholder import Placeholder
+from reknit.worker.loops.process_objects import is_a_proxy, shared_contents
 
 Step = tuple[
     Literal[
@@ -37,6 +38,7 @@ Step = tuple[
         "hook_owner",
         "cell",
         "entry",
+        "shared",
         "gradient",
         "parameter",
         "link",
@@ -54,7 +56,7 @@ _OF_LIBRARIES = "spent_at_version", "grad_sample", "summed_grad"
 _TF_WRAPPERS = "ListWrapper", "_DictWrapper", "_TupleWrapper"
 _WITH_TRAINING_STATE = "peft.tuners.adalora."
 """Its layers keep the importance of each rank, which no `state_dict` has."""
-_MOST_OBJECTS, _LEVELS = 10_000, 3
+_MOST_WALKED, _MOST_OBJECTS, _LEVELS = 1000, 10_000, 3
 _BASES = OrderedDict, dict, list, deque, set
 
 
@@ -70,14 +72,18 @@ def members_of(value: Any, assigned: Container[str]) -> dict[Step, Any]:
     found = _items_of(plain, assigned) if type(plain := plain_copy(value)) in contents.CONTAINERS else {}
     if issubclass(kind, tuple) and kind is not tuple:
         found = _items_of(tuple(tuple.__iter__(value)), assigned)
-    if kind in contents.CONTAINERS or kind is Missing:
+    if kind in contents.CONTAINERS or kind is Placeholder:
         return found
-    found |= _attributes_to_keep(value, assigned)
+    found |= shared_contents(value) or _attributes_to_keep(value, assigned)
     return found | {("class", "__class__"): kind} if is_own_module(kind.__module__) else found
 
 
 def members_beside_state_dict(value: Any) -> dict[Step, Any]:
     """Return the numbers and containers that the script's own `state_dict` does not name."""
+    if isinstance(value, getattr(sys.modules.get("torch.optim"), "Optimizer", ())):
+        from reknit.state.torch_wrappers import left_out_of
+
+        return {("attribute", name): each for name, each in left_out_of(value).items()}
     methods = [getattr(type(value), name, None) for name in ("state_dict", "load_state_dict")]
     own = [each for each in methods if inspect.isfunction(each) and is_own_module(each.__module__)]
     named = {name for each in own for name in (*each.__code__.co_names, *each.__code__.co_consts)}
@@ -190,30 +196,36 @@ def has_items(value: Any) -> bool:
 
 def is_walked(value: Any, assigned: Container[str]) -> bool:
     """Return whether each item of a container is a leaf. In a large one that would cost too much."""
-    if has_items(value) or type(value) in (set, frozenset) or len(value) > _MOST_OBJECTS:
+    if has_items(value) or type(value) in (set, frozenset) or len(value) > _MOST_WALKED:
         return has_items(value)
     return holds_changing_objects(value, assigned)
 
 
-def holds_changing_objects(container: Any, assigned: Container[str], depth: int = _LEVELS) -> bool:
+def holds_changing_objects(
+    container: Any, assigned: Container[str], depth: int = _LEVELS, is_in_an_object: bool = False
+) -> bool:
     """Return whether it has objects that code may change, unlike a dataset's. One of each class tells."""
     items = itertools.islice(container.values() if isinstance(container, dict) else container, _MOST_OBJECTS)
-    return any(_may_change(each, assigned, depth) for each in {type(each): each for each in items}.values())
+    return any(
+        _may_change(each, assigned, depth, is_in_an_object)
+        for each in {type(each): each for each in items}.values()
+    )
 
 
-def _may_change(value: Any, assigned: Container[str], depth: int) -> bool:
+def _may_change(value: Any, assigned: Container[str], depth: int, is_in_an_object: bool) -> bool:
     kind: Any = type(value)
-    if kind is Missing or _is_generator(value) or hasattr(kind, "state_dict") or issubclass(kind, CODE):
+    if is_a_proxy(value):
+        return False
+    if kind is Placeholder or _is_generator(value) or hasattr(kind, "state_dict") or issubclass(kind, CODE):
         return True
     if issubclass(kind, (*_BASES, tuple)):
-        return bool(depth) and holds_changing_objects(value, assigned, depth - 1)
+        return bool(depth) and holds_changing_objects(value, assigned, depth - 1, is_in_an_object)
     attributes = attributes_of(value) if is_own(kind) or libraries.is_open(kind) else {}
-    # The fingerprint of the whole would not show the changes of an object in an item.
-    is_nested = depth < _LEVELS and not issubclass(kind, enum.Enum)
+    is_nested = is_in_an_object and not issubclass(kind, enum.Enum)
     is_assigned = any(name in assigned for name in attributes)
     if is_own(kind) and (is_nested or is_assigned or _assigns_attributes(kind)):
         return True
-    return bool(depth) and holds_changing_objects(attributes, assigned, depth - 1)
+    return bool(depth) and holds_changing_objects(attributes, assigned, depth - 1, True)
 
 
 @functools.lru_cache(1024)
@@ -272,7 +284,7 @@ def _is_generator(value: Any) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     own = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
-    attributes = dict(own)
+    attributes = {name: each for name, each in own.items() if not is_a_proxy(each)}
     if types.MethodType in map(type, attributes.values()):  # A step record looks at hundreds of attributes.
         attributes = {
             name: each for name, each in attributes.items() if not _is_its_method(value, name, each)
@@ -306,11 +318,15 @@ def member(owner: Any, how: str, name: Any) -> tuple[Any, Callable[[Any], object
         if how in ("layer", "buffer", "hooks"):
             return layers.part_of(owner, how, name)
         if how == "global":
-            return member(sys.modules[name[0]], "attribute", name[1])
+            return member(sys.modules[name[0]] if is_own_module(name[0]) else None, "attribute", name[1])
         if how == "hook_owner":
             return _owners_of_hooks(owner)[name], _ignore
-        if how in ("link", "class"):
-            return getattr(owner, name), _ignore
+        if how == "class":
+            return type(owner), _ignore
+        if how == "link":
+            return getattr(owner, name) if name in LINKS else ABSENT, _ignore
+        if how == "shared":
+            return owner.value, functools.partial(setattr, owner, "value")
         if how == "gradient":
             return owner.grad, functools.partial(setattr, owner, "grad")
         if how == "base":

@@ -40,7 +40,7 @@ class Older:
 
     def _known_as(self, value: Any) -> Name | None:
         name = self._names.get(id(value))
-        return name if name and self._references[name]() is value else None
+        return name if name and value is not None and self._references[name]() is value else None
 
     def _note_state(self) -> None:
         """This waits for its first use, since a large model has thousands of parts."""

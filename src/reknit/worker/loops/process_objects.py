@@ -2,9 +2,14 @@
 
 import functools
 import itertools
+import queue
 import re
+import sys
+import threading
+import weakref
 from typing import Any
 
+from reknit.state.own_code import is_own_module
 from reknit.worker.loops import contents
 
 _OF_A_PROCESS = re.compile(
@@ -25,6 +30,32 @@ def is_of_a_process(value: Any) -> bool:
         others = [each for each in items if not contents.survey(each, ()).is_data]
     kinds: list[type] = [type(each) for each in others]
     return bool(kinds) and all(map(_is_of_a_process, kinds))
+
+
+def is_a_proxy(value: Any) -> bool:
+    """Return whether it poses as another class, so that a look at it may load something or fail."""
+    kind: type = type(value)
+    return _poses(kind)
+
+
+@functools.lru_cache(1024)
+def _poses(kind: type) -> bool:
+    return kind in weakref.ProxyTypes or any(
+        "__class__" in vars(each) for each in kind.__mro__[:-1] if not hasattr(each, "_trackable_children")
+    )
+
+
+def shared_contents(value: Any) -> dict[Any, Any]:
+    """Return, by its step, what a script keeps in a queue that no thread serves, or in a shared number."""
+    if type(value) is getattr(sys.modules.get("multiprocessing.sharedctypes"), "Synchronized", None):
+        return {("shared", "value"): value.value}
+    is_a_queue = type(value) in (queue.Queue, queue.PriorityQueue, queue.LifoQueue)
+    return {("attribute", "queue"): value.queue} if is_a_queue and not _has_own_threads() else {}
+
+
+def _has_own_threads() -> bool:
+    targets = (getattr(each, "_target", None) or type(each) for each in threading.enumerate())
+    return any(is_own_module(getattr(each, "__module__", None)) for each in targets)
 
 
 @functools.lru_cache(1024)

@@ -16,11 +16,11 @@ from typing import Any
 
 from reknit.errors import StateError
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops import contents, members
+from reknit.worker.loops import contents, libraries, members
 from reknit.worker.loops.code_members import cells_of
 from reknit.worker.loops.descriptions import Describer, Description, Remaker, name_of, named
-from reknit.worker.loops.missing import Missing
 from reknit.worker.loops.older import Older
+from reknit.worker.loops.placeholder import Placeholder
 from reknit.worker.loops.saved_values import Models, content_of
 from reknit.worker.loops.schedule_functions import code_name, code_named
 
@@ -63,13 +63,14 @@ class VariableDescriber(Describer):
             if len(self.left_out) > _MOST_GAPS:
                 raise
         self.left_out.add(id(value))
-        return "gap", None, value.type_name if type(value) is Missing else type(value).__qualname__
+        return "gap", None, value.type_name if type(value) is Placeholder else type(value).__qualname__
 
     def is_fresh(self, value: Any) -> bool:
-        return not self._named.name_of(value)
+        """One with a file or a lock cannot come back whole, and the script may make it again."""
+        return not (self._named.name_of(value) or libraries.holds_a_resource(members.attributes_of(value)))
 
     def are_rows(self, items: Any) -> bool:
-        if are_rows := super().are_rows(items):
+        if are_rows := not any(map(self._named.name_of, items)):
             self.described.update((id(each), each) for each in items)
         return are_rows
 
@@ -112,18 +113,20 @@ class VariableDescriber(Describer):
 
 
 class VariableRemaker(Remaker):
-    def __init__(self, older: Older, identities: Container[int], frames: list[Any], label: str) -> None:
-        super().__init__(identities)
+    def __init__(
+        self, older: Older, identities: Container[int], filled: set[int], frames: list[Any], label: str
+    ) -> None:
+        super().__init__(identities, filled)
         self._named, self._frames, self._label = older, frames, label
 
     def other(self, description: Description, live: Any) -> Any:
         form, name, content = description
         if form == "older":
             found = self._named.find(content)
-            return Missing(self._label, "value") if found is members.ABSENT else found
+            return Placeholder(self._label, "value") if found is members.ABSENT else found
         if form == "gap":  # The top of the epoch may have made it again.
             is_there = type(live).__qualname__ == content
-            return live if is_there else Missing(f"a part of {self._label}", content)
+            return live if is_there else Placeholder(f"a part of {self._label}", content)
         if form == "pairs":
             pairs = [self.remake(each, None) for each in content]
             if type(live).__name__ != name:
@@ -144,8 +147,7 @@ class VariableRemaker(Remaker):
         if form == "class" and isinstance(kind, type) and members.is_own(kind):
             return kind
         if form == "estimator" and isinstance(kind, type) and _is_an_estimator(kind):
-            is_remade = type(live) is kind and id(live) not in self._older
-            return self.fill(live if is_remade else object.__new__(kind), content)
+            return self.fill(self.instance(kind, live), content)
         if form == "collection":
             return self._collection(name, content, live)
         return super().other(description, live)

@@ -15,9 +15,10 @@ from reknit.errors import StateError
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory
 from reknit.state.objects import as_tensor
+from reknit.state.outlines import is_table
 from reknit.state.values import is_plain
 from reknit.units import MIB
-from reknit.worker.loops import contents, tables
+from reknit.worker.loops import contents
 from reknit.worker.loops.members import attributes_of, is_part_of_a_loader
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.saved_place import SavedPlace
@@ -95,7 +96,7 @@ def _columns_of(part: Any, name: str) -> dict[str, Any]:
     return {
         key: each
         for key, each in found.items()
-        if (type(each) is list or tables.is_table(each) or contents.is_tensor(each))
+        if (type(each) is list or is_table(each) or contents.is_tensor(each))
         and getattr(each, "shape", None) != ()
     }
 
@@ -115,7 +116,7 @@ def _checksums(column: Any, places: Iterable[int]) -> list[int]:
             return tensor.checksum() % 2**32 if tensor and 0 < tensor.nbytes <= _LARGEST_ROW else 0
         return 0
 
-    if tables.is_table(column):
+    if is_table(column):
         return [checksum(column.iloc[at : at + 1].to_numpy().tolist()) for at in places]
     return [checksum(column[at]) for at in places]
 

@@ -137,7 +137,7 @@ class StepVariables:
             self._harmless(records, scopes) | objects, scopes, is_resized=is_resized
         )
         self.script.restorer.report(lost)
-        self.script.restorer.check_awaited(scopes, only_stale=True)
+        self.script.restorer.check_awaited(scopes, only_stale=True, may_skip=self._may_skip())
 
     def follow(self, loop: Callable[[], tuple[list[Scope], Place]]) -> None:
         """Record the scopes that `loop` returns from now on, beside its description of where they stand."""

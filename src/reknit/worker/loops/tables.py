@@ -11,11 +11,6 @@ from reknit.worker.loops import contents
 _SURVEYED_ROWS = 100
 
 
-def is_table(value: object) -> bool:
-    pandas = sys.modules.get("pandas")
-    return bool(pandas and type(value) in (pandas.DataFrame, pandas.Series))
-
-
 def fingerprint_of(table: Any, *, is_whole: bool) -> int:
     """Return a number that changes with the cells. Unless it `is_whole`, it samples the rows of a dataset."""
     cells = (table if is_whole else table.iloc[:: 1 + len(table) // _SURVEYED_ROWS]).to_numpy()

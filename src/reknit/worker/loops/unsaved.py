@@ -18,7 +18,7 @@ from reknit.worker.loops.item_assignments import called_ahead
 from reknit.worker.loops.leaves import Leaf
 from reknit.worker.loops.liveness import live_at
 from reknit.worker.loops.members import is_iterator_of_a_loader
-from reknit.worker.loops.missing import Missing
+from reknit.worker.loops.placeholder import Placeholder
 from reknit.worker.loops.process_objects import is_of_a_process
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_functions import names_in
@@ -76,7 +76,7 @@ def check_place_is_kept(leaf: Leaf, of_state: Iterable[object], *, may_skip: boo
 
 def has_a_place(value: Any) -> bool:
     """Return whether it is an iterator that would give other items if it started anew."""
-    if not hasattr(type(value), "__next__") or type(value) is Missing:
+    if not hasattr(type(value), "__next__") or type(value) is Placeholder:
         return False
     is_placed = type(value) is not GeneratorType or _has_a_place(value)
     return is_placed or refers_to(value, lambda each: _has_a_place(each) or is_iterator_of_a_loader(each), 4)

@@ -18,9 +18,9 @@ from reknit.worker.loops.members import (
     is_own,
     remove,
 )
-from reknit.worker.loops.missing import Missing, is_made_on_first_use
 from reknit.worker.loops.older import Older
 from reknit.worker.loops.parameter_keys import with_own_keys
+from reknit.worker.loops.placeholder import Placeholder, is_made_on_first_use
 from reknit.worker.loops.references import VariableRemaker
 from reknit.worker.loops.saved_values import Models
 from reknit.worker.loops.scopes import Scope
@@ -107,11 +107,13 @@ class VariableRestorer:
                 found += [f"`{label}.{each}`" for each, value in now.items() if value != content[each]]
         return found
 
-    def check_awaited(self, scopes: list[Scope], *, only_stale: bool = False) -> None:
-        """With `only_stale`, raise only for a `state_dict` whose variable still has an older object."""
+    def check_awaited(self, scopes: list[Scope], *, only_stale: bool = False, may_skip: bool = False) -> None:
+        """With `only_stale`, raise only if a variable has an older object. A script that `may_skip`
+        makes its loaders itself.
+        """
         by_name, awaited, self._awaited = {scope.name: scope for scope in scopes}, self._awaited, []
         for record in awaited:
-            if only_stale and not (record["is_stale"] and record["kind"] == "state_dict"):
+            if only_stale and not (record["is_stale"] and (record["kind"] == "state_dict" or not may_skip)):
                 continue
             scope_name, variable, _ = record["path"]
             bare = {key: each for key, each in record.items() if key != "content"}
@@ -174,7 +176,7 @@ class VariableRestorer:
             try:
                 frames, label = [each.frame for each in by_name.values()], f"`{label_of(record['path'])}`"
                 is_replaced = is_as_entered and not record["is_as_entered"] and content[0] == "collection"
-                remaker = VariableRemaker(self._older, self.older(), frames, label)
+                remaker = VariableRemaker(self._older, self.older(), self._refilled, frames, label)
                 made = remaker.remake(content, ABSENT if is_replaced else live)
             except (
                 StateError,
@@ -206,6 +208,9 @@ class VariableRestorer:
             assign(live := copy.deepcopy(model))
         elif not is_of_type:
             return False
+        if kind in ("module", "generator") and self._is_taken(live, record, is_as_entered=is_as_entered):
+            assign(live := copy.deepcopy(live, {id(each): each for each in parts_of(self._state)}))
+        self._refilled.add(id(live))
         if kind == "module":
             tensors = dict(live.named_parameters()) | dict(live.named_buffers())
             return all([contents.refill(tensors.get(name), each) for name, each in content.items()])  # noqa: C419
@@ -231,6 +236,13 @@ class VariableRestorer:
             recipe, buffers, models, optimizer, [each.frame for each in by_name.values()]
         )
 
+    def _is_taken(self, live: Any, record: Record, *, is_as_entered: bool) -> bool:
+        """Return whether the object in a record's place is one that the script still has elsewhere."""
+        if record["is_as_entered"]:
+            return False
+        is_older = bool(self._older.name_of(live))
+        return id(live) in self._refilled or (is_older and not (is_as_entered and record["replaces"]))
+
     def _may_overwrite(self, live: Any) -> bool:
         """Return whether the loop has made this object, so that nothing else depends on its contents."""
         if id(live) in self.older() or id(live) in self._refilled:
@@ -245,7 +257,7 @@ def _guard(label: str, record: Record, by_name: dict[str, Scope]) -> bool:
     """Put something in a lost value's place that refuses its use, if the script would not make it anew."""
     scope, variable, steps = record["path"]
     key, live, assign = resolve(by_name[scope], variable, steps)
-    if type(live) is Missing or (live is ABSENT and not steps and "." not in variable):
+    if type(live) is Placeholder or (live is ABSENT and not steps and "." not in variable):
         return True  # To read a variable that has no value fails by itself.
     if record["kind"] == "iterator" and not record.get("has_a_place"):
         return True
@@ -260,8 +272,8 @@ def _guard(label: str, record: Record, by_name: dict[str, Scope]) -> bool:
         functions = functions_of(by_name[scope].frame).union(functions_in([type(owner), *home]))
         if is_made_on_first_use(name, [by_name[scope].frame.f_code, *functions]):
             return False
-    assign(Missing(f"`{label}`", record["type"]))
-    return type(find(record["path"], by_name)) is Missing
+    assign(Placeholder(f"`{label}`", record["type"]))
+    return type(find(record["path"], by_name)) is Placeholder
 
 
 def _is_the_scripts(owner: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from reknit.errors import ConfigError, StateError
 from reknit.state.heap import held_by
 from reknit.state.inventory import State
+from reknit.state.outlines import is_table
 from reknit.worker.loops import contents
 from reknit.worker.loops.derived import Derived
 from reknit.worker.loops.derived_data import is_content, new_values_in, save_data
@@ -22,17 +23,16 @@ from reknit.worker.loops.members import (
     is_tracked,
     plain_copy,
 )
-from reknit.worker.loops.missing import Missing
 from reknit.worker.loops.older import Older
 from reknit.worker.loops.operands import variable_in
 from reknit.worker.loops.own_iterators import names_used_by
+from reknit.worker.loops.placeholder import Placeholder
 from reknit.worker.loops.process_objects import is_of_a_process
 from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.references import VariableDescriber
 from reknit.worker.loops.saved_values import Models, content_of
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.shared_data import shared_places, tensors_in
-from reknit.worker.loops.tables import is_table
 from reknit.worker.loops.torch_recipes import recipe_of
 from reknit.worker.loops.unsaved import check_iterator, has_a_place, is_made_again
 from reknit.worker.loops.variable_records import REMOVAL, SHARING, Record, Records, find, length_of
@@ -201,6 +201,7 @@ class Variables:
         describer, keys = VariableDescriber(self._older, walk.in_state), set()
         data: list[Leaf] = []
         saved: list[Leaf] = []
+        replacing: list[tuple[Record, int]] = []
         of_torch: list[tuple[Any, Record]] = []
         for leaf in walk.leaves(scopes):
             keys.add(leaf.key)
@@ -225,9 +226,13 @@ class Variables:
                 with suppress(StateError):
                     is_of_this_process = is_of_a_process(leaf.value)
                     record |= {} if is_of_this_process else describer.content_of(leaf.value, models, to_keep)
+            if leaf.kind in ("module", "generator") and not record["is_as_entered"]:
+                replacing.append((record, self._on_entry.get(leaf.key, (0,))[0]))
             if leaf.kind in ("state_dict", "module", "object") and not is_referred_to:
                 of_torch.append((leaf.value, record))
         self._add_recipes(of_torch, models)
+        for record, identity in replacing:  # An optimizer that is not made again may hold the older one.
+            record["replaces"] = not self._older.name_of(walk.owners.get(identity, (None, None))[1])
         for path, home in shared_places(data, saved):
             records[f"{path[0]}:{label_of(path)} shared"] = SHARING | {"path": path, "same_as": home}
         return records | self._removals(keys, walk)
@@ -268,7 +273,7 @@ class Variables:
             "same_as": same_as,
             "older": older,
             "kind": leaf.kind,
-            "type": value.type_name if type(value) is Missing else type(value).__qualname__,
+            "type": value.type_name if type(value) is Placeholder else type(value).__qualname__,
             "is_as_entered": is_same,
             "is_needed": is_read and leaf.kind != "alias" and not is_made_again(leaf),
             "is_vital": leaf.kind == "state_dict" or self._is_of_a_loader(leaf),
@@ -343,7 +348,9 @@ def _has_an_identity(leaf: Leaf) -> bool:
     """Return whether a restore must find this very object again. Data and containers are filled instead."""
     value = leaf.value
     is_filled = type(value) in contents.CONTAINERS or type(value) is Hooks or is_tracked(value)
-    is_data = leaf.kind == "data" or contents.is_tensor(value) or is_table(value) or type(value) is Missing
+    is_data = (
+        leaf.kind == "data" or contents.is_tensor(value) or is_table(value) or type(value) is Placeholder
+    )
     return not (is_filled or is_data)
 
 

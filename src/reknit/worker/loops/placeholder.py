@@ -12,7 +12,7 @@ from reknit.worker.loops.control_flow import instructions_of, is_real
 _USES = "call iter next len bool getitem setitem contains enter float index add radd mul rmul lt gt"
 
 
-class Missing:
+class Placeholder:
     """Only a use shows that training depends on a value, since most are assigned again before that."""
 
     def __init__(self, label: str, kind: str) -> None:
@@ -35,7 +35,7 @@ class Missing:
 
 
 for _use in _USES.split():
-    setattr(Missing, f"__{_use}__", Missing._refuse)
+    setattr(Placeholder, f"__{_use}__", Placeholder._refuse)
 
 
 def is_made_on_first_use(name: str, functions: Iterable[CodeType]) -> bool:
