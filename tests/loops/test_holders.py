@@ -3,10 +3,14 @@
 import copy
 import functools
 import itertools
+import multiprocessing
+import queue
 import random
 import secrets
+import weakref
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -128,6 +132,46 @@ def bind(it, epoch):
     it.kept = functools.partial(lambda a, b: a * b, epoch + 2)
 
 
+def play(it, epoch):
+    pool = it.kept["pool"]
+    pool.append(copy.deepcopy(it.model))
+    it.kept["opponent"] = pool[-1]
+
+
+def register(it, epoch):
+    it.model[0].register_buffer(f"task_{epoch}", it.model[0].bias.detach().clone())
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.labels, self.settings = [1.0], {"scale": 1}
+
+
+def relabel(it, epoch):
+    it.kept.labels.extend([2.0])
+    it.kept.settings["scale"] += 1
+
+
+class Registry:
+    _instance = None
+
+    @classmethod
+    def get(cls):
+        cls._instance = cls._instance or Individual()
+        cls._instance.age += 1
+        return cls._instance.age
+
+
+def delay(it):
+    it.kept.put(random.random())
+    return it.kept.get() if it.kept.full() else 0.0
+
+
+def add_one(it):
+    it.kept.value += 1
+    return it.kept.value
+
+
 def nothing(*arguments):
     return None
 
@@ -162,6 +206,26 @@ SCRIPTS = {
         lambda it: float,
         lambda it: it.kept(1),
         bind,
+    ),
+    "self-play": (
+        lambda it: {"opponent": (first := copy.deepcopy(it.model)), "pool": [first]},
+        lambda it: (it.kept["opponent"](torch.ones(2)) + it.kept["pool"][0](torch.ones(2))).detach(),
+        play,
+    ),
+    "added buffers": (nothing, lambda it: sum(it.model.buffers()), register),
+    "an edited dataset": (
+        lambda it: Rows(),
+        lambda it: sum(it.kept.labels) / it.kept.settings["scale"],
+        relabel,
+    ),
+    "a singleton": (lambda it: setattr(Registry, "_instance", None), lambda it: Registry.get(), nothing),
+    "a queue": (lambda it: queue.Queue(2), delay, nothing),
+    "a shared number": (lambda it: multiprocessing.Value("i"), add_one, nothing),
+    "proxies": (lambda it: [weakref.proxy(it), weakref.proxy(Individual()), mock.Mock()], one, nothing),
+    "an operator": (
+        lambda it: torch.relu,
+        lambda it: it.kept(torch.ones(2)),
+        lambda it, epoch: setattr(it, "kept", torch.tanh),
     ),
     "a default argument": (lambda it: count.__defaults__[0].clear(), count, nothing),
 }
@@ -228,9 +292,35 @@ def has_a_state_dict_that_forgets(enter, fault):
     return vars(decay)
 
 
+class Preconditioned(torch.optim.SGD):
+    def __init__(self, model):
+        super().__init__(model.parameters(), 0.1)
+        self.layer, self.scales = model[0], {}
+
+    def step(self):
+        self.scales[self.layer] = self.scales.get(self.layer, 1) + self.layer.weight.grad.square()
+        self.layer.weight.grad /= self.scales[self.layer]
+        super().step()
+
+
+def has_an_optimizer_with_statistics_by_layer(enter, fault):
+    it = Training(fault)
+    it.optimizer = Preconditioned(it.model)
+    with enter({"model": it.model, "optimizer": it.optimizer}) as run:
+        for _ in run.steps(3):
+            it.update(5.0)
+    return it.model[0].weight.tolist()
+
+
 @pytest.mark.parametrize(
     "train",
-    [trains_a_list_of_tensors, has_two_names_for_a_list, swaps_two_models, has_a_state_dict_that_forgets],
+    [
+        has_an_optimizer_with_statistics_by_layer,
+        trains_a_list_of_tensors,
+        has_two_names_for_a_list,
+        swaps_two_models,
+        has_a_state_dict_that_forgets,
+    ],
 )
 def test_a_loop_on_steps_ends_as_without_reknit(directory, caplog, train):
     check(train, directory, caplog)
@@ -301,7 +391,7 @@ class Client:
     __module__ = "scipy"
 
     def __init__(self):
-        self.token, self.calls, self.parts = "", 0, [Individual()]
+        self.token, self.headers, self.calls = "", [], 0
 
 
 def test_a_librarys_text_is_not_saved_since_it_may_be_a_credential(directory):
@@ -309,7 +399,7 @@ def test_a_librarys_text_is_not_saved_since_it_may_be_a_credential(directory):
     client, _token = Client(), secrets.token_hex()
     with reknit.Run({}, directory=directory) as run:
         for _ in run.steps(1):
-            vars(client).update(token=_token, calls=1)
+            vars(client).update(token=_token, headers=[("Authorization", _token)], calls=1)
     stored = b"".join(each.read_bytes() for each in Path(directory).rglob("*") if each.is_file())
     assert b"client.calls" in stored
     assert _token.encode() not in stored

@@ -28,8 +28,9 @@ def _register(owners: dict[str, Any], saved: Iterable[str], wanted: object, undo
     has_changed = False
     for path in (each.removeprefix(_ADDED) for each in saved if each.startswith(_ADDED)):
         prefix = path[: max(path.rfind("."), path.rfind("/")) + 1]
-        if prefix in owners and not hasattr(owners[prefix], name := path.removeprefix(prefix)):
-            owners[prefix].register_buffer(name, None)  # The restore gives it its shape.
-            undo.callback(owners[prefix]._buffers.pop, name)
+        module, name = owners.get(prefix), path.removeprefix(prefix)
+        if module is not None and not hasattr(module, name):
+            module.register_buffer(name, None)  # The restore gives it its shape.
+            undo.callback(module._buffers.pop, name)
             has_changed = True
     return has_changed

@@ -8,7 +8,7 @@ from typing import Any
 from reknit.errors import ConfigError
 from reknit.state.inputs import input_of
 from reknit.state.inventory import State
-from reknit.worker.loops.members import attributes_of, is_own
+from reknit.worker.loops.objects import attributes_of, is_own
 from reknit.worker.trainers.names import attributes_set_by
 from reknit.worker.trainers.variables import Owner, TrainerVariables, settings_in
 

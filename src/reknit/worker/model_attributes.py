@@ -20,9 +20,12 @@ from reknit.state.holder import Holder
 from reknit.state.inventory import RUN_PARTS, Inventory
 from reknit.state.objects import Tree, as_tensor
 from reknit.worker.loops import contents
-from reknit.worker.loops.members import Step, is_tf_module, member, members_of, untracked
+from reknit.worker.loops.access import member
+from reknit.worker.loops.members import members_of
+from reknit.worker.loops.objects import Step
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.saved_values import Models, content_of
+from reknit.worker.loops.tf_members import is_tf_module, untracked
 
 PART = "attributes"
 ATTRIBUTES = f"{RUN_PARTS}/{PART}"

@@ -22,6 +22,7 @@ MOST_KEYS, MOST_ELEMENTS = 1000, 100
 """Of a container that is looked at item by item."""
 
 _SCALARS = {int, float, bool, str, type(None), np.float32, np.float64, np.int64}
+_NUMBERS = set(map(np.dtype, ["float32", "float64", "int64", "int32", "uint8"]))
 _SURVEYED_ITEMS = 1000
 _SURVEYED_SCALARS = 200_000
 _SURVEYED_BYTES = 32 * MIB
@@ -48,6 +49,13 @@ def survey(
         nonlocal is_data, is_sampled
         if type(each) in (str, bytes):
             return type(each), each  # These keep their hash, so a whole corpus costs nothing.
+        if (
+            type(each) is np.ndarray
+            and each.size <= _SURVEYED_ITEMS
+            and each.dtype in _NUMBERS
+            and id(each) not in in_state
+        ):
+            return id(each), each.tobytes()  # A buffer has many, and a checksum takes ten times as long.
         if type(each) not in CONTAINERS and values.is_plain(each):
             return repr(each)
         if id(each) not in in_state and is_tensor(each):

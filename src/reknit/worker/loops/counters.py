@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from reknit.worker.loops import members
+from reknit.worker.loops.containers import has_items
+from reknit.worker.loops.objects import attributes_of, is_own
 
 _DEEPEST = 3
 
@@ -16,11 +17,11 @@ def counters_in(value: Any, depth: int = _DEEPEST) -> Iterator[int]:
     """Yield the whole numbers in the state from which a script may work out its place."""
     if type(value) is int:
         yield value
-    elif depth and isinstance(value, dict) and members.has_items(value):
+    elif depth and isinstance(value, dict) and has_items(value):
         for each in value.values():
             yield from counters_in(each, depth - 1)
-    elif depth and members.is_own(type(value)):
-        yield from counters_in(members.attributes_of(value), depth)
+    elif depth and is_own(type(value)):
+        yield from counters_in(attributes_of(value), depth)
 
 
 @contextmanager
@@ -40,6 +41,6 @@ def set_counters(counts: list[Count]) -> None:
 
 
 def _plain_counters_in(value: Any, depth: int) -> Iterator[Count]:
-    if depth and isinstance(value, dict) and members.has_items(value):
+    if depth and isinstance(value, dict) and has_items(value):
         for key, each in value.items():
             yield from [(value, key, each)] if type(each) is int else _plain_counters_in(each, depth - 1)

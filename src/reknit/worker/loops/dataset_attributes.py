@@ -8,8 +8,8 @@ from typing import Any
 
 from reknit.worker.loops import contents
 from reknit.worker.loops.liveness import assigned_attributes
-from reknit.worker.loops.members import attributes_of, is_own
 from reknit.worker.loops.mutations import IN_PLACE
+from reknit.worker.loops.objects import attributes_of, is_own
 from reknit.worker.loops.pass_data import changed_in_a_pass
 from reknit.worker.loops.script_functions import Functions, called_from, functions_in, names_in
 from reknit.worker.loops.script_loops import lines_of

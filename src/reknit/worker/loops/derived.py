@@ -20,7 +20,7 @@ from reknit.worker.loops.code_members import CODE
 from reknit.worker.loops.control_flow import instruction_at, instructions_of, is_real
 from reknit.worker.loops.leaves import Leaf
 from reknit.worker.loops.loop_code import stored_in
-from reknit.worker.loops.members import is_own
+from reknit.worker.loops.objects import is_own
 from reknit.worker.loops.operands import VARIABLE_LOADS, operands_of, value_or_none, variable_in
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_functions import functions_of, names_in

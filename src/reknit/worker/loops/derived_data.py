@@ -13,8 +13,10 @@ from reknit.errors import ConfigError, StateError
 from reknit.state.outlines import is_table
 from reknit.units import MIB
 from reknit.worker.loops import contents, tables
-from reknit.worker.loops.members import attributes_of, data_of, is_part_of_a_loader, member
+from reknit.worker.loops.access import member
+from reknit.worker.loops.members import data_of
 from reknit.worker.loops.mutations import Chain
+from reknit.worker.loops.objects import attributes_of, is_part_of_a_loader
 from reknit.worker.loops.saved_values import Models, content_of
 
 _DEEPEST = 8

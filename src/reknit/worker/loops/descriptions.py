@@ -19,8 +19,10 @@ from reknit.errors import StateError
 from reknit.state.outlines import is_table
 from reknit.state.own_code import is_own_module
 from reknit.state.values import is_plain
-from reknit.worker.loops import contents, histories, members, tables
+from reknit.worker.loops import contents, histories, tables
+from reknit.worker.loops.access import member
 from reknit.worker.loops.hooks import Hooks
+from reknit.worker.loops.objects import attributes_of, is_own
 
 _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     logging.Logger: (lambda each: str(each.name), logging.getLogger),
@@ -83,7 +85,7 @@ class Describer:
             if issubclass(kind, tuple):
                 return "tuple", name, self.each_of(value, depth)
             if is_simple(kind) and self.is_fresh(value):
-                found = members.attributes_of(value)
+                found = attributes_of(value)
                 return "instance", name, dict(zip(found, self.each_of(found.values(), depth), strict=True))
         return self.other(value, depth)
 
@@ -121,7 +123,7 @@ class Describer:
         if issubclass(kind, tuple):
             rows = _like(items, map(tuple, items))
         elif is_simple(kind):
-            attributes = [*map(members.attributes_of, items)]
+            attributes = [*map(attributes_of, items)]
             if not (fields := list(attributes[0])) or any(list(each) != fields for each in attributes):
                 return None
             rows = _like(items, (tuple(each.values()) for each in attributes))
@@ -172,7 +174,7 @@ class Remaker:
             return self.fill(self.instance(kind, live), content)
         keyed = content.items() if form == "dict" else enumerate(content)
         owner = live if isinstance(live, kind) else None
-        items = {key: self.remake(each, members.member(owner, "item", key)[0]) for key, each in keyed}
+        items = {key: self.remake(each, member(owner, "item", key)[0]) for key, each in keyed}
         if form == "tuple":
             return tuple.__new__(kind, items.values())
         return items if form == "dict" else list(items.values())
@@ -188,7 +190,7 @@ class Remaker:
 
     def fill(self, instance: Any, attributes: dict[str, Description]) -> Any:
         for key, each in attributes.items():
-            part, assign = members.member(instance, "attribute", key)
+            part, assign = member(instance, "attribute", key)
             assign(self.remake(each, part))
         return instance
 
@@ -205,7 +207,7 @@ def _from_row(kind: Any, fields: list[str], row: tuple[Any, ...]) -> Any:
         return tuple.__new__(kind, row)
     made = object.__new__(kind)
     for field, each in zip(fields, row, strict=True):
-        members.member(made, "attribute", field)[1](each)
+        member(made, "attribute", field)[1](each)
     return made
 
 
@@ -215,7 +217,7 @@ def _like(container: Any, items: Iterable[Any]) -> Any:
 
 def name_of(kind: type) -> tuple[str, str]:
     """Return its module and its name there, which for a `namedtuple` is that of a variable."""
-    if issubclass(kind, tuple) and members.is_own(kind):
+    if issubclass(kind, tuple) and is_own(kind):
         found = getattr(sys.modules.get(kind.__module__), "__dict__", {}).items()
         return kind.__module__, next((name for name, each in found if each is kind), kind.__qualname__)
     return kind.__module__, kind.__qualname__
@@ -223,7 +225,7 @@ def name_of(kind: type) -> tuple[str, str]:
 
 def _class_named(module: str, qualname: str) -> Any:
     found = named(module, qualname)
-    return found if isinstance(found, type) and members.is_own(found) else None
+    return found if isinstance(found, type) and is_own(found) else None
 
 
 def _function_named(module: str, qualname: str) -> Any:
@@ -252,4 +254,4 @@ def named(module: str, qualname: str) -> Any:
 def is_simple(kind: Any) -> bool:
     """Return whether its attributes are all that an instance has."""
     bases = [each for each in kind.__mro__ if each.__module__ not in ("abc", "typing")][:-1]
-    return all(map(members.is_own, bases)) and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return all(map(is_own, bases)) and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")

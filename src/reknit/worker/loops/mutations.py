@@ -8,7 +8,7 @@ from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 from reknit.worker.loops.control_flow import instructions_of, is_real
-from reknit.worker.loops.members import Step
+from reknit.worker.loops.objects import Step
 from reknit.worker.loops.script_functions import names_in
 
 Chain = tuple[Step, ...]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from reknit.worker.loops.members import ABSENT
+from reknit.worker.loops.objects import ABSENT
 
 Name = tuple[Any, ...]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from reknit.state.heap import objects_held_by
 from reknit.worker.loops.liveness import assigned_attributes
-from reknit.worker.loops.members import attributes_of, is_own
+from reknit.worker.loops.objects import attributes_of, is_own
 from reknit.worker.loops.script_functions import all_names_of, called_from, functions_in, functions_of
 
 

@@ -16,8 +16,9 @@ import numpy as np
 from reknit.state.own_code import is_own_module
 from reknit.units import MIB
 from reknit.worker.loops import contents
-from reknit.worker.loops.members import ABSENT, Step, attributes_of, is_own, member
+from reknit.worker.loops.access import member
 from reknit.worker.loops.mutations import ANY_ITEM, Chain, Effect, accesses_of, changes_an_argument
+from reknit.worker.loops.objects import ABSENT, Step, attributes_of, is_own
 from reknit.worker.loops.saved_values import Models, content_of
 
 _LINKS = "sampler", "batch_sampler", "base_dataloader", "_dataloader", "_index_sampler", "_dataset", "dataset"

@@ -1,13 +1,9 @@
 """Stands in for a value that no checkpoint could hold, and refuses the run if the script ever uses it."""
 
-import itertools
 import sys
-from collections.abc import Iterable
-from types import CodeType
 from typing import Any, NoReturn
 
 from reknit.errors import StateError
-from reknit.worker.loops.control_flow import instructions_of, is_real
 
 _USES = "call iter next len bool getitem setitem contains enter float index add radd mul rmul lt gt"
 
@@ -36,15 +32,3 @@ class Placeholder:
 
 for _use in _USES.split():
     setattr(Placeholder, f"__{_use}__", Placeholder._refuse)
-
-
-def is_made_on_first_use(name: str, functions: Iterable[CodeType]) -> bool:
-    """Return whether a function tests an attribute or a global and then assigns it, as for a cache."""
-    for code in functions:
-        instructions = [*filter(is_real, instructions_of(code))] if name in code.co_names else []
-        places = [at for at, each in enumerate(instructions) if each.argval == name]
-        for tested, stored in itertools.pairwise(places):
-            is_tested = any("JUMP" in each.opname for each in instructions[tested : min(tested + 6, stored)])
-            if is_tested and instructions[stored].opname.startswith("STORE"):
-                return True
-    return False

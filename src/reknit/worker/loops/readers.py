@@ -14,10 +14,10 @@ from typing import Any
 
 from reknit.state.heap import objects_of_types
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops import loop_code, members
+from reknit.worker.loops import loop_code
 from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.liveness import live_at
-from reknit.worker.loops.members import is_iterator_of_a_loader
+from reknit.worker.loops.objects import is_iterator_of_a_loader, is_part_of_a_loader
 from reknit.worker.loops.scopes import Scope
 from reknit.worker.loops.script_loops import is_generator
 
@@ -170,11 +170,7 @@ def _only_passes_on(frame: FrameType, epoch: dict[str, int]) -> bool:
     remembered = live_at(code, frame.f_lasti).names.intersection(stored).intersection(values)
     return all(
         name not in loop_code.stored_in(loop or [])
-        and (
-            name in epoch
-            or members.is_part_of_a_loader(values[name])
-            or is_iterator_of_a_loader(values[name])
-        )
+        and (name in epoch or is_part_of_a_loader(values[name]) or is_iterator_of_a_loader(values[name]))
         for name in remembered
     )
 

@@ -16,9 +16,12 @@ from typing import Any
 
 from reknit.errors import StateError
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops import contents, libraries, members
+from reknit.worker.loops import contents, libraries
 from reknit.worker.loops.code_members import cells_of
+from reknit.worker.loops.containers import plain_copy, put_items
 from reknit.worker.loops.descriptions import Describer, Description, Remaker, name_of, named
+from reknit.worker.loops.leaves import Leaf
+from reknit.worker.loops.objects import ABSENT, attributes_of, is_own
 from reknit.worker.loops.older import Older
 from reknit.worker.loops.placeholder import Placeholder
 from reknit.worker.loops.saved_values import Models, content_of
@@ -30,54 +33,57 @@ _MOST_GAPS = 1000
 class VariableDescriber(Describer):
     def __init__(self, older: Older, in_state: Container[int]) -> None:
         super().__init__((), in_state)
-        self.described: dict[int, object] = {}
+        self._described: dict[int, object] = {}
         """The objects are kept, so that no other gets one's identity."""
-        self.left_out: set[int] = set()
+        self._left_out: set[int] = set()
         """The identities of the parts that need records of their own."""
         self._named = older
+
+    def includes(self, leaf: Leaf) -> bool:
+        return id(leaf.owner) in self._described and id(leaf.value) not in self._left_out
 
     def content_of(self, value: Any, models: Models, to_keep: bool) -> dict[str, Any]:
         """Return the fields of a record that hold it. Raise unless the value itself can be described."""
         with self._describing(value):
             # An older collection's attributes may be as they were, and have records of their own.
-            is_older = self._named.name_of(value) and members.plain_copy(value) is not value
+            is_older = self._named.name_of(value) and plain_copy(value) is not value
             described = (
                 self._collection(value, self.DEEPEST, {}) if is_older else self.whole(value, self.DEEPEST)
             )
-            self.left_out.update(map(id, members.attributes_of(value).values()) if is_older else ())
+            self._left_out.update(map(id, attributes_of(value).values()) if is_older else ())
             if not (content := content_of(described, models, to_keep)):
                 raise StateError("It is too large to save.")
         return content
 
     def part(self, value: Any, depth: int) -> Description:
         if name := self._named.name_of(value, is_in_state=id(value) in self._in_state):
-            self.left_out.add(id(value))
+            self._left_out.add(id(value))
             return "older", None, name
         if contents.survey(value, self._in_state).is_data:
             return "data", None, value
         try:
-            if id(value) not in self.described:
+            if id(value) not in self._described:
                 with self._describing(value):
                     return self.whole(value, depth)
         except StateError:
-            if len(self.left_out) > _MOST_GAPS:
+            if len(self._left_out) > _MOST_GAPS:
                 raise
-        self.left_out.add(id(value))
+        self._left_out.add(id(value))
         return "gap", None, value.type_name if type(value) is Placeholder else type(value).__qualname__
 
     def is_fresh(self, value: Any) -> bool:
         """One with a file or a lock cannot come back whole, and the script may make it again."""
-        return not (self._named.name_of(value) or libraries.holds_a_resource(members.attributes_of(value)))
+        return not (self._named.name_of(value) or libraries.holds_a_resource(attributes_of(value)))
 
     def are_rows(self, items: Any) -> bool:
         if are_rows := not any(map(self._named.name_of, items)):
-            self.described.update((id(each), each) for each in items)
+            self._described.update((id(each), each) for each in items)
         return are_rows
 
     def other(self, value: Any, depth: int) -> Description:
         kind = type(value)
-        if members.plain_copy(value) is not value:
-            return self._collection(value, depth, members.attributes_of(value))
+        if plain_copy(value) is not value:
+            return self._collection(value, depth, attributes_of(value))
         if kind in contents.MAPPINGS:
             return "pairs", kind.__name__, self.each_of([*value.items()], depth)
         if kind is types.FunctionType and is_own_module(value.__module__) and _owns_its_cells(value):
@@ -87,25 +93,25 @@ class VariableDescriber(Describer):
             return "method", value.__name__, self.each_of([value.__self__], depth)
         if kind is functools.partial and _may_be_bound(value.func):
             return "partial", None, self.each_of([value.func, value.args, value.keywords], depth)
-        if issubclass(kind, type) and members.is_own(value) and named(*name_of(value)) is value:
+        if issubclass(kind, type) and is_own(value) and named(*name_of(value)) is value:
             return "class", name_of(value), None
         if _is_an_estimator(kind):
-            return "estimator", name_of(kind), self._attributes(members.attributes_of(value), depth)
+            return "estimator", name_of(kind), self._attributes(attributes_of(value), depth)
         return super().other(value, depth)
 
     @contextmanager
     def _describing(self, value: Any) -> Iterator[None]:
-        count = len(self.described)
-        self.described[id(value)] = value
+        count = len(self._described)
+        self._described[id(value)] = value
         try:
             yield
         except StateError:
-            while len(self.described) > count:
-                self.described.popitem()
+            while len(self._described) > count:
+                self._described.popitem()
             raise
 
     def _collection(self, value: Any, depth: int, attributes: dict[str, Any]) -> Description:
-        items = self.whole(members.plain_copy(value), depth)
+        items = self.whole(plain_copy(value), depth)
         return "collection", name_of(type(value)), (items, self._attributes(attributes, depth))
 
     def _attributes(self, attributes: dict[str, Any], depth: int) -> dict[str, Description]:
@@ -123,7 +129,7 @@ class VariableRemaker(Remaker):
         form, name, content = description
         if form == "older":
             found = self._named.find(content)
-            return Placeholder(self._label, "value") if found is members.ABSENT else found
+            return Placeholder(self._label, "value") if found is ABSENT else found
         if form == "gap":  # The top of the epoch may have made it again.
             is_there = type(live).__qualname__ == content
             return live if is_there else Placeholder(f"a part of {self._label}", content)
@@ -132,7 +138,7 @@ class VariableRemaker(Remaker):
             if type(live).__name__ != name:
                 return {"dict": dict, "OrderedDict": OrderedDict}[name](pairs)
             made = live.copy()
-            members.put_items(made, dict(pairs))
+            put_items(made, dict(pairs))
             return made
         if form == "closure":
             return self._closure(name, content, live)
@@ -144,7 +150,7 @@ class VariableRemaker(Remaker):
             if _may_be_bound(function):
                 return functools.partial(function, *arguments, **keywords)
         kind = named(*name) if name else None
-        if form == "class" and isinstance(kind, type) and members.is_own(kind):
+        if form == "class" and isinstance(kind, type) and is_own(kind):
             return kind
         if form == "estimator" and isinstance(kind, type) and _is_an_estimator(kind):
             return self.fill(self.instance(kind, live), content)
@@ -168,17 +174,17 @@ class VariableRemaker(Remaker):
 
     def _collection(self, name: tuple[str, str], content: Any, live: Any) -> Any:
         """Fill the present one, which the restorer has checked to be the same or no older one."""
-        items, kind = self.remake(content[0], members.plain_copy(live)), named(*name)
+        items, kind = self.remake(content[0], plain_copy(live)), named(*name)
         if name_of(type(live)) != name:
             if kind is array.array:
                 return array.array(*items)
-            if not (isinstance(kind, type) and members.is_own(kind)):
+            if not (isinstance(kind, type) and is_own(kind)):
                 raise StateError(f"The script has not made a {name[1]}.")
             base: Any = type(items)
             live = base.__new__(kind)
             if type(items) is deque:
                 deque.__init__(live, (), items.maxlen)
-        members.put_items(live, items)
+        put_items(live, items)
         return self.fill(live, content[1])
 
 

@@ -12,7 +12,7 @@ from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops.members import member
+from reknit.worker.loops.access import member
 from reknit.worker.loops.script_functions import functions_in, functions_of
 
 Description = dict[str, Any]

@@ -6,7 +6,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from reknit.state.own_code import is_own_module
-from reknit.worker.loops.members import is_own
+from reknit.worker.loops.objects import is_own
 
 Functions = frozenset[CodeType]
 

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
+from reknit.worker.loops.access import member
 from reknit.worker.loops.loader_copies import copy_of
-from reknit.worker.loops.members import attributes_of, member
+from reknit.worker.loops.objects import attributes_of
 from reknit.worker.loops.persistent_workers import states_in
 from reknit.worker.loops.randomness import (
     States,

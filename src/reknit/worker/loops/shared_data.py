@@ -18,7 +18,12 @@ _DEEPEST, _WIDEST = 3, 200
 
 def shared_places(leaves: list[Leaf], saved: list[Leaf]) -> Iterator[tuple[Path, Path]]:
     """Yield each place in the `saved` leaves that holds what another place does, and the path of that one."""
-    homes = {id(each.value): each.path for each in reversed(leaves) if _is_mutable(each.value)}
+    homes = {
+        id(each.value): each.path
+        for each in reversed(leaves)
+        if each.kind == "data" and _is_mutable(each.value)
+    }
+    saved = [each for each in saved if each.kind == "data"]
     for leaf in sorted(
         saved, key=lambda each: type(each.value) is not tuple
     ):  # Its items cannot be assigned.

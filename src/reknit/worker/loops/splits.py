@@ -19,7 +19,7 @@ from reknit.state.outlines import is_table
 from reknit.state.values import is_plain
 from reknit.units import MIB
 from reknit.worker.loops import contents
-from reknit.worker.loops.members import attributes_of, is_part_of_a_loader
+from reknit.worker.loops.objects import attributes_of, is_part_of_a_loader
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.session import Session

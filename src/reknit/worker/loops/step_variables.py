@@ -13,7 +13,7 @@ from typing import Any
 from reknit.state.holder import Holder
 from reknit.state.inventory import Inventory, State
 from reknit.worker.loops.block_undo import BlockUndo
-from reknit.worker.loops.members import is_own
+from reknit.worker.loops.objects import is_own
 from reknit.worker.loops.own_iterators import iterators_in
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import count_as_global

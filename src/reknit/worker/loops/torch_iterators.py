@@ -18,7 +18,7 @@ from torch.utils.data.dataloader import (
 
 from reknit.errors import StateError
 from reknit.worker.loops.loader_copies import copy_of
-from reknit.worker.loops.members import attributes_of
+from reknit.worker.loops.objects import attributes_of
 from reknit.worker.loops.persistent_workers import is_saved, set_states_in, states_in
 from reknit.worker.loops.randomness import (
     States,

@@ -17,7 +17,7 @@ from reknit.worker.loops.batch_iterator import BatchIterator
 from reknit.worker.loops.item_assignments import called_ahead
 from reknit.worker.loops.leaves import Leaf
 from reknit.worker.loops.liveness import live_at
-from reknit.worker.loops.members import is_iterator_of_a_loader
+from reknit.worker.loops.objects import is_iterator_of_a_loader
 from reknit.worker.loops.placeholder import Placeholder
 from reknit.worker.loops.process_objects import is_of_a_process
 from reknit.worker.loops.scopes import Scope

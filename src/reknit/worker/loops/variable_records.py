@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from reknit.worker.loops import contents
+from reknit.worker.loops.access import member
 from reknit.worker.loops.leaves import Path, key_of
-from reknit.worker.loops.members import ABSENT, Step, member
+from reknit.worker.loops.objects import ABSENT, Step
 from reknit.worker.loops.scopes import Scope
 
 Record = dict[str, Any]

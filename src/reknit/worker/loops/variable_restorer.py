@@ -2,32 +2,28 @@
 
 import copy
 import functools
-import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from typing import Any
 
 from reknit.errors import StateError
 from reknit.state.inventory import State
 from reknit.state.state_dicts import load_state_dict
 from reknit.worker.loops import contents, torch_recipes
-from reknit.worker.loops.code_members import CODE
+from reknit.worker.loops.access import remove
+from reknit.worker.loops.baseline import Baseline
+from reknit.worker.loops.guards import guard
+from reknit.worker.loops.inspector import generator_of, tf_variables_of
 from reknit.worker.loops.item_assignments import is_only_added_to
-from reknit.worker.loops.leaves import Walk, generator_of, label_of, parts_of, tf_variables_of
-from reknit.worker.loops.members import (
-    ABSENT,
-    is_own,
-    remove,
-)
-from reknit.worker.loops.older import Older
+from reknit.worker.loops.leaves import label_of
+from reknit.worker.loops.objects import ABSENT, is_own
 from reknit.worker.loops.parameter_keys import with_own_keys
-from reknit.worker.loops.placeholder import Placeholder, is_made_on_first_use
 from reknit.worker.loops.references import VariableRemaker
 from reknit.worker.loops.saved_values import Models
 from reknit.worker.loops.scopes import Scope
-from reknit.worker.loops.script_functions import functions_in, functions_of
 from reknit.worker.loops.shared_data import are_copies, with_live_tensors
 from reknit.worker.loops.unsaved import refuse_stale, warn_of_lost
 from reknit.worker.loops.variable_records import Record, Records, find, length_of, resolve
+from reknit.worker.loops.walk import Walk, parts_of
 
 _OF_SCHEDULES = {"T_max", "T_0", "eta_min", "gamma", "step_size", "total_iters", "total_steps", "patience"}
 _AS_ENTERED = {"same_as": None, "older": None, "is_as_entered": True}
@@ -38,15 +34,14 @@ class VariableRestorer:
         self,
         state: State,
         objects: dict[str, Any],
-        on_entry: Mapping[object, tuple[int, int | None]],
+        baseline: Baseline,
         kept: Container[object],
-        older: Older,
     ) -> None:
-        """`on_entry` has each leaf's identity before the loops. Those that are `kept` come from the state."""
+        """The leaves that are `kept` come from the state."""
         self.note: Callable[[str], object] = lambda text: None
         self._state = state
-        self._objects, self._on_entry, self._kept = objects, on_entry, kept
-        self._older = older
+        self._objects, self._on_entry, self._kept = objects, baseline.leaves, kept
+        self._older = baseline.older
         self._scopes: dict[str, Scope] = {}
         self._refilled: set[int] = set()
         self._awaited: list[Record] = []
@@ -85,7 +80,7 @@ class VariableRestorer:
                 continue
             if name.isidentifier() and record["is_stale"]:
                 refuse_stale(name, record["type"])
-            if not (record["is_refilled"] and record["kind"] == "object") and not _guard(
+            if not (record["is_refilled"] and record["kind"] == "object") and not guard(
                 name, record, by_name
             ):
                 unguarded.append(name)
@@ -251,33 +246,6 @@ class VariableRestorer:
             return True
         self._refilled.add(id(live))  # Two variables may share it only until one of them is assigned.
         return contents.owns_its_memory(live)
-
-
-def _guard(label: str, record: Record, by_name: dict[str, Scope]) -> bool:
-    """Put something in a lost value's place that refuses its use, if the script would not make it anew."""
-    scope, variable, steps = record["path"]
-    key, live, assign = resolve(by_name[scope], variable, steps)
-    if type(live) is Placeholder or (live is ABSENT and not steps and "." not in variable):
-        return True  # To read a variable that has no value fails by itself.
-    if record["kind"] == "iterator" and not record.get("has_a_place"):
-        return True
-    owner = find((scope, variable, steps[:-1]), by_name) if steps else None
-    name = label.rpartition(".")[2] if not steps or steps[-1][0] == "global" else str(steps[-1][1])
-    is_of_a_library = bool(steps) and steps[-1][0] == "attribute" and not _is_the_scripts(owner)
-    is_a_history = record["is_as_entered"] and type(live) in contents.CONTAINERS
-    if key is None or name.startswith("_") or is_of_a_library or is_a_history:
-        return False
-    if live is None or live is ABSENT:
-        home = vars(sys.modules[steps[-1][1][0]]).values() if steps and steps[-1][0] == "global" else ()
-        functions = functions_of(by_name[scope].frame).union(functions_in([type(owner), *home]))
-        if is_made_on_first_use(name, [by_name[scope].frame.f_code, *functions]):
-            return False
-    assign(Placeholder(f"`{label}`", record["type"]))
-    return type(find(record["path"], by_name)) is Placeholder
-
-
-def _is_the_scripts(owner: Any) -> bool:
-    return issubclass(type(owner), CODE) or any(map(is_own, type(owner).__mro__))
 
 
 def _needs_others(record: Record) -> bool:

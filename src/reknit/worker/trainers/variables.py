@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 from reknit.state.inventory import State
 from reknit.worker.loops import layers
 from reknit.worker.loops.liveness import Live
-from reknit.worker.loops.members import ABSENT, attributes_of, is_own
+from reknit.worker.loops.objects import ABSENT, attributes_of, is_own
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import count_as_global, global_states, set_global_states
 from reknit.worker.loops.scopes import Scope, scopes_of
