@@ -110,9 +110,8 @@ class KeptBatches:
         if not can_keep(loader):
             raise ConfigError(
                 f"{WITH_MIN_HOSTS}, and reknit cannot share out this prepared loader anew. Give it a dataset "
-                "with indices, a batch_size and one of PyTorch's own samplers, leave out dispatch_batches, "
-                "and with loader workers use_stateful_dataloader too. A stream needs both of those settings "
-                "as they are by default, and with split_batches also drop_last=True. Or use "
+                "with indices, a batch_size and one of PyTorch's own samplers, and with loader workers or "
+                "dispatch_batches leave out use_stateful_dataloader. A stream needs dispatch_batches. Or use "
                 "reknit.torch.Batches, or give --spares in place of --min-hosts."
             )
         may_fill = getattr(loader.batch_sampler, "even_batches", True)

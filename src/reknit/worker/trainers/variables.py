@@ -14,7 +14,7 @@ from reknit.worker.loops.objects import ABSENT, attributes_of, is_own
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.randomness import count_as_global, global_states, set_global_states
 from reknit.worker.loops.scopes import Scope, scopes_of
-from reknit.worker.loops.variable_records import Records, find
+from reknit.worker.loops.variable_records import Records, completed, find
 from reknit.worker.loops.variables import Variables
 
 _CLOCKS = time.time, time.monotonic, time.perf_counter
@@ -165,11 +165,7 @@ class TrainerVariables:
 
     def put_moment(self, moment: Place, latest: Records, *, is_resized: bool) -> None:
         """Go back to a moment. The `latest` records stand in for what was too large to copy."""
-        records = {
-            name: each if "content" in each else latest.get(name, each)
-            for name, each in moment["variables"].items()
-        }
-        self.put(records, is_resized=is_resized, has_arrived=False)
+        self.put(completed(moment["variables"], latest), is_resized=is_resized, has_arrived=False)
         set_global_states(moment["random"])
 
     def _is_the_librarys(self, scope: str, variable: str, steps: tuple[Any, ...]) -> bool:
