@@ -157,6 +157,26 @@ def test_its_killed_agent_is_not_started_again(launch):
     assert "No restart is left" in job.finish(1)
 
 
+def test_its_killed_agent_is_started_again_once_it_has_imported_reknit(launch):
+    script = """
+        import os, pathlib, time
+        assert "REKNIT_RESTART_PIPE" not in os.environ
+        __import__("rek" + "nit")
+        mark = pathlib.Path(__file__).with_name("launches")
+        with mark.open("a") as file:
+            file.write("x")
+        if len(mark.read_text()) == 1:
+            os.kill(os.getpid(), 9)  # The restart shows that the agent has heard of the import.
+        if len(mark.read_text()) == 2:
+            print("under", os.getppid(), "now")
+            time.sleep(600)
+    """
+    launch.script(script, "train.py")
+    job = launch.python("-m", "reknit.platforms.respawn", launch.script("script: train.py", "job.yaml"))
+    os.kill(int(job.expect(r"under (\d+) now")[1]), signal.SIGKILL)
+    assert "Starting it again" in job.finish()
+
+
 @pytest.mark.parametrize("lost", [0, 1])
 @pytest.mark.parametrize("imports", [False, True])
 def test_the_same_holds_when_a_host_is_lost(lost, imports):

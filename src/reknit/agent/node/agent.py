@@ -19,6 +19,7 @@ from reknit.agent.spec import WorkerSpec
 from reknit.agent.transport.join import JoinServer
 from reknit.agent.transport.queue import Arrival, EventQueue
 from reknit.cluster.kvserver import KVServer
+from reknit.ipc.restart_pipe import ImportNotice
 from reknit.net.addresses import free_ports
 from reknit.net.channel import Endpoint
 from reknit.threads import spawn
@@ -30,6 +31,7 @@ class NodeAgent:
     """Runs on the main thread alone."""
 
     def __init__(self, spec: WorkerSpec, console: Console, log_dir: Path) -> None:
+        self._import_notice = ImportNotice()
         self._queue = queue = EventQueue()
         self._ballots = BallotService(spec, queue.put)
         self._leases = LeaseService(spec, queue.put)
@@ -59,6 +61,8 @@ class NodeAgent:
                 self._console.show_progress(command.text)
             case protocol.JobStatus():
                 self.joins.note_status(command)
+                if command.imports_reknit:
+                    self._import_notice.send()
             case protocol.LeaderLoss():
                 self.joins.remember(command)
             case protocol.SetStanding():
