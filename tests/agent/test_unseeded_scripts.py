@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -79,6 +80,19 @@ def test_workers_that_give_fit_the_same_data_make_the_same_split(launch, directo
     output = launch.run("--dir", directory, "-n", 2, script).finish()
     (first,), (second,) = prepared(output, 0), prepared(output, 1)
     assert first == second if is_alike else have_no_draw_in_common(first, second)
+
+
+@pytest.mark.parametrize("first", ["import reknit", pytest.param("", marks=pytest.mark.slow)])
+def test_a_module_under_no_python_is_seeded_wherever_its_package_imports_reknit(
+    launch, directory, tmp_path, first
+):
+    (tmp_path / "project").mkdir()
+    launch.script(first, "project/__init__.py")
+    launch.script("from project import loop", "project/train.py")
+    launch.script(SCRIPT.format(imports="", more=""), "project/loop.py")
+    command = sys.executable, "-m", "project.train", 3, "dies"
+    one, other = prepared(launch.run("--dir", directory, "--no-python", *command).finish())
+    assert one == other
 
 
 @pytest.mark.slow

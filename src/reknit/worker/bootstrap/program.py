@@ -34,9 +34,9 @@ def become_worker() -> None:
     with open(os.path.join(folder, runtime_dir.PYTHON_PID), "w") as file:
         file.write(str(os.getpid()))
     runtime_dir.report(Tag.IMPORTS_REKNIT)
-    if script.uses_run(sys.argv[:1]) and not _may_have_seeded():
+    if script.uses_run(command := _command()) and not _may_have_seeded():
         os.environ[runtime_dir.USES_RUN] = "1"
-        boot.prepare(sys.argv[:1])
+        boot.prepare(command)
 
     def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         is_worker = runtime_dir.current_runtime_dir()
@@ -47,6 +47,14 @@ def become_worker() -> None:
         boot.report_error(error)
 
     sys.excepthook = report
+
+
+def _command() -> list[str]:
+    """Return the script, or `-m` and the module, that this Python was started with."""
+    if sys.argv[:1] == ["-m"]:  # Python is still importing the module's package.
+        return ["-m", sys.orig_argv[-len(sys.argv)].removeprefix("-m")]
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    return ["-m", spec.name] if spec and spec.name != "__main__" else sys.argv[:1] or [""]
 
 
 def _may_have_seeded() -> bool:
