@@ -87,7 +87,7 @@ class FirstHostKey:
                 return Task("host", 0, *split_address(answer.node.value))
         except (http.client.IncompleteRead, http.client.RemoteDisconnected):
             raise ConnectionResetError from None
-        except (http.client.HTTPException, ValueError) as error:
+        except (http.client.HTTPException, ValueError, msgspec.DecodeError) as error:
             raise ConfigError(
                 f"{what} does not answer as etcd's v2 API does ({error}). As for torchrun, start etcd "
                 "with --enable-v2, and give its protocol and certificates in --rdzv-conf."
