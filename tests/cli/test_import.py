@@ -11,8 +11,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.optim import lr_scheduler
+from torch.utils._pytree import tree_map_only
 
 import reknit
+from reknit.cli.checkpoints.formats import torch_distributed
 from reknit.errors import CheckpointError, ConfigError
 
 from support.checkpoints import restore
@@ -158,6 +160,31 @@ def test_shards_are_put_together_and_a_short_file_is_named(command, directory, t
     (tmp_path / "dcp/__0_0.distcp").write_bytes(b"PK")
     with pytest.raises(CheckpointError, match=r"__0_0\.distcp is truncated"):
         command("import", tmp_path / "other", tmp_path / "dcp")
+
+
+def test_a_sharded_run_is_read_from_its_files_and_goes_on(command, directory, tmp_path):
+    def new():
+        model = torch.nn.Linear(2, 5, bias=False)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def weights_after_a_step(state):
+        state["optimizer"].zero_grad()
+        state["model"](torch.ones(2)).square().sum().backward()
+        state["optimizer"].step()
+        return state["model"].weight.tolist()
+
+    weights_after_a_step(old := new())
+    content = {name: each.state_dict() for name, each in old.items()}
+    content = tree_map_only(torch.Tensor, lambda each: each.as_subclass(Rows) if each.ndim else each, content)
+    dcp.save(content, checkpoint_id=tmp_path / "dcp")
+    command("import", directory, tmp_path / "dcp", "--step", 1)
+    restore(directory, resumed := new())
+    assert weights_after_a_step(resumed) == weights_after_a_step(old)
+
+    weight = torch_distributed.load(tmp_path / "dcp")["model"]["weight"]
+    with (tmp_path / "dcp/__0_0.distcp").open("r+b") as file:  # A copy in memory would not see this.
+        file.write(bytes(len(file.read()) + file.seek(0)))
+    assert not weight.contiguous(weight.box).any()
 
 
 def test_every_kind_of_tensor_keeps_its_values(command, directory, tmp_path):

@@ -158,7 +158,7 @@ class Inventory:
             self.inputs[name] = source
         if replace and name in self._replaced and _is_data(value):
             self.put(name, Plain(value, replace))
-        elif isinstance(value, Holder):
+        elif isinstance(value, Holder | Tensor):
             self.put(name, value)
         elif isinstance(value, np.ndarray):
             if isinstance(value, np.ma.MaskedArray):

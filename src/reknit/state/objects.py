@@ -12,7 +12,7 @@ from reknit.state.frameworks import tensor_adapters
 from reknit.state.holder import Holder, Kind, Load, Wanted
 from reknit.state.inputs import ResumableInput, input_of
 from reknit.state.state_dicts import load_state_dict, state_dict_of
-from reknit.state.tensor import ArrayTensor, Tensor
+from reknit.state.tensor import ArrayTensor, JoinedTensor, Tensor
 from reknit.state.values import Json
 
 
@@ -99,6 +99,8 @@ def from_state_dict(owner: Any) -> Tree:
 def as_tensor(value: Any) -> tuple[str, Tensor | None]:
     if isinstance(value, np.ndarray):
         return "ndarray", ArrayTensor(value)
+    if isinstance(value, JoinedTensor):
+        return value.library, value
     for library, adapter in tensor_adapters():
         if tensor := adapter.as_tensor(value):
             return library, tensor

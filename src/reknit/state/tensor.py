@@ -146,6 +146,25 @@ class Partitioned(Tensor):
         return part, Box(tuple(map(int.__sub__, box.start, outer.start)), box.shape)
 
 
+class JoinedTensor(Tensor):
+    """A whole tensor of `library` that is only read, from shards that need never be put together."""
+
+    is_writable = False
+
+    def __init__(self, library: str, shape: Shape, shards: Sequence[tuple[Box, Tensor]]) -> None:
+        super().__init__(shards[0][1].dtype, shape)
+        self.library, self._shards = library, shards
+
+    def read(self, box: Box, out: Array) -> None:
+        for place, shard in self._shards:
+            if common := place.overlap(box):
+                inner = Box(tuple(map(int.__sub__, common.start, place.start)), common.shape)
+                shard.read(inner, out[common.within(box)])
+
+    def write(self, box: Box, data: Array) -> None:
+        raise StateError("it can only be read.")
+
+
 class ArrayTensor(Tensor):
     """A NumPy array, or memory of another library that NumPy can view."""
 

@@ -4,7 +4,7 @@
 """
 
 import io
-import mmap
+import os
 import zipfile
 from typing import IO, Any
 
@@ -28,13 +28,14 @@ _STORAGES = {
 }
 
 
-def load(file: IO[bytes]) -> Any:
+def load(file: IO[bytes], mapped: memoryview | None = None) -> Any:
     """Return the file's content on the CPU, with a `Foreign` in place of each object that is not data."""
     is_zip = file.read(4) == b"PK\x03\x04"
     file.seek(0)
     if not is_zip:  # The format from before PyTorch 1.6.
         return torch.load(file, map_location="cpu", weights_only=True)
-    mapped, sizes = _mapped(file)
+    sizes = _sizes_of_uncompressed(file)
+    content = map_file(file) if mapped is None else mapped
     archive: Any = torch.PyTorchFileReader(file)
     if archive.has_record("byteorder") and archive.get_record("byteorder") != b"little":
         raise ValueError("it was saved on a big-endian machine; load it with PyTorch and save it again")
@@ -47,7 +48,7 @@ def load(file: IO[bytes]) -> Any:
         if key not in storages:
             offset = archive.get_record_offset(name := f"data/{key}")
             if name in sizes and offset % dtype.itemsize == 0:
-                data: memoryview | bytearray = mapped[offset : offset + sizes[name]]
+                data: memoryview | bytearray = content[offset : offset + sizes[name]]
             else:
                 data = bytearray(archive.get_record(name))
             storages[key] = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
@@ -56,15 +57,17 @@ def load(file: IO[bytes]) -> Any:
     return unpickling.load(io.BytesIO(archive.get_record("data.pkl")), KNOWN, storage)
 
 
-def _mapped(file: IO[bytes]) -> tuple[memoryview, dict[str, int]]:
-    """Map a file, so that it need not fit in memory, and return the sizes of its uncompressed records."""
-    if isinstance(file, io.BytesIO):
-        return memoryview(b""), {}
+def map_file(file: IO[bytes]) -> memoryview:
+    """Map a file. Unlike `mmap`, this keeps no descriptor, of which thousands of shards would run out."""
+    path, size = f"/proc/self/fd/{file.fileno()}", os.fstat(file.fileno()).st_size
+    return memoryview(torch.from_file(path, shared=False, size=size, dtype=torch.uint8).numpy().data)
+
+
+def _sizes_of_uncompressed(file: IO[bytes]) -> dict[str, int]:
     with zipfile.ZipFile(file) as archive:
         stored = [each for each in archive.infolist() if each.compress_type == zipfile.ZIP_STORED]
     file.seek(0)
-    sizes = {each.filename.partition("/")[2]: each.file_size for each in stored}
-    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)), sizes
+    return {each.filename.partition("/")[2]: each.file_size for each in stored}
 
 
 def _tensor(

@@ -13,6 +13,7 @@ from reknit.cli.checkpoints.models import optimizers
 from reknit.cli.checkpoints.renaming import new_names
 from reknit.errors import ConfigError
 from reknit.state import values
+from reknit.state.tensor import Tensor
 
 _STEP_KEYS = ("step", "steps", "global_step", "global_steps", "iteration", "iter", "iter_num")
 _OBJECT_KEYS = {"_last_lr", "_schedulers", "_growth_tracker", "base_lrs"}
@@ -179,7 +180,7 @@ def _unwrapped(entries: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(value, "requires_grad")
+    return isinstance(value, np.ndarray | Tensor) or hasattr(value, "requires_grad")
 
 
 def _is_reading(value: Any) -> bool:
