@@ -350,6 +350,21 @@ def test_arrays_that_a_restart_shuffles_anew_train_in_their_first_order(keras3, 
     np.testing.assert_equal(trained("crashed", iter(range(3)), [4, 7]), trained("calm", iter([0]), []))
 
 
+@pytest.mark.parametrize(
+    "kind", ["arrays", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("dataset", "PyDataset"))]
+)
+def test_a_restart_with_one_other_row_is_refused(keras3, directory, kind):
+    rows = np.arange(200) % len(X)
+    launches = iter([rows, np.where(np.arange(200) == 1, 0, rows)])
+
+    def arguments():
+        own = next(launches)
+        return KINDS[kind]((X[own], Y[own])) | {"epochs": 1}
+
+    with pytest.raises(reknit.ConfigError, match="The training data has changed"):
+        train(keras3, directory, arguments, crashes=[3])
+
+
 @pytest.mark.slow
 def test_a_call_that_trains_on_may_have_other_data_but_must_get_it_again(keras3, directory):
     def script(second, crash_after=None):

@@ -64,6 +64,9 @@ class DataCode:
         for path in draws.keys() & self.generators.keys():
             self.generators[path].load(draws[path], bool).apply()
 
+    def reaches(self, value: object) -> bool:
+        return id(value) in self._followed
+
     def outlines(self) -> dict[str, object]:
         return {path: self.outline(binding.value) for path, binding in self.bindings().items()}
 

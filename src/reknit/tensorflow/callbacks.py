@@ -102,10 +102,15 @@ class CallbackStates:
             for name, each in self._callbacks.items()
             if not hasattr(each, "state_dict")
         } | {_MODEL: ModelCode(model, saved, feeds)}
+        self.check_iterators()
 
     def check_variables(self) -> None:
         for each in self._reached.values():
             each.check_variables()
+
+    def check_iterators(self) -> None:
+        for each in self._reached.values():
+            each.check_iterators()
 
     def mark_restored(self) -> None:
         """Save variables from now on. A restore would insist on any that the state had before it."""

@@ -188,6 +188,7 @@ class FitLoop:
             logs = self._end_epoch(logs)
             self._training.close_epoch()
         self._callback_states.check_variables()
+        self._callback_states.check_iterators()
         has_run_out = self._batch < (self._schedule.steps or 0)
         self._epoch, self._batch, self._results = self._epoch + 1, 0, None
         scalars = {name: value for name, value in logs.items() if isinstance(value, numbers.Real)}
@@ -203,6 +204,7 @@ class FitLoop:
         if not self._batch:
             self._stepper.reset()
             self._callbacks.on_epoch_begin(self._epoch)
+            self._callback_states.check_iterators()
             return
         # Callbacks prepare themselves in it, but what it did to the state is already in the checkpoint.
         states, savepoint = self._callback_states.copy(), self._savepoint(with_weights=True)

@@ -118,6 +118,13 @@ class PythonState(DataCode):
                 _assign(self.owners[parent], bindings[path].name if path in bindings else name, value)
         self.bindings()
 
+    def assign(self, paths: Iterable[str], value: Any) -> None:
+        bindings = self.bindings()
+        for path in paths:
+            parent, _, name = path.rpartition("/")
+            if parent in self.owners:
+                _assign(self.owners[parent], bindings[path].name if path in bindings else name, value)
+
     def undo_point(self) -> Callable[[Iterable[str]], None]:
         """Return a function that gives paths their present values again. The largest are not copied."""
         bindings, copies, room = self.bindings(), {}, MOST_BYTES

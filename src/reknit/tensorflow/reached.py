@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,13 @@ from reknit.state.outlines import outline_of
 from reknit.state.own_code import is_own_module
 from reknit.state.tf_data_code import DataCode, is_private
 from reknit.state.tf_variables import OtherVariables
+from reknit.tensorflow.iterators import iterator_over, list_under, remainder_of
 from reknit.tensorflow.python_state import PythonState, is_under
 from reknit.worker.loops import contents
 from reknit.worker.loops.descriptions import is_simple
 from reknit.worker.loops.process_objects import is_of_a_process
+
+_LOOKED_AT = 64  # Items of a list. A longer one is data.
 
 log = logging.getLogger("reknit")
 
@@ -36,14 +39,22 @@ class Reached:
 
     def state_dict(self, attributes: Collection[str] = ()) -> dict[str, Any]:
         """Leave out those `attributes` of the first root."""
+        iterators = self._saved_iterators()
         left_out = {f"0/{name}" for name in attributes} | self._left_out()
+        left_out.update(path for paths, *_ in iterators for path in paths)
         changed = {path: each for path, each in self._code.changed().items() if not is_under(path, left_out)}
         changes = self._code.changes(*self._feeds, changed=changed) if changed else b""
         variables = {path: each.read() for path, each in self._variables().items()}
-        return {"changes": changes, "draws": self._code.draws(), "variables": variables}
+        return {
+            "changes": changes,
+            "draws": self._code.draws(),
+            "variables": variables,
+            "iterators": iterators,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._code.apply(state.get("changes", b""))
+        self._load_iterators(state.get("iterators", ()))
         self._code.set_draws(state.get("draws", {}))
         for path, variables in self._variables().items():
             variables.write(state.get("variables", {}).get(path, ()))
@@ -66,6 +77,57 @@ class Reached:
                 "not depend on them, begin its name with an underscore."
             )
 
+    def check_iterators(self) -> None:
+        """Raise if there is one whose place cannot be saved."""
+        lost = [path for each, paths in self._iterators() if not remainder_of(each) for path in paths]
+        lost += [
+            path
+            for path, value in self._own_values().items()
+            if type(value) in (list, tuple) and any(map(self._is_an_iterator, value[:_LOOKED_AT]))
+        ]
+        if path := next((each for each in lost if not is_private(each)), None):
+            raise ConfigError(
+                f"A callback or the model's code has an iterator in `{path.rpartition('/')[2]}`, which would "
+                "start anew after a restart. Keep an index in its place, or give the callback `state_dict` "
+                "and `load_state_dict`. If training does not depend on it, begin its name with an underscore."
+            )
+
+    def _saved_iterators(self) -> list[tuple[list[str], str, list[Any], str | None]]:
+        """Return the paths of each, what it has left, and the path of the list that it reads."""
+        if not (found := self._iterators()):
+            return []
+        lists = {id(each): path for path, each in self._own_values().items() if type(each) is list}
+        return [
+            (paths, *rest, lists.get(id(list_under(each))))
+            for each, paths in found
+            if (rest := remainder_of(each))
+        ]
+
+    def _load_iterators(self, saved: Sequence[Any]) -> None:
+        """Make anew those that are elsewhere, since an iterator cannot go back."""
+        live = self._saved_iterators() if saved else []
+        for paths, kind, items, source in (each for each in saved if each not in live):
+            self._code.assign(paths, iterator_over(kind, items, self._own_values().get(source)))
+
+    def _iterators(self) -> list[tuple[Any, list[str]]]:
+        found: dict[int, tuple[Any, list[str]]] = {}
+        for path, value in self._own_values().items():
+            if self._is_an_iterator(value):
+                found.setdefault(id(value), (value, []))[1].append(path)
+        return list(found.values())
+
+    def _is_an_iterator(self, value: Any) -> bool:
+        """The script's own classes keep their place in attributes, and the feeds keep that of the data."""
+        if not issubclass(type(value), Iterator) or is_own_module(type(value).__module__):
+            return False
+        has_ended = isinstance(value, GeneratorType) and not value.gi_frame
+        is_data = is_a(value, "PyDataset", "Sequence") or any(each.reaches(value) for each in self._feeds)
+        return not (has_ended or is_data or is_of_a_process(value))
+
+    def _own_values(self) -> dict[str, Any]:
+        left_out, bindings = self._left_out(), self._code.bindings().items()
+        return {path: each.value for path, each in bindings if not is_under(path, left_out)}
+
     def _variables(self) -> dict[str, OtherVariables]:
         saved = self._saved() if self._code.variables else ()
         found = {path: OtherVariables(each, saved) for path, each in self._code.variables.items()}
@@ -83,7 +145,7 @@ class Reached:
     def _lost(self) -> Iterator[str]:
         left_out = self._left_out()
         for path, (_, _, value) in self._code.bindings().items():
-            is_lost = isinstance(value, Iterator) or (path in self._code.unsaved and not callable(value))
+            is_lost = path in self._code.unsaved and not callable(value)
             if is_lost and not (is_private(path) or is_under(path, left_out) or is_of_a_process(value)):
                 yield path
 

@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.context import global_seed
 
+from reknit.records.fingerprint import fingerprint_of_arrays
 from reknit.tensorflow.feeds.base import Feed, order_of_pass
-from reknit.tensorflow.feeds.identity import DataIdentity, RowHashes, fingerprint_of_arrays
+from reknit.tensorflow.feeds.identity import DataIdentity, RowHashes
 from reknit.tensorflow.feeds.keras_order import KerasOrder
 from reknit.tensorflow.feeds.tensors import map_tensors, rows_in
 from reknit.tensorflow.peers import Peers

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from reknit.records.fingerprint import fingerprint_of
 from reknit.state.generators import Generator
 from reknit.state.keras_kinds import is_keras3
 from reknit.state.tf_random_kernels import python_generators
@@ -36,6 +37,7 @@ class EpochHooks:
         self.filled: set[str] = set()
         """Those of them that a hook has left with rows, and so has not merely emptied."""
         self.have_drawn = False
+        self._fingerprints: dict[str, str] = {}
 
     @property
     def have_run(self) -> bool:
@@ -44,6 +46,12 @@ class EpochHooks:
     def have_made(self, path: str, value: Any, code: PythonState) -> bool:
         """Return whether no other code has changed the value, so that the same calls may make it again."""
         return path in self.changed and self._outlines[path] == code.outline(value)
+
+    def fingerprint(self, path: str, value: Any) -> str:
+        """Return that of a value that they have made. It is kept until they change the value again."""
+        if path not in self._fingerprints:
+            self._fingerprints[path] = fingerprint_of_value(value)
+        return self._fingerprints[path]
 
     def call(self, source: Any, name: str, code: PythonState, peers: Peers) -> None:
         """Let the hook draw from the chief's generators as they are, and note their states."""
@@ -87,8 +95,13 @@ class EpochHooks:
             is_own = self._outlines.get(path) == before.get(path)
             self._outlines[path] = after.get(path) if is_own else "mixed"
             self.changed.add(path)
+            self._fingerprints.pop(path, None)
             if path in bindings and _has_rows(bindings[path].value):
                 self.filled.add(path)
+
+
+def fingerprint_of_value(value: Any) -> str:
+    return fingerprint_of({"value": value}, is_whole=True)
 
 
 def _has_rows(value: Any) -> bool:

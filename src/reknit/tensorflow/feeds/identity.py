@@ -8,9 +8,8 @@ import numpy as np
 import xxhash
 
 from reknit.errors import ConfigError
-from reknit.records.fingerprint import fingerprint_of, first_difference
+from reknit.records.fingerprint import first_difference
 
-_SAMPLE = 64
 _MOST_ROWS, _MOST_BYTES = 2**20, 2**32  # Each checkpoint has a number for each row, and each start reads all.
 
 
@@ -62,18 +61,6 @@ class RowHashes:
     def order_for(self, ranks: bytes) -> Any:
         """Return where the rows are here, in the order that they had where the ranks come from."""
         return self._sorted[np.frombuffer(ranks, "<u4")]
-
-
-def fingerprint_of_arrays(arrays: Sequence[Any]) -> str:
-    """Return the fingerprint of arrays or tensors, without copying more than a sample of them."""
-
-    def sample(array: Any) -> list[Any]:
-        places = (row * len(array) // _SAMPLE for row in range(_SAMPLE if len(array) else 0))
-        rows = (np.asarray(array[place])[()] for place in places)
-        return [os.fsdecode(row) if isinstance(row, bytes) else row for row in rows]
-
-    # A fingerprint leaves out columns that are shorter than what holds them.
-    return fingerprint_of({f"array_{number}": sample(each) for number, each in enumerate(arrays[:_SAMPLE])})
 
 
 def columns_of(dataset: Any, without: Container[str]) -> dict[str, Any]:

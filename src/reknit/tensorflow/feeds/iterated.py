@@ -9,13 +9,14 @@ import tensorflow as tf
 from tensorflow.python.eager.context import global_seed
 
 from reknit.errors import ConfigError, StateError
+from reknit.records.fingerprint import fingerprint_of_arrays
 from reknit.state.keras_kinds import is_keras3
 from reknit.state.tf_modules import read_opaque, write_opaque
 from reknit.state.tf_random_kernels import python_generators
 from reknit.tensorflow.feeds import pipelines, shuffle_counts
 from reknit.tensorflow.feeds.agreement import digest_of
 from reknit.tensorflow.feeds.base import RESUME_CHOICE, Feed, Resume
-from reknit.tensorflow.feeds.identity import DataIdentity, fingerprint_of_arrays
+from reknit.tensorflow.feeds.identity import DataIdentity
 from reknit.tensorflow.feeds.tensors import as_tensors
 from reknit.tensorflow.peers import Peers
 from reknit.tensorflow.python_state import PythonState
@@ -38,7 +39,8 @@ class IterableFeed(Feed):
         code: PythonState | None = None,
     ) -> None:
         # An iterator has only one pass, which a restart reads from where the script has made it.
-        super().__init__(peers, spec, code or (None if isinstance(source, Iterator) else PythonState(source)))
+        code = code or (PythonState(closed=[source]) if isinstance(source, Iterator) else PythonState(source))
+        super().__init__(peers, spec, code)
         self._source, self.restarts_epoch = source, resume == "restart"
         self._is_exact, self._must_repeat = resume == "exact", resume == "skip"
         self._first_draws: dict[str, Any] = {}

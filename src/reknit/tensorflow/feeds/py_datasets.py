@@ -15,7 +15,7 @@ from reknit.records.fingerprint import fingerprint_of, first_difference
 from reknit.state.keras_kinds import is_keras3
 from reknit.state.tf_data_code import MOST_BYTES, Binding, is_private
 from reknit.tensorflow.feeds.base import Feed, order_of_pass
-from reknit.tensorflow.feeds.epoch_hooks import Call, EpochHooks
+from reknit.tensorflow.feeds.epoch_hooks import Call, EpochHooks, fingerprint_of_value
 from reknit.tensorflow.feeds.identity import DataIdentity, RowHashes, columns_of
 from reknit.tensorflow.feeds.keras_order import shuffle_batches
 from reknit.tensorflow.feeds.read_effects import SMALL, ReadEffects, try_reads
@@ -163,7 +163,7 @@ class PyDatasetFeed(Feed):
         has_other_inputs = code.variables or changed.keys() - made.keys() - caches.keys()
         most = SMALL if hooks.have_drawn and not has_other_inputs else MOST_BYTES
         large = [path for path, each in made.items() if not code.can_save({path: each}, most)]
-        replayed = {path: fingerprint_of({"value": changed.pop(path).value}) for path in large}
+        replayed = {path: hooks.fingerprint(path, changed.pop(path).value) for path in large}
         return {"changes": code.changes(*without, changed=changed), "replayed": replayed}
 
     def _caches_among(self, changed: dict[str, Binding]) -> dict[str, Binding]:
@@ -177,7 +177,7 @@ class PyDatasetFeed(Feed):
         self.code.apply(state.get("changes", b""))
         bindings = self.code.bindings()
         for path, saved in state.get("replayed", {}).items():
-            if path in bindings and first_difference(saved, fingerprint_of({"value": bindings[path].value})):
+            if path in bindings and first_difference(saved, fingerprint_of_value(bindings[path].value)):
                 reason = "it is too large to save, and the epoch hooks have now made it differently"
                 self.code.unsaved |= {} if is_private(path) else {path: reason}
 
@@ -213,7 +213,7 @@ class PyDatasetFeed(Feed):
     def _fingerprint(self) -> str:
         """Leave out the orders, which a restart puts back, and what reads fill, which may hold anything."""
         with replaced(self._source, **dict.fromkeys(self._filled), **self._sorted_orders()):
-            return fingerprint_of(self._source)
+            return fingerprint_of(self._source, is_whole=True)
 
     def _sorted_orders(self) -> dict[str, Any]:
         names = self._past.orders.keys() - {*self._filled}
