@@ -435,3 +435,117 @@ def test_the_globals_of_another_module_come_back(directory, tmp_path, monkeypatc
         "        meters.SCALE *= 2\n"
     )
     check(train, directory, caplog)
+
+
+class Endless(DataLoader):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.iterator = super().__iter__()
+
+    def __iter__(self):
+        yield next(self.iterator)
+
+
+def test_a_loader_that_draws_all_passes_from_one_iterator_is_refused_at_once(directory):
+    def train(enter, fault):
+        loader = Endless(range(4))
+        with enter({}) as run:
+            for _ in run.epochs(2):
+                list(run.batches(loader))
+
+    with pytest.raises(reknit.ConfigError, match="persistent_workers"):
+        interrupted(train, directory, "kill")
+
+
+class Prefetcher:
+    def __init__(self):
+        self.loader = DataLoader(range(3), shuffle=True)
+        self.reset()
+
+    def reset(self):
+        self.iterator = iter(self.loader)
+
+    def next(self):
+        return next(self.iterator, None)
+
+
+def resets_a_prefetcher(enter, fault):
+    prefetcher, seen = Prefetcher(), []
+    with enter({}) as run:
+        for _ in run.epochs(2):
+            prefetcher.reset()
+            for batch in run.batches(iter(prefetcher.next, None)):
+                fault()
+                seen.append(batch.item())
+    return seen
+
+
+class Reshuffling(torch.utils.data.Sampler):
+    def __iter__(self):
+        for _ in range(2):
+            yield from np.random.permutation(3).tolist()
+
+
+def shuffles_again_in_a_pass(enter, fault, workers=0):
+    loader, seen = DataLoader(range(3), sampler=Reshuffling(), num_workers=workers), []
+    with enter({}) as run:
+        for batch in run.batches(loader):
+            fault()
+            seen.append((batch.item(), np.random.rand(700)[0]))
+    return seen
+
+
+def collects_loaders_between_stages(enter, fault):
+    tests, seen = [], []
+    with enter({}) as run:
+        for task in range(3):
+            tests.append(DataLoader(range(task + 1)))
+            for _ in run.epochs(task + 1):
+                for _ in run.batches([0, 1]):
+                    fault()
+                    seen.append([len(each) for each in tests])
+    return seen
+
+
+def test_loaders_that_are_collected_between_stages_come_back(directory):
+    seen = interrupted(collects_loaders_between_stages, directory, "preempt")[0]
+    assert seen == [[1], [1], [1, 2], [1, 2], [1, 2, 3], [1, 2, 3]]
+
+
+class Switch:
+    def before_epoch(self, epoch, model, rows):
+        if epoch == 1:
+            model.is_late = True
+            rows.switch()
+
+
+class Switched(Rows):
+    _is_switched = False
+
+    def switch(self):
+        self._is_switched = True
+
+
+def calls_hooks_by_name(enter, fault):
+    model, rows, hook, seen = nn.Sequential(nn.Linear(1, 1)), Switched(), Switch(), []
+    model.is_late = False
+    with enter({"model": model}) as run:
+        for epoch in run.epochs(3):
+            getattr(hook, "_".join(["before", "epoch"]))(epoch, model, rows)
+            for _ in run.batches([0, 1]):
+                fault()
+                seen.append((model.is_late, vars(rows).copy()))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        resets_a_prefetcher,
+        shuffles_again_in_a_pass,
+        pytest.param(functools.partial(shuffles_again_in_a_pass, workers=1), id="with a worker"),
+        calls_hooks_by_name,
+    ],
+)
+def test_a_loop_on_batches_ends_as_without_reknit(directory, caplog, train):
+    check(train, directory, caplog)

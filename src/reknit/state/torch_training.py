@@ -50,11 +50,11 @@ class _Gradients(Holder):
     """Saves the gradients that training will still read, as in the middle of an accumulation."""
 
     def holder(self, inventory: Inventory) -> Holder | None:
-        optimizers = (
+        self._optimizers = optimizers = [
             (name, each)
             for name, each in inventory.objects.items()
             if isinstance(each, torch.optim.Optimizer)
-        )
+        ]
         # An optimizer may train a tensor that belongs to no model, such as a temperature.
         loose = {
             f"{name}[{number}][{place}]": each
@@ -88,6 +88,8 @@ class _Gradients(Holder):
             made[path] = empty(dtype, tuple(shape), None if torch.nn.parameter.is_lazy(like) else like)
 
         def apply() -> None:
+            for _, optimizer in self._optimizers:  # Or a scheduler would warn that it steps first.
+                optimizer._opt_called = True
             for name, parameter in parameters.items():
                 gradient = made.get(f"{name}/dense")
                 if (indices := made.get(f"{name}/indices")) is not None:

@@ -148,8 +148,8 @@ class BlockUndo:
 
     def report(self, changed: list[str]) -> None:
         self._session.note(
-            f"The code before the loop has changed {', '.join(changed)} again, which is undone. "
-            "To edit a setting, do so before the `with` block."
+            f"The code before the loop has changed {', '.join(changed)} again, which is undone, so that "
+            "nothing is applied twice. If that was an edit of a setting, make it before the `with` block."
         )
 
     def _in_use(self) -> list[str]:

@@ -1,8 +1,8 @@
-"""Finds the attributes of a script's dataset or sampler that its own methods change, apart from caches."""
+"""Finds the attributes of a script's dataset or sampler that the loop may change, apart from caches."""
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
@@ -18,24 +18,26 @@ _READING = "__getitem__", "__getitems__"
 _LOADING = *_READING, "__iter__", "__len__"
 
 
-def changed_by_methods(part: Any, ahead: Functions, named: set[str]) -> set[str]:
-    """Return what the loop names or its calls assign, what a pass changes, and load counters."""
+def attributes_to_watch(part: Any, codes: Functions) -> set[str]:
+    """Return what these functions name or have its methods assign, what a pass changes, and load counters."""
     kind: Any = type(part)
     methods, of_loading, counters = _methods_of(kind)
-    called = methods & ahead
-    names, attributes = set().union(*map(_changed_in, called)) - of_loading, attributes_of(part)
-    # A shard's number must not come back without the file that was opened for it.
-    others = {name for name in names if not contents.survey(attributes.get(name), ()).is_data}
-    kept = {name for name in counters if type(attributes.get(name)) is int} | (others or names)
+    named, attributes = _named_outside(kind, codes), attributes_of(part)
+    kept = {name for name in counters if type(attributes.get(name)) is int}
+    for method in methods & called_from(named, frozenset(functions_in([kind]))):
+        names = _changed_in(method) - of_loading
+        # A shard's number must not come back without the file that was opened for it.
+        kept |= {name for name in names if not contents.survey(attributes.get(name), ()).is_data} or names
     in_a_pass = changed_in_a_pass(part).items() if is_own(kind) or "Sampler" in kind.__name__ else ()
     carried = {path[0][1] for path, each in in_a_pass if contents.survey(each.value, ()).is_data}
     return kept | carried | {name for name in attributes.keys() & named if name[0] != "_"} - of_loading
 
 
-def named_outside(part: Any, codes: Iterable[CodeType]) -> set[str]:
-    """Return the attributes that code other than its own methods names, as in `dataset.labels[i] = 0`."""
-    own = frozenset(functions_in([type(part)]))
-    return {name for each in codes if each not in own for name in each.co_names}
+@functools.lru_cache(256)
+def _named_outside(kind: type, codes: Functions) -> set[str]:
+    """Return the names in code other than its own methods, as in `dataset.labels[i] = 0`."""
+    own = frozenset(functions_in([kind]))
+    return {name for each in codes - own for name in each.co_names}
 
 
 @functools.lru_cache(256)

@@ -6,8 +6,11 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from reknit.worker.loops.randomness import global_states
+from reknit.worker.loops.randomness import States, global_states, set_global_states
 from reknit.worker.loops.torch_workers import InWorker
+
+_KNOWN_SAMPLERS = "torch", "torchdata", "accelerate", "reknit", "builtins"
+_DRAWS_KEPT = 16
 
 
 class SkippingCopy:
@@ -30,6 +33,10 @@ class _Indices:
         self.drawn: list[Any] = []
         """The indices that follow the skipped ones, as an earlier process has drawn them."""
         self._recent: deque[tuple[int, Any]] = deque(maxlen=in_flight)
+        self.draws: deque[tuple[int, States]] = deque(maxlen=_DRAWS_KEPT)
+        """The latest batches for which the sampler has drawn, each with the generators that it drew from."""
+        self.earlier_draws: list[tuple[int, States]] = []
+        """The same from an earlier process."""
         self._is_random = False
         self._unskipped: Iterator[Any] = iter(())
         self.begun: Iterator[Any] | None = None
@@ -42,13 +49,17 @@ class _Indices:
         # A sampler may draw its seed now or at its first index, and both must stay where they are.
         indices, skip, self.begun = self.begun or iter(self.source), self.skip, None
 
+        self.draws.clear()
+        if _may_draw_lazily(self.source):
+            indices = self._following_draws(indices, dict(self.earlier_draws))
         drawn, self.skipped, self._is_random = self.drawn, 0, bool(self.drawn)
         self._unskipped = itertools.islice(indices, skip + len(drawn))
         self._recent.clear()
 
         def rest() -> Iterator[Any]:
             self.skip_now()
-            before, self.drawn = None, []  # Not earlier, since a loader with workers asks for two iterators.
+            # Not earlier, since a loader with workers asks for two iterators.
+            before, self.drawn, self.earlier_draws = None, [], []
             for number, each in enumerate(itertools.chain(drawn, indices), skip):
                 self._is_random |= bool(before) and before != global_states()
                 self._recent.append((number, each))
@@ -56,6 +67,22 @@ class _Indices:
                 before = global_states() if self._recent.maxlen and number == skip else None
 
         return rest()
+
+    def _following_draws(self, indices: Iterator[Any], earlier: dict[int, States]) -> Iterator[Any]:
+        """A sampler may shuffle again in mid-pass, with a generator that the steps have moved since."""
+        for number in itertools.count():
+            now = global_states()
+            if number in earlier:
+                set_global_states(now | earlier[number])
+            before = now | earlier.get(number, {})
+            following, after = list(itertools.islice(indices, 1)), global_states()
+            if number in earlier:
+                set_global_states(now)
+            if number and after != before:
+                self.draws.append((number, {key: each for key, each in before.items() if each != after[key]}))
+            if not following:
+                return
+            yield following[0]
 
     def drawn_from(self, first: int) -> list[Any]:
         """Return what the workers have been given from that batch on, if the sampler draws for each.
@@ -67,6 +94,12 @@ class _Indices:
     def skip_now(self) -> None:
         """Leave those batches out, unless that is done. The sampler is not asked for the next."""
         self.skipped += sum(1 for _ in self._unskipped)
+
+
+def _may_draw_lazily(sampler: Any) -> bool:
+    """PyTorch's own draw all that they need at their first index."""
+    kinds = {type(each) for each in (sampler, getattr(sampler, "sampler", sampler))}
+    return any(each.__module__.partition(".")[0] not in _KNOWN_SAMPLERS for each in kinds)
 
 
 def copy_of(loader: Any, /, **changes: Any) -> Any:

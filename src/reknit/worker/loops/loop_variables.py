@@ -1,18 +1,21 @@
 """Decides when the script's variables are recorded, and which record a resumed script gets at each point."""
 
+import weakref
 from collections.abc import Collection
 from types import FrameType
 from typing import Any
 
 from reknit.errors import StateError
+from reknit.state.heap import objects_held_by
 from reknit.state.inventory import State
 from reknit.worker.loops import derived_data
 from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.loop_code import increments_in, loop_at, stored_in
+from reknit.worker.loops.objects import is_iterator_of_a_loader
 from reknit.worker.loops.own_iterators import comes_back
 from reknit.worker.loops.passes import Place
 from reknit.worker.loops.scopes import Scope, scopes_of, script_frames
-from reknit.worker.loops.variable_records import Records, completed
+from reknit.worker.loops.variable_records import Records, completed, without_gaps
 from reknit.worker.loops.variables import Variables
 
 _PASSES_KEPT = 8
@@ -24,6 +27,8 @@ class LoopVariables:
     ) -> None:
         self._variables = Variables(state, objects, self._is_put_back)
         self._loader: object = None
+        self._unread = weakref.WeakSet[Any]()
+        """The iterators in the present pass's loader that the epoch has just made, and will make again."""
         self._variables.share_entry(at_entry)
         self._outermost = [entered_in]
         self._of_epochs: list[Scope] = []
@@ -98,6 +103,12 @@ class LoopVariables:
         elif self._of_epochs:
             self._data = self._variables.derived_data_of(loader, self._of_pass, call)
         self._loader = loader
+        unread = (
+            each
+            for each in objects_held_by(loader)
+            if is_iterator_of_a_loader(each) and not each._num_yielded
+        )
+        self._unread = weakref.WeakSet(unread)
         self._unsavable = self._variables.open_pass(self._of_pass)
         return loader
 
@@ -134,7 +145,8 @@ class LoopVariables:
                     "earlier order. Shuffle a copy of it, or its indices."
                 )
         counted = set() if has_arrived else self._counted_between_stages()
-        records = [each for each in saved["now"].items() if only is None or each[0] in only]
+        now = saved["now"] if has_arrived else without_gaps(saved["now"])
+        records = [each for each in now.items() if only is None or each[0] in only]
         lost = self._put(
             {name: each for name, each in records if name not in replayed and each["path"][1] not in counted}
         )
@@ -153,6 +165,8 @@ class LoopVariables:
         )
 
     def _is_put_back(self, iterator: object, is_as_entered: bool) -> bool:
+        if is_iterator_of_a_loader(iterator) and iterator in self._unread:
+            return not is_as_entered
         return comes_back(iterator, self._loader, is_as_entered=is_as_entered)
 
     def _put(self, records: Records) -> Records:

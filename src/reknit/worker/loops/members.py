@@ -10,7 +10,14 @@ from reknit.state.own_code import is_own_module
 from reknit.worker.loops import contents, libraries
 from reknit.worker.loops.code_members import CODE, members_of_code
 from reknit.worker.loops.containers import items_of, plain_copy
-from reknit.worker.loops.objects import Step, attributes_of, is_a_generator, is_own, is_part_of_a_loader
+from reknit.worker.loops.objects import (
+    Step,
+    attributes_of,
+    is_a_generator,
+    is_iterator_of_a_loader,
+    is_own,
+    is_part_of_a_loader,
+)
 from reknit.worker.loops.placeholder import Placeholder
 from reknit.worker.loops.process_objects import shared_contents
 from reknit.worker.loops.tf_members import (
@@ -84,7 +91,9 @@ def _attributes_to_keep(value: Any, assigned: Container[str]) -> dict[Step, Any]
         attributes = {
             name: each
             for name, each in attributes.items()
-            if (name in assigned or name in _LINKS or type(each) is float or is_a_generator(each))
+            if (
+                name in assigned or name in _LINKS or type(each) is float or _keeps_a_place(value, name, each)
+            )
             and not (is_sampler and type(each) is int)
         }
         if "batch_sampler" in attributes:  # The run may have put in one of its own, which is no change.
@@ -93,6 +102,13 @@ def _attributes_to_keep(value: Any, assigned: Container[str]) -> dict[Step, Any]
     elif not is_own(kind):
         attributes = libraries.attributes_to_keep(value, attributes, assigned, is_a_generator)
     return {("attribute", name): each for name, each in attributes.items()}
+
+
+def _keeps_a_place(part: Any, name: str, value: Any) -> bool:
+    """A loader of the script's own class may draw all its passes from one iterator."""
+    return is_a_generator(value) or (
+        is_own(type(part)) and name != "_iterator" and is_iterator_of_a_loader(value)
+    )
 
 
 def data_of(part: Any) -> dict[str, Any]:

@@ -38,12 +38,14 @@ class VariableDescriber(Describer):
         self._left_out: set[int] = set()
         """The identities of the parts that need records of their own."""
         self._named = older
+        self._has_gaps = False
 
     def includes(self, leaf: Leaf) -> bool:
         return id(leaf.owner) in self._described and id(leaf.value) not in self._left_out
 
     def content_of(self, value: Any, models: Models, to_keep: bool) -> dict[str, Any]:
         """Return the fields of a record that hold it. Raise unless the value itself can be described."""
+        self._has_gaps = False
         with self._describing(value):
             # An older collection's attributes may be as they were, and have records of their own.
             is_older = self._named.name_of(value) and plain_copy(value) is not value
@@ -53,7 +55,7 @@ class VariableDescriber(Describer):
             self._left_out.update(map(id, attributes_of(value).values()) if is_older else ())
             if not (content := content_of(described, models, to_keep)):
                 raise StateError("It is too large to save.")
-        return content
+        return content | {"has_gaps": self._has_gaps}
 
     def part(self, value: Any, depth: int) -> Description:
         if name := self._named.name_of(value, is_in_state=id(value) in self._in_state):
@@ -69,6 +71,7 @@ class VariableDescriber(Describer):
             if len(self._left_out) > _MOST_GAPS:
                 raise
         self._left_out.add(id(value))
+        self._has_gaps = True
         return "gap", None, value.type_name if type(value) is Placeholder else type(value).__qualname__
 
     def is_fresh(self, value: Any) -> bool:

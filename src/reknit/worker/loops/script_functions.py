@@ -1,11 +1,16 @@
 """Finds the script's own functions, and which of them call which, by their names."""
 
 import dis
+import functools
+import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from reknit.state.own_code import is_own_module
+from reknit.worker.loops.control_flow import instructions_of
+from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.objects import is_own
 
 Functions = frozenset[CodeType]
@@ -18,6 +23,32 @@ def functions_of(frame: FrameType) -> Functions:
         if type(each) is ModuleType and is_own_module(each.__name__):
             values += vars(each).values()
     return frozenset([*functions_in(values), *nested_in(frame.f_code)])
+
+
+@functools.lru_cache(1)
+def functions_of_modules(count: int) -> Functions:
+    """Return those of all the script's modules. `count` is how many modules Python has loaded."""
+    own = [
+        each for name, each in sys.modules.copy().items() if type(each) is ModuleType and is_own_module(name)
+    ]
+    return frozenset(functions_in(one for each in own for one in vars(each).copy().values()))
+
+
+@functools.lru_cache(16)
+def assigned_in_others(functions: Functions) -> frozenset[str]:
+    """Return the attributes that they assign in objects other than their own, as in `model.p = 0`."""
+    found = set()
+    for code in filter(assigned_attributes, functions):
+        is_a_method = "." in code.co_qualname.rpartition("<locals>.")[2]
+        for before, each in itertools.pairwise(instructions_of(code)):
+            is_its_own = (
+                is_a_method
+                and "FAST" in before.opname
+                and [*names_in([before])][-1:] == [*code.co_varnames[:1]]
+            )
+            if each.opname == "STORE_ATTR" and not is_its_own:
+                found.add(each.argval)
+    return frozenset(found)
 
 
 def functions_in(values: Iterable[Any]) -> Iterator[CodeType]:

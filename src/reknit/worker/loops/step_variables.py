@@ -20,7 +20,7 @@ from reknit.worker.loops.randomness import count_as_global
 from reknit.worker.loops.saved_place import SavedPlace
 from reknit.worker.loops.scopes import Scope, scopes_of
 from reknit.worker.loops.unsaved import check_place_is_kept
-from reknit.worker.loops.variable_records import Record, Records, completed
+from reknit.worker.loops.variable_records import Record, Records, completed, without_gaps
 from reknit.worker.loops.variables import Variables
 from reknit.worker.session import Session
 
@@ -94,7 +94,7 @@ class StepVariables:
         """Give the code after a loop that was passed over the variables that the loop may have changed."""
         if self.saved and not self._unsavable(records := self.saved["records"]):
             self.script.restorer.put(
-                records, scopes, is_resized=self.saved["ranks"] != self._session.world_size
+                without_gaps(records), scopes, is_resized=self.saved["ranks"] != self._session.world_size
             )
 
     def undo_passing(self, scopes: list[Scope]) -> None:

@@ -91,6 +91,7 @@ class SamplerPass(Pass):
         sizes = {"batch_size": self._base.batch_size, "samples_before": self._samples_before}
         sizes["layout"] = self._layout and list(self._layout)
         sizes["drawn"] = self._copy.indices.drawn_from(mark[0]) if mark else []
+        sizes["draws"] = list(self._copy.indices.draws)
         return super().place() | sizes | {"mark": mark, "now": self._dataset_states()}
 
     def carry_on(self, carried: Place, as_made: States | None) -> None:
@@ -138,7 +139,7 @@ class SamplerPass(Pass):
         if place["samples_before"]:
             self._divide_rest(place["samples_before"])
         self.taken = place["taken"]
-        self._copy.indices.drawn = place["drawn"]
+        self._copy.indices.drawn, self._copy.indices.earlier_draws = place["drawn"], place["draws"]
         before_next = mark if "global" in mark else None
         return self._iterate(skip, _Resumed({"global": now, "own": place["now"]}, before_next))
 

@@ -40,6 +40,11 @@ def completed(earlier: Records, latest: Records) -> Records:
     return {name: each if is_whole(each) else latest.get(name, each) for name, each in earlier.items()}
 
 
+def without_gaps(records: Records) -> Records:
+    """Leave out the containers whose items the code between two loops has to make again, as with loaders."""
+    return {name: each for name, each in records.items() if not each.get("has_gaps")}
+
+
 def resolve(
     scope: Scope, variable: str, steps: tuple[Step, ...]
 ) -> tuple[object, Any, Callable[[Any], object]]:

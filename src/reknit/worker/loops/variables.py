@@ -102,17 +102,19 @@ class Variables:
         leaves = [leaf for leaf in leaves if not leaf.can_be_saved]
         for leaf in leaves:
             is_read = leaf.variable in leaf.scope.live.after_next_item
+            is_from_before = bool(self._baseline.older.name_of(leaf.value))
             if is_read and is_iterator_of_a_loader(leaf.value) and not leaf.is_in_code:
+                if not is_from_before and self._is_put_back(leaf.value, False):
+                    continue
                 raise ConfigError(
                     f"`{leaf.label}` iterates over a DataLoader beside `run.batches`, and would start anew "
                     "after a restart. Loop over `run.batches` of that loader, or call `next` on a "
-                    "`reknit.torch.Batches` in the state. If training does not depend on it, begin its name "
-                    "with an underscore."
+                    "`reknit.torch.Batches` in the state. To keep workers between epochs, use a plain "
+                    "DataLoader with persistent_workers=True. If training does not depend on it, begin its "
+                    "name with an underscore."
                 )
-            if is_read and leaf.kind == "iterator":
-                is_from_before = id(leaf.value) in self.restorer.older()
-                if not self._is_put_back(leaf.value, is_from_before):
-                    check_iterator(leaf, is_from_before=is_from_before)
+            if is_read and leaf.kind == "iterator" and not self._is_put_back(leaf.value, is_from_before):
+                check_iterator(leaf, is_from_before=is_from_before)
         self.restorer.check_awaited(scopes)
         return {(leaf.key, leaf.fingerprint) for leaf in leaves}
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from reknit.state.inventory import State
 from reknit.state.values import is_plain
-from reknit.worker.loops import contents, item_assignments
+from reknit.worker.loops import contents
 from reknit.worker.loops.code_members import globals_named_by
-from reknit.worker.loops.dataset_attributes import changed_by_methods, named_outside
+from reknit.worker.loops.dataset_attributes import attributes_to_watch
 from reknit.worker.loops.inspector import SCALARS, Inspector
 from reknit.worker.loops.leaves import TO_CODE, Leaf, LeafKind, Path, Slot, key_of
 from reknit.worker.loops.liveness import assigned_attributes
@@ -27,7 +27,12 @@ from reknit.worker.loops.objects import (
 )
 from reknit.worker.loops.process_objects import is_a_proxy
 from reknit.worker.loops.scopes import Scope
-from reknit.worker.loops.script_functions import Functions, functions_of
+from reknit.worker.loops.script_functions import (
+    Functions,
+    assigned_in_others,
+    functions_of,
+    functions_of_modules,
+)
 from reknit.worker.loops.tf_members import is_tf_module
 from reknit.worker.loops.torch_members import members_of_tensor
 
@@ -70,7 +75,7 @@ class Walk:
         self._far: deque[Slot] = deque()
         self._assigned: set[str] = set()
         self._scopes: Sequence[Scope] = ()
-        self._ahead: Functions = frozenset()
+        self._functions: Functions = frozenset()
 
     def leaves(self, scopes: Sequence[Scope], *, is_first: bool = False) -> Iterator[Leaf]:
         """Yield the leaves of the scopes. An argument belongs to the outer scope that passed it.
@@ -78,11 +83,11 @@ class Walk:
         What lies far from a variable comes last, the nearest first. The walk that `is_first` cuts that off.
         """
         self._scopes = scopes
-        self._ahead = frozenset().union(*(item_assignments.called_ahead(each.frame) for each in scopes))
+        # All count, since a hook may be called by a name that is computed.
+        functions = frozenset().union(*(functions_of(each.frame) for each in scopes))
+        self._functions = frozenset(each for each in functions if each.co_name != "__init__")
+        self._assigned.update(assigned_in_others(self._functions))
         self._assigned.update(*(assigned_attributes(each.frame.f_code) for each in scopes))
-        self._assigned.update(
-            *(assigned_attributes(each) for each in self._ahead if "self" not in each.co_varnames)
-        )
         for scope in scopes:
             found = [
                 leaf
@@ -174,18 +179,17 @@ class Walk:
     def _members_of(self, variable: str, value: Any) -> dict[Step, Any]:
         assigned = self._assigned
         if is_part_of_a_loader(value):
-            assigned = assigned | changed_by_methods(value, self._ahead, named_outside(value, self._codes))
+            assigned = assigned | attributes_to_watch(value, self._codes)
             if self._is_derived(variable, value):
                 data = data_of(value).items()
                 assigned |= {key for key, each in data if self._is_derived(variable, each)}
         return members_of(value, assigned)
 
     @functools.cached_property
-    def _codes(self) -> set[types.CodeType]:
-        """The code that the loop may run. A callback's methods may be called by a name that is computed."""
-        frames = [each.frame for each in self._scopes]
-        functions = (one for each in frames for one in functions_of(each) if one.co_name != "__init__")
-        return {*functions, *(each.f_code for each in frames)}
+    def _codes(self) -> Functions:
+        """All that may name a dataset's attributes, also the hooks that a registry has made."""
+        others = (each for each in functions_of_modules(len(sys.modules)) if each.co_name != "__init__")
+        return self._functions.union(others, (each.frame.f_code for each in self._scopes))
 
 
 def _global_generators() -> list[object]:
