@@ -9,7 +9,7 @@ from reknit.agent.controller import reports
 from reknit.agent.controller.restart_policy import RestartDecision
 from reknit.config.restarts import job_to_run
 from reknit.ipc import messages
-from reknit.worker.bootstrap.script import uses_run
+from reknit.worker.bootstrap.script import gives_all_ranks_the_same_data, uses_run
 
 from simulation.cluster import Cluster
 from support.processes import ROOT
@@ -148,6 +148,13 @@ def test_it_is_not_restarted_and_the_plan_names_the_line(launch):
 )
 def test_an_import_brings_restarts(launch, source):
     assert "Done after 1 restart" in launch.run(launch.script(source)).finish()
+
+
+@pytest.mark.parametrize("line", ["import reknit.tensorflow as rtf", "from reknit import tensorflow as rtf"])
+@pytest.mark.parametrize("owner", ["rtf", "model"])
+def test_fit_is_found_under_an_alias(project, line, owner):
+    project(f"import keras\n{line}\n{owner}.fit()")
+    assert uses_run(["train.py"]) == gives_all_ranks_the_same_data(["train.py"]) == (owner == "rtf")
 
 
 def test_its_killed_agent_is_not_started_again(launch):

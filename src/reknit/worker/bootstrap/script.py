@@ -38,11 +38,11 @@ def gives_all_ranks_the_same_data(command: list[str]) -> bool:
     if not names_in(command) & _TENSORFLOW:
         return False
     names = set[str]()
-    for node in _reached_nodes(command):
+    for node in (nodes := list(_reached_nodes(command))):
         names.update(imported_by(node))
         if isinstance(node, ast.Attribute) and node.attr in ("fit", "Run", "Records"):
             names.add(ast.unparse(node))
-    has_fit = any(name.endswith("tensorflow.fit") for name in names)
+    has_fit = _has_fit_under_an_alias(nodes) or any(name.endswith("tensorflow.fit") for name in names)
     return has_fit and not any(name.endswith((".Run", ".Records")) for name in names)
 
 
@@ -55,7 +55,7 @@ def _own_nodes(command: list[str]) -> Iterator[ast.AST]:
 
 
 def _names_run(nodes: Iterable[ast.AST]) -> bool:
-    has_reknit = has_run = False
+    has_reknit, has_run = False, _has_fit_under_an_alias(nodes := list(nodes))
     for node in nodes:
         imported = imported_by(node)
         has_reknit |= any(name.partition(".")[0] == "reknit" for name in imported)
@@ -63,6 +63,19 @@ def _names_run(nodes: Iterable[ast.AST]) -> bool:
         if isinstance(node, ast.Attribute) and node.attr in ("Run", "fit", "attach"):
             has_run |= ast.unparse(node).endswith(_WAYS_INTO_RUN)
     return has_reknit and has_run
+
+
+def _has_fit_under_an_alias(nodes: list[ast.AST]) -> bool:
+    """Return whether it has `rtf.fit` after `import reknit.tensorflow as rtf`, or the like."""
+    calls = {
+        f"{alias.asname}.fit"
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom) and "reknit.tensorflow" in imported_by(node)
+        for alias in node.names
+        if alias.name in ("tensorflow", "reknit.tensorflow") and alias.asname
+    }
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr == "fit")
+    return bool(calls) and any(ast.unparse(node) in calls for node in attributes)
 
 
 def trains_with_tensorflow(command: list[str]) -> bool:
