@@ -40,9 +40,9 @@ def is_a_proxy(value: Any) -> bool:
 
 @functools.lru_cache(1024)
 def _poses(kind: type) -> bool:
-    return kind in weakref.ProxyTypes or any(
-        "__class__" in vars(each) for each in kind.__mro__[:-1] if not hasattr(each, "_trackable_children")
-    )
+    if hasattr(kind, "_trackable_children"):  # TensorFlow wraps a module's own dicts and tuples.
+        return False
+    return kind in weakref.ProxyTypes or any("__class__" in vars(each) for each in kind.__mro__[:-1])
 
 
 def shared_contents(value: Any) -> dict[Any, Any]:
