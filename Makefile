@@ -20,8 +20,10 @@ test: lint compile
 	.venv/bin/pytest -q -n 4 --dist worksteal -m "not slow" $(addprefix --ignore ,$(FRAMEWORK_TESTS) $(CLUSTER_TESTS))
 
 # Whole PyTorch, TensorFlow and Keras jobs, the manual's snippets, the wheel, and jobs under other launchers.
+# Keras gets processes of its own. One that had run hundreds of PyTorch tests has crashed in its garbage collector.
 test-frameworks: compile
-	.venv/bin/pytest -q -n 2 --dist worksteal -m "not slow" $(FRAMEWORK_TESTS)
+	.venv/bin/pytest -q -n 2 --dist worksteal -m "not slow" $(filter-out tests/fit,$(FRAMEWORK_TESTS))
+	.venv/bin/pytest -q -n 2 --dist worksteal -m "not slow" tests/fit
 
 # Several hosts, each in namespaces of its own, and jobs of many TensorFlow processes.
 # Some run sshd, Slurm or a Kubernetes API server.

@@ -149,7 +149,7 @@ def test_a_script_ends_as_without_reknit(directory, train):
     assert processes > 3
 
 
-def test_a_chain_of_schedulers_from_an_earlier_epoch_is_refused_until_the_script_makes_it(directory):
+def test_a_chain_of_schedulers_from_an_earlier_epoch_comes_back_also_if_the_script_now_has_stages(directory):
     def chain(optimizer):
         parts = [torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma) for gamma in (0.9, 0.5)]
         return torch.optim.lr_scheduler.SequentialLR(optimizer, parts, [1])
@@ -172,9 +172,8 @@ def test_a_chain_of_schedulers_from_an_earlier_epoch_is_refused_until_the_script
         return scheduler.last_epoch
 
     train(in_stages=False, total=2)
-    with pytest.raises(StateError, match="`scheduler` a new SequentialLR"):
-        train(in_stages=False, total=3)
-    assert train(in_stages=True, total=3) == 2
+    assert train(in_stages=False, total=3) == 2
+    assert train(in_stages=True, total=4) == 3
 
 
 @pytest.mark.parametrize(

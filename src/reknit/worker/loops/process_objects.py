@@ -40,7 +40,8 @@ def is_a_proxy(value: Any) -> bool:
 
 @functools.lru_cache(1024)
 def _poses(kind: type) -> bool:
-    if hasattr(kind, "_trackable_children"):  # TensorFlow wraps a module's own dicts and tuples.
+    # TensorFlow wraps a module's own dicts, and Accelerate a loader whose state is in the wrapper.
+    if hasattr(kind, "_trackable_children") or str(kind.__module__).startswith("accelerate."):
         return False
     return kind in weakref.ProxyTypes or any("__class__" in vars(each) for each in kind.__mro__[:-1])
 
