@@ -18,7 +18,7 @@ from reknit.worker.loops import contents, item_assignments, libraries, tables
 from reknit.worker.loops.code_members import CODE
 from reknit.worker.loops.containers import holds_changing_objects, is_walked, plain_copy
 from reknit.worker.loops.hooks import Hooks
-from reknit.worker.loops.leaves import LeafKind, Slot
+from reknit.worker.loops.leaves import LeafKind, LeafSite
 from reknit.worker.loops.objects import (
     attributes_of,
     is_a_module,
@@ -56,9 +56,9 @@ class Inspector:
     def _with_items_assigned(self) -> frozenset[str]:
         return frozenset().union(*(item_assignments.assigned_from(each.frame) for each in self._scopes))
 
-    def look_at(self, slot: Slot) -> tuple[LeafKind, Any, int, bool]:
+    def look_at(self, site: LeafSite) -> tuple[LeafKind, Any, int, bool]:
         """Return a value's kind, its content, its fingerprint, and whether it has members."""
-        value = slot.value
+        value = site.value
         if type(value) in SCALARS:
             return "data", value, hash((type(value), repr(value) if type(value) is not str else value)), False
         if type(value) is Hooks:
@@ -77,31 +77,31 @@ class Inspector:
             has_members = self._enters_iterators and is_own(type(value))
             return kind, None, id(value), has_members
         if kind != "object":
-            fingerprint, is_data = self._survey(content, slot)
+            fingerprint, is_data = self._survey(content, site)
             if is_data:
                 has_notes = contents.is_tensor(value) and bool(members_of_tensor(value))
                 return kind, content, fingerprint, has_notes or kind == "module"
-        return "object", None, hash((id(value), self._fingerprint_of_items(slot))), True
+        return "object", None, hash((id(value), self._fingerprint_of_items(site))), True
 
-    def _survey(self, content: Any, slot: Slot) -> tuple[int, bool]:
+    def _survey(self, content: Any, site: LeafSite) -> tuple[int, bool]:
         fingerprint, is_data, is_sampled = contents.survey(content, self._in_state)
-        if is_sampled and self._has_items_assigned(slot):
+        if is_sampled and self._has_items_assigned(site):
             fingerprint, is_data, _ = contents.survey(content, self._in_state, is_whole=True)
         return fingerprint, is_data
 
-    def _fingerprint_of_items(self, slot: Slot) -> object:
+    def _fingerprint_of_items(self, site: LeafSite) -> object:
         """Return something that changes when an object's items do in a way that no member shows."""
-        value = plain_copy(slot.value)
+        value = plain_copy(site.value)
         if contents.is_array_of_objects(value):
             return value.tobytes()  # These are the addresses of its items.
         if is_table(value):
-            return tables.fingerprint_of(value, is_whole=self._has_items_assigned(slot))
+            return tables.fingerprint_of(value, is_whole=self._has_items_assigned(site))
         if type(value) not in contents.CONTAINERS:
             return None
-        if type(slot.value) is array.array:
+        if type(site.value) is array.array:
             return value
         if not is_walked(value, self._assigned):
-            is_whole = holds_changing_objects(value, self._assigned) or self._has_items_assigned(slot)
+            is_whole = holds_changing_objects(value, self._assigned) or self._has_items_assigned(site)
             return contents.survey(
                 value, self._in_state, is_whole=is_whole, enter=_own_attributes
             ).fingerprint
@@ -110,9 +110,9 @@ class Inspector:
         has_order = isinstance(value, OrderedDict)
         return tuple(key if is_plain(key) else id(key) for key in value if has_order or not is_plain(key))
 
-    def _has_items_assigned(self, slot: Slot) -> bool:
+    def _has_items_assigned(self, site: LeafSite) -> bool:
         """Return whether the loop may change a few items of a value, which a sample would miss."""
-        names, owner = {slot.variable, *(each for _, each in slot.steps)}, slot.owner
+        names, owner = {site.variable, *(each for _, each in site.steps)}, site.owner
         if libraries.is_open(type(owner)) and not is_own(type(owner)):
             return True
         return not names.isdisjoint(

@@ -66,7 +66,7 @@ def key_of(owner: object, step: Step) -> object:
     return step if step[0] == "global" else (id(owner), step)
 
 
-class Slot(NamedTuple):
+class LeafSite(NamedTuple):
     """A place that may hold a leaf."""
 
     scope: Scope

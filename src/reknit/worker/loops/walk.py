@@ -17,7 +17,7 @@ from reknit.worker.loops import contents
 from reknit.worker.loops.code_members import globals_named_by
 from reknit.worker.loops.dataset_attributes import attributes_to_watch
 from reknit.worker.loops.inspector import SCALARS, Inspector
-from reknit.worker.loops.leaves import TO_CODE, Leaf, LeafKind, Path, Slot, key_of
+from reknit.worker.loops.leaves import TO_CODE, Leaf, LeafKind, LeafSite, Path, key_of
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.members import data_of, members_beside_state_dict, members_of
 from reknit.worker.loops.objects import (
@@ -72,7 +72,7 @@ class Walk:
         """The same for each object that was looked into, also if it has no members."""
         self._too_far = set() if too_far is None else too_far
         self._with_state_dict = set(map(id, objects))
-        self._far: deque[Slot] = deque()
+        self._far: deque[LeafSite] = deque()
         self._assigned: set[str] = set()
         self._scopes: Sequence[Scope] = ()
         self._functions: Functions = frozenset()
@@ -92,7 +92,7 @@ class Walk:
             found = [
                 leaf
                 for name, value in scope.read().items()
-                for leaf in self._leaves(Slot(scope, name, (), (scope.name, name), value, None), 0)
+                for leaf in self._leaves(LeafSite(scope, name, (), (scope.name, name), value, None), 0)
             ]
             for each in found:
                 if type(each.value) in (list, dict, set) or contents.is_tensor(each.value):
@@ -100,12 +100,12 @@ class Walk:
             yield from found
         for scope in scopes:
             named = globals_named_by(scope.frame.f_code, getattr(scope.frame, "f_globals", {}))
-            self._far += (Slot(scope, "", (step,), step, each, None) for step, each in named.items())
+            self._far += (LeafSite(scope, "", (step,), step, each, None) for step, each in named.items())
         count, done = 0, set(self._too_far)
         while self._far and not (is_first and count > _MOST_FAR_LEAVES):
-            if (slot := self._far.popleft()).key not in done:
-                done.add(slot.key)
-                found = list(self._leaves(slot, _NEAR))
+            if (site := self._far.popleft()).key not in done:
+                done.add(site.key)
+                found = list(self._leaves(site, _NEAR))
                 count += len(found)
                 yield from found
         self._too_far.update(each.key for each in self._far if each.key not in done)
@@ -121,9 +121,9 @@ class Walk:
             enters_iterators=self._enters_iterators,
         )
 
-    def _leaves(self, slot: Slot, depth: int) -> Iterator[Leaf]:
-        scope, name, steps, key, value, owner = slot
-        if issubclass(type(value), io.IOBase) or is_a_proxy(value) or self._is_a_variable(slot):
+    def _leaves(self, site: LeafSite, depth: int) -> Iterator[Leaf]:
+        scope, name, steps, key, value, owner = site
+        if issubclass(type(value), io.IOBase) or is_a_proxy(value) or self._is_a_variable(site):
             return
         how = steps[-1][0] if steps else None
         is_elsewhere = id(value) in self.in_state or issubclass(type(value), types.ModuleType)
@@ -134,7 +134,7 @@ class Walk:
         else:
             # A module's own leaf has its parameters.
             kind, content, fingerprint, has_members = (
-                _BARE if how == "parameter" else self._inspector.look_at(slot)
+                _BARE if how == "parameter" else self._inspector.look_at(site)
             )
             if how not in _FIXED_STEPS or kind != "object":
                 yield Leaf(scope, name, steps, key, kind, value, content, fingerprint, owner)
@@ -147,23 +147,23 @@ class Walk:
             self.owners.setdefault(id(value), place := ((scope.name, name, steps), value))
             self.seen.update({id(value): place} if found else ())
         for step, part in found.items():
-            inner = Slot(scope, name, (*steps, step), key_of(value, step), part, value)
+            inner = LeafSite(scope, name, (*steps, step), key_of(value, step), part, value)
             deeper = depth + (step[0] != "submodule")
             if deeper > _NEAR or step[0] in TO_CODE:
                 self._far.append(inner)
             else:
                 yield from self._leaves(inner, deeper)
 
-    def _is_a_variable(self, slot: Slot) -> bool:
+    def _is_a_variable(self, site: LeafSite) -> bool:
         """Return whether a scope has this global, or this cell of a closure, and so knows if it is live."""
-        how, name = slot.steps[-1] if slot.steps else ("item", slot.variable)
+        how, name = site.steps[-1] if site.steps else ("item", site.variable)
         if how == "global":
-            is_private = name[1][0] == "_" and type(slot.value) is not types.FunctionType
+            is_private = name[1][0] == "_" and type(site.value) is not types.FunctionType
             of_module = [each for each in self._scopes if each.is_module and each.name == name[0]]
-            return any(not slot.variable or is_private or name[1] in each.live.names for each in of_module)
+            return any(not site.variable or is_private or name[1] in each.live.names for each in of_module)
         return how == "cell" and any(
             name in each.frame.f_code.co_cellvars + each.frame.f_code.co_freevars
-            and each.get(name) is slot.value
+            and each.get(name) is site.value
             for each in self._scopes
             if not each.is_module
         )
