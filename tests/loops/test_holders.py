@@ -549,3 +549,24 @@ def calls_hooks_by_name(enter, fault):
 )
 def test_a_loop_on_batches_ends_as_without_reknit(directory, caplog, train):
     check(train, directory, caplog)
+
+
+def test_a_structure_that_is_too_large_to_follow_is_named_on_entry(directory, caplog):
+    chain = None
+    for _ in range(3000):
+        link = Individual()
+        link.next, chain = chain, link
+    with reknit.Run({}, directory=directory) as run:
+        for _ in run.steps(1):
+            chain.age += 1
+    assert "So much can be reached from `chain`" in caplog.text
+
+
+def test_a_dataset_that_each_epoch_makes_is_not_saved(directory):
+    with reknit.Run({}, directory=directory) as run:
+        for _ in run.epochs(2):
+            rows = TensorDataset(torch.rand(2, 2**19))
+            for _ in run.batches(DataLoader(rows)):
+                assert rows.tensors
+                run.save()
+    assert sum(each.stat().st_size for each in Path(directory).rglob("*")) < 2**20

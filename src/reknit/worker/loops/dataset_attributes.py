@@ -18,8 +18,11 @@ _READING = "__getitem__", "__getitems__"
 _LOADING = *_READING, "__iter__", "__len__"
 
 
-def attributes_to_watch(part: Any, codes: Functions) -> set[str]:
-    """Return what these functions name or have its methods assign, what a pass changes, and load counters."""
+def attributes_to_watch(part: Any, codes: Functions, *, is_older: bool) -> set[str]:
+    """Return what these functions name or have its methods assign, what a pass changes, and load counters.
+
+    Unless it `is_older` than the loop, a restart makes it again, and all its data would count as changed.
+    """
     kind: Any = type(part)
     methods, of_loading, counters = _methods_of(kind)
     named, attributes = _named_outside(kind, codes), attributes_of(part)
@@ -30,7 +33,10 @@ def attributes_to_watch(part: Any, codes: Functions) -> set[str]:
         kept |= {name for name in names if not contents.survey(attributes.get(name), ()).is_data} or names
     in_a_pass = changed_in_a_pass(part).items() if is_own(kind) or "Sampler" in kind.__name__ else ()
     carried = {path[0][1] for path, each in in_a_pass if contents.survey(each.value, ()).is_data}
-    return kept | carried | {name for name in attributes.keys() & named if name[0] != "_"} - of_loading
+    public = {
+        name for name in attributes.keys() & named if name[0] != "_" and (is_older or name == "indices")
+    }
+    return kept | carried | (public - of_loading)
 
 
 @functools.lru_cache(256)

@@ -197,6 +197,7 @@ class Variables:
             self._state,
             enters_iterators=self._enters_iterators,
             is_derived=self._is_derived,
+            is_older=self._baseline.older.name_of,
             objects=self._objects.values(),
             too_far=self._too_far,
         )

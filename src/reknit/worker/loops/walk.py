@@ -2,6 +2,7 @@
 
 import functools
 import io
+import logging
 import random
 import sys
 import types
@@ -44,6 +45,8 @@ _FIXED_STEPS = "submodule", "parameter", "hook_owner", "class", "base", "link"
 _BARE: tuple[LeafKind, Any, int, bool] = "object", None, 0, True
 _WIDEST = 1000
 
+log = logging.getLogger("reknit")
+
 
 class Walk:
     def __init__(
@@ -52,6 +55,7 @@ class Walk:
         *,
         enters_iterators: bool = False,
         is_derived: Callable[[str, object], bool] = lambda variable, value: False,
+        is_older: Callable[[object], object] = lambda value: True,
         objects: Iterable[object] = (),
         too_far: set[object] | None = None,
     ) -> None:
@@ -61,7 +65,7 @@ class Walk:
         `objects` are those of the state whose `state_dict` may leave attributes out.
         `too_far` has the keys of the leaves that an earlier walk had no time for.
         """
-        self._is_derived = is_derived
+        self._is_derived, self._is_older, self._is_first = is_derived, is_older, False
         self._enters_iterators = enters_iterators
         self._state = state
         self._parts = list(parts_of(state))
@@ -82,7 +86,7 @@ class Walk:
 
         What lies far from a variable comes last, the nearest first. The walk that `is_first` cuts that off.
         """
-        self._scopes = scopes
+        self._scopes, self._is_first = scopes, is_first
         # All count, since a hook may be called by a name that is computed.
         functions = frozenset().union(*(functions_of(each.frame) for each in scopes))
         self._functions = frozenset(each for each in functions if each.co_name != "__init__")
@@ -108,7 +112,9 @@ class Walk:
                 found = list(self._leaves(site, _NEAR))
                 count += len(found)
                 yield from found
-        self._too_far.update(each.key for each in self._far if each.key not in done)
+        if left := [each for each in self._far if each.key not in done]:
+            self._too_far.update(each.key for each in left)
+            _warn_of_too_many(", ".join(sorted({f"`{each.variable}`" for each in left if each.variable})[:5]))
 
     @functools.cached_property
     def _inspector(self) -> Inspector:
@@ -179,7 +185,8 @@ class Walk:
     def _members_of(self, variable: str, value: Any) -> dict[Step, Any]:
         assigned = self._assigned
         if is_part_of_a_loader(value):
-            assigned = assigned | attributes_to_watch(value, self._codes)
+            is_older = self._is_first or bool(self._is_older(value))
+            assigned = assigned | attributes_to_watch(value, self._codes, is_older=is_older)
             if self._is_derived(variable, value):
                 data = data_of(value).items()
                 assigned |= {key for key, each in data if self._is_derived(variable, each)}
@@ -190,6 +197,15 @@ class Walk:
         """All that may name a dataset's attributes, also the hooks that a registry has made."""
         others = (each for each in functions_of_modules(len(sys.modules)) if each.co_name != "__init__")
         return self._functions.union(others, (each.frame.f_code for each in self._scopes))
+
+
+@functools.cache
+def _warn_of_too_many(variables: str) -> None:
+    log.warning(
+        "So much can be reached from %s that reknit does not follow all of it. If training changes something "
+        "deep in there, put that in the state.",
+        variables or "the script's modules",
+    )
 
 
 def _global_generators() -> list[object]:
