@@ -172,7 +172,7 @@ def test_a_restore_by_hand_does_so_too(directory):
     assert weights == undisturbed(recurrent_script)
 
 
-def test_a_hook_that_training_has_added_is_named(directory, caplog):
+def test_a_hook_that_training_has_added_comes_back(directory):
     def halve(gradient):
         return gradient / 2
 
@@ -182,7 +182,8 @@ def test_a_hook_that_training_has_added_is_named(directory, caplog):
             for step in run.steps(steps):
                 if step == 0:
                     model.layers[0].weight.register_hook(halve)
-    assert "halve, and a restart has not" in caplog.text
+    model.layers[0].weight.sum().backward()
+    assert model.layers[0].weight.grad.unique().tolist() == [0.5]
 
 
 def test_what_changed_before_the_first_look_is_named(directory, caplog):

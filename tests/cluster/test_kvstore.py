@@ -1,4 +1,5 @@
 import ast
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -46,8 +47,12 @@ def test_waiting_clients_cost_the_server_no_thread_and_each_gets_its_own_keys():
 
 
 def test_nothing_is_pickled():
-    # That one reads the files of `torch.save`, and has its own test that it runs none of their code.
-    for path in {*(ROOT / "src").rglob("*.py")} - {ROOT / "src/reknit/cli/checkpoints/formats/unpickling.py"}:
+    # One reads the files of `torch.save`, and has its own test that it runs none of their code.
+    reader, hasher = (
+        ROOT / "src/reknit" / each for each in ("cli/checkpoints/formats/unpickling.py", "state/outlines.py")
+    )
+    assert set(re.findall(r"pickle\.(\w+)", hasher.read_text())) == {"Pickler"}  # It writes into a hash.
+    for path in {*(ROOT / "src").rglob("*.py")} - {reader, hasher}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert not any(

@@ -6,8 +6,12 @@ import itertools
 import multiprocessing
 import queue
 import random
+import re
 import secrets
+import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -20,6 +24,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import reknit
+from reknit.state.heap import objects_of_types
 
 from support.holders import HOLDERS, VALUES, as_main, random_case, script
 from support.interrupting import interrupted, new_process, undisturbed
@@ -551,15 +556,14 @@ def test_a_loop_on_batches_ends_as_without_reknit(directory, caplog, train):
     check(train, directory, caplog)
 
 
-def test_a_structure_that_is_too_large_to_follow_is_named_on_entry(directory, caplog):
-    chain = None
-    for _ in range(3000):
-        link = Individual()
-        link.next, chain = chain, link
+def test_a_structure_that_is_too_large_to_follow_is_named_on_entry(directory, caplog, monkeypatch):
+    monkeypatch.setattr("reknit.worker.loops.walk._MOST_FAR_LEAVES", 50)
+    chain = Individual()
+    chain.next = [[[[[[[Individual() for _ in range(9)] for _ in range(9)]]]]]]
     with reknit.Run({}, directory=directory) as run:
         for _ in run.steps(1):
             chain.age += 1
-    assert "So much can be reached from `chain`" in caplog.text
+    assert re.search("So much can be reached from .*`chain`", caplog.text)
 
 
 def test_a_dataset_that_each_epoch_makes_is_not_saved(directory):
@@ -570,3 +574,20 @@ def test_a_dataset_that_each_epoch_makes_is_not_saved(directory):
                 assert rows.tensors
                 run.save()
     assert sum(each.stat().st_size for each in Path(directory).rglob("*")) < 2**20
+
+
+def test_a_search_of_the_heap_does_not_disturb_a_thread_that_builds_a_tuple():
+    interval, is_done = sys.getswitchinterval(), threading.Event()
+
+    def build():
+        while not is_done.is_set():
+            tuple(each for each in range(1000))
+
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(1) as pool:
+        building, counter = pool.submit(build), enumerate("")
+        found = [counter in objects_of_types({enumerate}) for _ in range(5000)]
+        is_done.set()
+    sys.setswitchinterval(interval)
+    assert all(found)
+    assert building.exception() is None

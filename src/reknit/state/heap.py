@@ -22,8 +22,11 @@ def instances_of(module: str, name: str) -> list[Any]:
 
 def objects_of_types(kinds: Container[type]) -> list[Any]:
     """Return the live objects of built-in types, which do not refer to their class."""
-    found = gc.get_objects()
-    return list(itertools.compress(found, map(kinds.__contains__, map(type, found))))
+    # No bytecode runs while all are listed, or another thread would fail on a tuple that it is building.
+    found: list[Any] = []
+    listing = map(found.extend, itertools.starmap(gc.get_objects, [()]))
+    choosing = itertools.compress(found, map(kinds.__contains__, map(type, found)))
+    return list(itertools.chain(listing, choosing, itertools.starmap(found.clear, [()])))[1:-1]
 
 
 def refers_to(outer: object, is_wanted: Callable[[object], bool], depth: int) -> bool:

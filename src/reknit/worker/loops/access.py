@@ -18,12 +18,11 @@ from reknit.worker.loops.torch_members import owners_of_hooks
 def member(owner: Any, how: str, name: Any) -> tuple[Any, Callable[[Any], object]]:
     """Return the member that a step leads to, or `ABSENT`, and a function that assigns it."""
     found: Any = ABSENT
-    kind: type = type(owner)
     assign: Callable[[Any], object] = _ignore
     with suppress(AttributeError, LookupError, TypeError, ValueError):
         if how == "attribute" and issubclass(type(owner), type):
             return vars(owner).get(name, ABSENT), functools.partial(setattr, owner, name)
-        if how == "attribute" and name in slots_of(kind):
+        if how == "attribute" and name in slots_of(type(owner)):
             return attributes_of(owner).get(name, ABSENT), functools.partial(object.__setattr__, owner, name)
         if how == "attribute":
             return vars(owner).get(name, ABSENT), functools.partial(vars(owner).__setitem__, name)

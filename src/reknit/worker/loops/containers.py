@@ -2,7 +2,6 @@
 
 import array
 import enum
-import functools
 import inspect
 import itertools
 from collections import OrderedDict, deque
@@ -11,6 +10,7 @@ from typing import Any
 
 from reknit.state.values import is_plain
 from reknit.worker.loops import contents, libraries
+from reknit.worker.loops.class_cache import cached_by_class
 from reknit.worker.loops.code_members import CODE
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.objects import Step, attributes_of, is_a_generator, is_own
@@ -103,7 +103,7 @@ def _may_change(value: Any, assigned: Container[str], depth: int, is_in_an_objec
     return bool(depth) and holds_changing_objects(attributes, assigned, depth - 1, True)
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def _assigns_attributes(kind: type) -> bool:
     methods = [each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)]
     return any(assigned_attributes(each.__code__) for each in methods if "init" not in each.__name__)

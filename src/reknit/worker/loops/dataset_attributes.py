@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any
 
 from reknit.worker.loops import contents
+from reknit.worker.loops.class_cache import cached_by_class
 from reknit.worker.loops.liveness import assigned_attributes
 from reknit.worker.loops.mutations import IN_PLACE
 from reknit.worker.loops.objects import attributes_of, is_own
@@ -25,7 +26,7 @@ def attributes_to_watch(part: Any, codes: Functions, *, is_older: bool) -> set[s
     """
     kind: Any = type(part)
     methods, of_loading, counters = _methods_of(kind)
-    named, attributes = _named_outside(kind, codes), attributes_of(part)
+    named, attributes = _names_in_all(codes - frozenset(functions_in([kind]))), attributes_of(part)
     kept = {name for name in counters if type(attributes.get(name)) is int}
     for method in methods & called_from(named, frozenset(functions_in([kind]))):
         names = _changed_in(method) - of_loading
@@ -40,13 +41,11 @@ def attributes_to_watch(part: Any, codes: Functions, *, is_older: bool) -> set[s
 
 
 @functools.lru_cache(256)
-def _named_outside(kind: type, codes: Functions) -> set[str]:
-    """Return the names in code other than its own methods, as in `dataset.labels[i] = 0`."""
-    own = frozenset(functions_in([kind]))
-    return {name for each in codes - own for name in each.co_names}
+def _names_in_all(codes: Functions) -> set[str]:
+    return {name for each in codes for name in each.co_names}
 
 
-@functools.lru_cache(256)
+@cached_by_class
 def _methods_of(kind: type) -> tuple[Functions, set[str], set[str]]:
     """Return the methods that assign attributes, those that loading assigns, and its counters."""
     methods = frozenset(functions_in([kind]))

@@ -11,6 +11,7 @@ from typing import Any
 
 from reknit.errors import StateError
 from reknit.state.own_code import is_own_module
+from reknit.worker.loops.class_cache import cached_by_class
 from reknit.worker.loops.control_flow import instructions_of
 from reknit.worker.loops.hooks import Hooks, hooks_of, put_hooks
 
@@ -74,7 +75,7 @@ def _put_layer(parent: Any, name: str, layer: str) -> None:
         vars(module)["_modules"] = {each: module._modules.get(each) for each in children}
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def carried_attributes(kind: type) -> frozenset[str]:
     """Return those that a method reads and then assigns, as with a recurrent state or a counter."""
     found = set()
@@ -89,7 +90,7 @@ def carried_attributes(kind: type) -> frozenset[str]:
     return frozenset(found)
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def names_in_methods(kind: type) -> frozenset[str]:
     """Return the attributes that the script's methods of a class name, other than its constructor."""
     return frozenset(name for each in _methods_of(kind) for name in each.co_names)

@@ -1,7 +1,6 @@
 """Reads the attributes of any object without running its code, and tells its kind."""
 
 import argparse
-import functools
 import inspect
 import sys
 import types
@@ -10,6 +9,7 @@ from typing import Any, Literal
 
 from reknit.state.generators import standard_generator
 from reknit.state.own_code import is_own_module
+from reknit.worker.loops.class_cache import cached_by_class
 from reknit.worker.loops.process_objects import is_a_proxy
 
 Step = tuple[
@@ -57,8 +57,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     attributes = {name: each for name, each in own.items() if not is_a_proxy(each)}
     if types.MethodType in map(type, attributes.values()):  # A step record looks at hundreds of attributes.
         attributes = {name: each for name, each in attributes.items() if not is_its_method(value, name, each)}
-    kind: type = type(value)
-    for name in slots_of(kind):
+    for name in slots_of(type(value)):
         with suppress(AttributeError):
             attributes[name] = object.__getattribute__(value, name)
     return attributes
@@ -76,12 +75,12 @@ def is_own(kind: type) -> bool:
     return kind in (argparse.Namespace, types.SimpleNamespace) or is_own_module(kind.__module__)
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def has_own_base(kind: type) -> bool:
     return any(map(is_own, kind.__mro__))
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def slots_of(kind: type) -> list[str]:
     own = [each for each in kind.__mro__ if "__slots__" in vars(each) and is_own(each)]
     return [name for each in own for name, slot in vars(each).items() if inspect.ismemberdescriptor(slot)]

@@ -1,6 +1,5 @@
 """Recognizes the loggers, progress bars, timers and the like that each process makes anew."""
 
-import functools
 import itertools
 import queue
 import re
@@ -11,6 +10,7 @@ from typing import Any
 
 from reknit.state.own_code import is_own_module
 from reknit.worker.loops import contents
+from reknit.worker.loops.class_cache import cached_by_class
 
 _OF_A_PROCESS = re.compile(
     r"(_?(io|thread|threading|csv|queue|lsprof)|tempfile|time|timeit|datetime|cProfile|resource|logging"
@@ -34,11 +34,10 @@ def is_of_a_process(value: Any) -> bool:
 
 def is_a_proxy(value: Any) -> bool:
     """Return whether it poses as another class, so that a look at it may load something or fail."""
-    kind: type = type(value)
-    return _poses(kind)
+    return _poses(type(value))
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def _poses(kind: type) -> bool:
     # TensorFlow wraps a module's own dicts, and Accelerate a loader whose state is in the wrapper.
     if hasattr(kind, "_trackable_children") or str(kind.__module__).startswith("accelerate."):
@@ -59,7 +58,7 @@ def _has_own_threads() -> bool:
     return any(is_own_module(getattr(each, "__module__", None)) for each in targets)
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def _is_of_a_process(kind: type) -> bool:
     bases = [each for each in kind.__mro__ if not each.__name__.startswith("Abstract")]
     return any(_OF_A_PROCESS.match(str(each.__module__)) for each in bases)

@@ -11,6 +11,7 @@ import numpy as np
 
 from reknit.state.frameworks import device_generators, state_adapters
 from reknit.state.generators import Generator, standard_generator
+from reknit.worker.loops.class_cache import cached_by_class
 from reknit.worker.loops.pass_data import copy_data, put_data
 
 States = dict[str, Any]
@@ -165,7 +166,7 @@ def _accessors(owner: object, path: str, depth: int) -> Iterator[tuple[str, _Acc
             yield from _accessors(value, f"{path}.{name}", depth - 1)
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def _role_of(kind: type) -> Literal["generator", "part", None]:
     """Say whether an instance may be a generator, or a dataset or a transform that may hold one."""
     torch: Any = sys.modules.get("torch")
