@@ -254,6 +254,7 @@ def test_prune_spares_what_a_commit_made_meanwhile_refers_to(directory):
     assert restore(directory, state) == 2
 
 
+@pytest.mark.slow
 def test_what_was_kept_for_a_damaged_commit_goes_after_it(directory):
     save_steps(directory, [1, 2])
     flip_bit(files(directory, "manifests")[-1])

@@ -485,6 +485,18 @@ def resets_a_prefetcher(enter, fault):
     return seen
 
 
+def carries_a_hidden_state(enter, fault):
+    zeros, seen = torch.zeros(1), []
+    with enter({}) as run:
+        for _ in run.epochs(2):
+            hidden = zeros, zeros
+            for batch in run.batches([1, 2]):
+                fault()
+                hidden = hidden[0] + batch, hidden[1] - batch
+            seen.append(torch.cat(hidden).tolist())
+    return seen
+
+
 class Reshuffling(torch.utils.data.Sampler):
     def __iter__(self):
         for _ in range(2):
@@ -547,6 +559,7 @@ def calls_hooks_by_name(enter, fault):
     "train",
     [
         resets_a_prefetcher,
+        carries_a_hidden_state,
         shuffles_again_in_a_pass,
         pytest.param(functools.partial(shuffles_again_in_a_pass, workers=1), id="with a worker"),
         calls_hooks_by_name,

@@ -101,7 +101,7 @@ def test_periodic_saves_are_skipped_on_all_ranks_while_one_is_in_flight(director
     assert committed(directory) == [2, 10]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 5))])
 def test_ranks_at_different_speeds_act_at_one_step(directory, seed):
     def train(rank):
         dice, state = random.Random(seed * 3 + rank), {"n": 0}

@@ -149,10 +149,15 @@ def refill(live: Any, restored: Any) -> bool:
     if is_array and live.shape == restored.shape and live.flags.writeable:
         live[...] = restored
         return True
-    if type(live) is tuple is type(restored) and len(live) == len(restored):
-        pairs = zip(live, restored, strict=True)
-        return all(refill(a, b) or (type(a) is type(b) in _SCALARS and a == b) for a, b in pairs)
     return refilled(live, restored) is live
+
+
+def refill_tuple(live: Any, restored: Any) -> bool:
+    """Refill the items of a tuple that is the same one as in the saved run, such as default arguments."""
+    if not (type(live) is tuple is type(restored) and len(live) == len(restored)):
+        return False
+    pairs = zip(live, restored, strict=True)
+    return all(refill(a, b) or refill_tuple(a, b) or (type(a) in _SCALARS and a == b) for a, b in pairs)
 
 
 def _is_plain_container(value: Any) -> bool:

@@ -188,6 +188,8 @@ class VariableRestorer:
             content = (
                 with_live_tensors(content, live, record["in_place"]) if record.get("in_place") else content
             )
+            if record["is_as_entered"] and is_as_entered and contents.refill_tuple(live, content):
+                return True
             # A parameter that the loop has replaced must remain the one that the optimizer trains.
             if is_of_type and record["type"] == "Parameter" and contents.refill(live, content):
                 return True
