@@ -662,7 +662,11 @@ def test_a_restart_is_refused_if_the_hooks_make_other_rows_than_those_that_were_
         begun_with(Unseeded(), calm.state_dict(), resume="exact").take()
 
 
-def test_the_iterator_of_an_image_data_generator_resumes():
+def test_the_iterator_of_an_image_data_generator_resumes(monkeypatch):
+    # The tests' processes hide SciPy from Keras while that loads.
+    module = importlib.import_module("tf_keras.src.preprocessing.image")
+    monkeypatch.setattr(module, "scipy", importlib.import_module("scipy"), raising=False)
+
     def begun(state=None):
         images = importlib.import_module("tf_keras").preprocessing.image.ImageDataGenerator()
         return begun_with(images.flow(X.reshape(16, 2, 2, 1), Y, batch_size=4, seed=1), state, resume="exact")
