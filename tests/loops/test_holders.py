@@ -46,6 +46,10 @@ def test_every_kind_of_change_comes_back(directory, caplog, value):
     check(as_main(script(["closure"], value, "steps")), directory, caplog)
 
 
+def test_a_model_may_have_settings_that_raise_a_key_error_for_a_missing_attribute(directory, caplog):
+    check(as_main(script(["own_dict", "layer"], "tally", "steps")), directory, caplog)
+
+
 # The manual names the two places that are not followed at every depth.
 SEEDS = [seed for seed in range(200) if {"tensor", "long_list"}.isdisjoint(random_case(seed)[0])]
 

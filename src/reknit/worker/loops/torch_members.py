@@ -46,7 +46,7 @@ def members_of_module(module: Any, assigned: Container[str]) -> dict[Step, Any]:
         is_kept = (
             _is_of_floats(each) or name in assigned or (is_open and not (has_cache and type(each) is int))
         )
-        is_trained = getattr(each, "requires_grad", None) is True and contents.is_tensor(each)
+        is_trained = contents.is_tensor(each) and getattr(each, "requires_grad", None) is True
         is_named = has_private_state or name in layers.names_in_methods(kind)
         is_visible = is_metric or name[0] != "_" or (is_named and type(each) is not bool)
         if (is_trained or (is_kept and is_visible)) and (name in carried or not _is_from_a_batch(each)):
