@@ -38,10 +38,6 @@ def refers_to(outer: object, is_wanted: Callable[[object], bool], depth: int) ->
     return depth > 1 and any(refers_to(part, is_wanted, depth - 1) for part in passable)
 
 
-def held_by(iterator: object) -> set[int]:
-    return set(map(id, objects_held_by(iterator)))
-
-
 def objects_held_by(iterator: object, depth: int = 6) -> list[Any]:
     """Return an iterator and what it holds, apart from what lies in code and in large collections."""
     found, level = {id(iterator): iterator}, [iterator]

@@ -9,6 +9,7 @@ from typing import Any
 
 from reknit.state.own_code import is_own_module
 from reknit.worker.loops.control_flow import instructions_of
+from reknit.worker.loops.script_functions import nested_in
 
 CODE = (
     type,
@@ -78,16 +79,11 @@ def cells_of(function: types.FunctionType) -> dict[str, Any]:
 def _names_in(code: types.CodeType) -> tuple[dict[str, bool], dict[str, bool]]:
     """Return the globals and the attributes that code and its functions name, and if they assign each."""
     names, attributes = dict[str, bool](), dict[str, bool]()
-    for each in (one for inner in _with_nested(code) for one in instructions_of(inner)):
+    for each in (one for inner in [code, *nested_in(code)] for one in instructions_of(inner)):
         if each.opname.endswith(("_GLOBAL", "_NAME", "_ATTR", "_METHOD")) and "IMPORT" not in each.opname:
             found = names if each.opname.endswith(("_GLOBAL", "_NAME")) else attributes
             found[each.argval] = found.get(each.argval, False) or each.opname.startswith("STORE")
     return names, attributes
-
-
-def _with_nested(code: types.CodeType) -> list[types.CodeType]:
-    nested = (each for each in code.co_consts if type(each) is types.CodeType)
-    return [code, *(one for each in nested for one in _with_nested(each))]
 
 
 def _methods_of(kind: type) -> Iterable[types.FunctionType]:

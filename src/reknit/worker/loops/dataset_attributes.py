@@ -26,9 +26,10 @@ def attributes_to_watch(part: Any, codes: Functions, *, is_older: bool) -> set[s
     """
     kind: Any = type(part)
     methods, of_loading, counters = _methods_of(kind)
-    named, attributes = _names_in_all(codes - frozenset(functions_in([kind]))), attributes_of(part)
+    own = frozenset(functions_in([kind]))
+    named, attributes = _names_in_all(codes - own), attributes_of(part)
     kept = {name for name in counters if type(attributes.get(name)) is int}
-    for method in methods & called_from(named, frozenset(functions_in([kind]))):
+    for method in methods & called_from(named, own):
         names = _changed_in(method) - of_loading
         # A shard's number must not come back without the file that was opened for it.
         kept |= {name for name in names if not contents.survey(attributes.get(name), ()).is_data} or names

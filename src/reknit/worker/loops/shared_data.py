@@ -23,10 +23,9 @@ def shared_places(leaves: list[Leaf], saved: list[Leaf]) -> Iterator[tuple[Path,
         for each in reversed(leaves)
         if each.kind == "data" and _is_mutable(each.value)
     }
-    saved = [each for each in saved if each.kind == "data"]
-    for leaf in sorted(
-        saved, key=lambda each: type(each.value) is not tuple
-    ):  # Its items cannot be assigned.
+    data = (each for each in saved if each.kind == "data")
+    # A tuple comes first, since its items cannot be assigned.
+    for leaf in sorted(data, key=lambda each: type(each.value) is not tuple):
         for steps, part in _parts_of(leaf.value, leaf.steps, _DEEPEST):
             path = leaf.scope.name, leaf.variable, steps
             if _is_mutable(part) and homes.setdefault(id(part), path) != path:

@@ -5,7 +5,7 @@ from types import FrameType
 from typing import Any
 
 from reknit.errors import ConfigError
-from reknit.state.heap import held_by
+from reknit.state.heap import objects_held_by
 from reknit.state.inventory import State
 from reknit.worker.loops import contents
 from reknit.worker.loops.baseline import Baseline
@@ -154,7 +154,7 @@ class Variables:
         """Return the records of what these iterators can neither read nor change."""
         by_name = {scope.name: scope for scope in scopes}
         found = [find(each["path"], by_name) for each in iterators]
-        held = set().union(*map(held_by, found))
+        held = {id(one) for each in found for one in objects_held_by(each)}
 
         named = set().union(*(names_used_by(each, scopes[-1].frame) for each in found))
 
